@@ -1,0 +1,219 @@
+"""What each kind of pooling computes, forward and backward."""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import windows
+from .planes import Planes
+
+
+@dataclass(frozen=True)
+class Block:
+    """A run of windows. Arrays broadcast against `(windows, taps, planes)`."""
+
+    outputs: slice
+    cells: np.ndarray
+    present: np.ndarray  # False for a tap that is not on the input; its value means nothing
+    values: np.ndarray
+
+    def total(self, terms: np.ndarray) -> np.ndarray:
+        """Sum over the taps that are on the input."""
+        return np.where(self.present, terms, 0).sum(axis=1, keepdims=True)
+
+
+class Pooling(ABC):
+    """Reduce every window of an input to one value."""
+
+    accepts_integers = False
+
+    def __init__(self, x: np.ndarray, planes: Planes, axes: list[windows.Axis]) -> None:
+        self.planes, self.axes = planes, axes
+        self.table = planes.flatten(_widen(x, self.accepts_integers))
+        self.output_sizes = [len(axis.cells) for axis in axes]
+
+    @abstractmethod
+    def reduce(self, block: Block) -> np.ndarray:
+        """Return each window's result, as `(windows, 1, planes)`."""
+
+    @abstractmethod
+    def spread(self, block: Block, cotangent: np.ndarray) -> np.ndarray:
+        """Return each tap's part of its window's cotangent."""
+
+    def forward(self) -> np.ndarray:
+        """Return the pooled array."""
+        return self._collect(self.reduce)
+
+    def backward(self, cotangent: np.ndarray) -> np.ndarray:
+        """Return the gradient with respect to the input."""
+        cotangent = self.planes.flatten(cotangent)[:, None, :]
+        gradient = np.zeros(self.table.shape)
+        with np.errstate(all="ignore"):
+            for block in self._blocks():
+                parts = self.spread(block, cotangent[block.outputs])
+                parts = np.broadcast_to(parts, block.values.shape)
+                present = block.present[..., 0]
+                np.add.at(gradient, block.cells[..., 0][present], parts[present])
+        return self.planes.restore(gradient, self.planes.sizes)
+
+    def _collect(self, per_window: Callable[[Block], np.ndarray]) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            results = [per_window(block) for block in self._blocks()]
+        return self.planes.restore(np.concatenate(results), self.output_sizes)
+
+    def _blocks(self) -> Iterator[Block]:
+        for outputs, cells in windows.blocks(self.axes, self.table.shape[1]):
+            present = cells != windows.ABSENT
+            yield Block(outputs, cells[..., None], present[..., None], self.table[cells])
+
+
+class Maximum(Pooling):
+    """The largest cell of each window; NaN is larger than everything."""
+
+    accepts_integers = True
+
+    def __init__(
+        self, x: np.ndarray, planes: Planes, axes: list[windows.Axis], ties: str = "first"
+    ) -> None:
+        if ties not in ("first", "split"):
+            raise ValueError(f"ties must be 'first' or 'split', got {ties!r}")
+        super().__init__(x, planes, axes)
+        self.ties = ties
+
+    def reduce(self, block: Block) -> np.ndarray:
+        dtype = self.table.dtype
+        lowest = dtype.type(-np.inf if dtype.kind == "f" else np.iinfo(dtype).min)
+        return np.where(block.present, block.values, lowest).max(axis=1, keepdims=True)
+
+    def spread(self, block: Block, cotangent: np.ndarray) -> np.ndarray:
+        if self.ties == "first":
+            return np.where(block.cells == self._winner(block), cotangent, 0)
+        # Nothing equals NaN, so every cell of a window that holds one gets NaN, as in mlx.nn.
+        tied = block.values == self.reduce(block)
+        sharers = block.total(tied)
+        return np.where(sharers == 0, np.nan, np.where(tied, cotangent / sharers, 0))
+
+    def indices(self) -> np.ndarray:
+        """Return the flat index, within its plane, of each window's winner."""
+        dtype = np.int32 if len(self.table) <= np.iinfo(np.int32).max else np.int64
+        return self._collect(self._winner).astype(dtype)
+
+    def _winner(self, block: Block) -> np.ndarray:
+        """Return the last NaN, else the first maximum, else ABSENT."""
+        nan = block.present & np.isnan(block.values)
+        last_nan = np.where(nan, block.cells, windows.ABSENT).max(axis=1, keepdims=True)
+        tied = block.present & (block.values == self.reduce(block))
+        first_tied = np.where(tied, block.cells, len(self.table)).min(axis=1, keepdims=True)
+        return np.where(tied.any(axis=1, keepdims=True), first_tied, last_nan)
+
+
+class Average(Pooling):
+    """The sum of each window over a divisor."""
+
+    def __init__(
+        self,
+        x: np.ndarray,
+        planes: Planes,
+        axes: list[windows.Axis],
+        count_include_pad: bool = False,
+        divisor_override: int | None = None,
+    ) -> None:
+        if divisor_override == 0:
+            raise ValueError("divisor_override must not be 0")
+        super().__init__(x, planes, axes)
+        counts = [
+            axis.padded_taps if count_include_pad else (axis.cells != windows.ABSENT).sum(axis=1)
+            for axis in axes
+        ]
+        # A window with no cell sums to 0, and 0 / 1 is the answer wanted for it.
+        divisors = np.maximum(functools.reduce(np.multiply.outer, counts), 1)
+        if divisor_override is not None:
+            divisors = np.full(divisors.shape, float(divisor_override))
+        self.divisors = divisors.reshape(-1, 1, 1)
+
+    def reduce(self, block: Block) -> np.ndarray:
+        return block.total(block.values) / self.divisors[block.outputs]
+
+    def spread(self, block: Block, cotangent: np.ndarray) -> np.ndarray:
+        return cotangent / self.divisors[block.outputs]
+
+
+class PowerSum(Pooling):
+    """The p-th root of each window's sum of p-th powers, rescaled to a full window."""
+
+    def __init__(
+        self, x: np.ndarray, planes: Planes, axes: list[windows.Axis], power: float
+    ) -> None:
+        super().__init__(x, planes, axes)
+        self.power = power
+
+    def reduce(self, block: Block) -> np.ndarray:
+        return self._sum(block) ** (1 / self.power)
+
+    def spread(self, block: Block, cotangent: np.ndarray) -> np.ndarray:
+        total = self._sum(block)
+        slope = self._scale(block) * block.values ** (self.power - 1)
+        return np.where(total == 0, 0, cotangent * total ** (1 / self.power - 1) * slope)
+
+    def _sum(self, block: Block) -> np.ndarray:
+        return self._scale(block) * block.total(block.values**self.power)
+
+    def _scale(self, block: Block) -> np.ndarray:
+        return block.cells.shape[1] / block.present.sum(axis=1, keepdims=True)
+
+
+class LargestMagnitude(Maximum):
+    """The maximum of absolute values: Lp pooling with an infinite power."""
+
+    def __init__(self, x: np.ndarray, planes: Planes, axes: list[windows.Axis]) -> None:
+        x = _widen(x, accept_integers=False)
+        super().__init__(np.abs(x), planes, axes)
+        self.signs = (x > 0).astype(np.float64) - (x < 0)
+
+    def backward(self, cotangent: np.ndarray) -> np.ndarray:
+        return super().backward(cotangent) * self.signs
+
+
+class Unpooling:
+    """Write each value at its index in a plane of zeros."""
+
+    def __init__(self, x: np.ndarray, indices: Any, planes: Planes, sizes: list[int]) -> None:
+        indices = np.asarray(indices)
+        if indices.dtype.kind not in "iu":
+            raise TypeError(f"indices must be integers, got {indices.dtype}")
+        if indices.shape != x.shape:
+            raise ValueError(f"indices must have the shape of x, {x.shape}, got {indices.shape}")
+        self.planes, self.output_sizes = planes, sizes
+        self.table = planes.flatten(_widen(x, accept_integers=True))
+        indices = planes.flatten(indices)
+        self.sources = np.nonzero((indices >= 0) & (indices < math.prod(sizes)))
+        self.targets = (indices[self.sources].astype(np.int64), self.sources[1])
+
+    def forward(self) -> np.ndarray:
+        """Return the unpooled array. Of repeated indices, the last wins."""
+        last = np.full((math.prod(self.output_sizes), self.table.shape[1]), windows.ABSENT)
+        np.maximum.at(last, self.targets, self.sources[0])
+        result = np.take_along_axis(self.table, last, axis=0)
+        result[last == windows.ABSENT] = 0
+        return self.planes.restore(result, self.output_sizes)
+
+    def backward(self, cotangent: np.ndarray) -> np.ndarray:
+        """Give every value the cotangent at its index, even one that was overwritten."""
+        gradient = np.zeros(self.table.shape)
+        gradient[self.sources] = self.planes.flatten(cotangent)[self.targets]
+        return self.planes.restore(gradient, self.planes.sizes)
+
+
+def _widen(x: np.ndarray, accept_integers: bool) -> np.ndarray:
+    if x.dtype.kind == "f":
+        return x.astype(np.float64, copy=False)
+    if x.dtype.kind in "iu" and accept_integers:
+        return x
+    raise TypeError(f"x has type {x.dtype}, which this pooling does not take")
