@@ -283,6 +283,7 @@ def test_unpool_keeps_the_last_repeat_and_drops_what_is_out_of_range():
 def test_unpool_output_sizes():
     x, indices = np.ones((1, 2, 3, 4)), np.zeros((1, 2, 3, 4), np.int32)
     assert reference.max_unpool2d(x, indices, 3, 2, (1, (0, 1))).shape == (1, 3, 6, 4)
+    assert reference.max_unpool2d(x, indices, 3, 2, "same").shape == (1, 4, 6, 4)
     assert reference.max_unpool2d(x, indices, 2, output_size=(1, 9, 8, 4)).shape == (1, 9, 8, 4)
     unpooled = reference.max_unpool2d(x, indices, 2, output_size=(1, 2, 9, 8), layout="NCHW")
     assert unpooled.shape == (1, 2, 9, 8)

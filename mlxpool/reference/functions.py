@@ -384,7 +384,8 @@ def _lp_pool(
     axes = windows.sliding(planes.sizes, kernel_size, stride, 0, 1, ceil_mode)
     if norm_type == math.inf:
         return LargestMagnitude(x, planes, axes)
-    return PowerSum(x, planes, axes, float(norm_type))
+    taps = math.prod(windows.positive_sizes("kernel_size", kernel_size, rank))
+    return PowerSum(x, planes, axes, float(norm_type), taps)
 
 
 def _adaptive_avg_pool(rank: int, x: np.ndarray, output_size: OutputSize, layout: str) -> Average:
@@ -410,7 +411,10 @@ def _max_unpool(
     planes = Planes(x.shape, rank, layout)
     kernels = windows.positive_sizes("kernel_size", kernel_size, rank)
     steps = kernels if stride is None else windows.positive_sizes("stride", stride, rank)
-    pairs = windows.padding_pairs(padding, rank)
+    if windows.is_same(padding):  # The padding that makes the result `step` times as large.
+        pairs = [(0, kernel - step) for kernel, step in zip(kernels, steps, strict=True)]
+    else:
+        pairs = windows.padding_pairs(padding, rank)
     if output_size is None:
         output_size = [
             (size - 1) * step + kernel - sum(pair)

@@ -149,10 +149,10 @@ class PowerSum(Pooling):
     """The p-th root of each window's sum of p-th powers, rescaled to a full window."""
 
     def __init__(
-        self, x: np.ndarray, planes: Planes, axes: list[windows.Axis], power: float
+        self, x: np.ndarray, planes: Planes, axes: list[windows.Axis], power: float, taps: int
     ) -> None:
         super().__init__(x, planes, axes)
-        self.power = power
+        self.power, self.taps = power, taps
 
     def reduce(self, block: Block) -> np.ndarray:
         return self._sum(block) ** (1 / self.power)
@@ -166,7 +166,7 @@ class PowerSum(Pooling):
         return self._scale(block) * block.total(block.values**self.power)
 
     def _scale(self, block: Block) -> np.ndarray:
-        return block.cells.shape[1] / block.present.sum(axis=1, keepdims=True)
+        return float(self.taps) / block.present.sum(axis=1, keepdims=True)
 
 
 class LargestMagnitude(Maximum):

@@ -39,6 +39,11 @@ def positive_sizes(name: str, value: Any, rank: int) -> list[int]:
     return [int(size) for size in sizes]
 
 
+def is_same(padding: Any) -> bool:
+    """Tell whether `padding` is "same" or "same_lower"."""
+    return isinstance(padding, str) and padding.lower() in ("same", "same_lower")
+
+
 def padding_pairs(padding: Any, rank: int) -> list[tuple[int, int]]:
     """Return `(before, after)` per axis for "valid" or explicit padding."""
     if isinstance(padding, str):
@@ -64,7 +69,7 @@ def sliding(
     kernels = positive_sizes("kernel_size", kernel_size, rank)
     steps = kernels if stride is None else positive_sizes("stride", stride, rank)
     gaps = positive_sizes("dilation", dilation, rank)
-    same = isinstance(padding, str) and padding.lower() in ("same", "same_lower")
+    same = is_same(padding)
     pairs = padding_pairs(0 if same else padding, rank)
 
     axes = []
@@ -86,9 +91,13 @@ def sliding(
                 starts = starts[:-1]
         if not starts:
             raise ValueError(f"kernel_size {kernel_size!r} does not fit input sizes {sizes}")
-        taps = np.arange(starts.start, starts.stop, step)[:, None] + gap * np.arange(kernel)
-        cells = np.where((taps >= 0) & (taps < size), taps, ABSENT)
-        axes.append(Axis(size, cells, (taps < size + after).sum(axis=1)))
+        start = np.arange(starts.start, starts.stop, step)[:, None]
+        offsets = np.arange(0, span, gap)
+        # Skip the taps before the input and list at most `size`: a window can dwarf its input.
+        tap = np.searchsorted(offsets, -start) + np.arange(min(kernel, size))
+        cells = start + tap * gap
+        cells = np.where((tap < kernel) & (cells < size), cells, ABSENT)
+        axes.append(Axis(size, cells, np.searchsorted(offsets, size + after - start[:, 0])))
     return axes
 
 
