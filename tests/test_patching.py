@@ -213,12 +213,12 @@ def test_a_model_that_refers_to_itself_is_patched(served):
 
 
 def test_a_patched_model_compiles(reroute, served):
-    model = Nested()
+    model = nn.Sequential(nn.MaxPool2d(2))
     expected = model(image())
     reroute(model)
     compiled = mx.compile(lambda x: model(x), inputs=model.state)
-    assert_allclose(compiled(image()), expected, rtol=1e-5, atol=1e-5)
-    assert len(served) == 7
+    assert_array_equal(compiled(image()), expected)
+    assert served == ["max_pool2d"]
 
 
 @pytest.mark.parametrize("layer_class", [nn.MaxPool2d, nn.AvgPool2d])
