@@ -1,0 +1,82 @@
+"""Fast, complete pooling for MLX."""
+
+import importlib
+import sys
+from types import ModuleType
+
+try:
+    import mlx.core  # noqa: F401
+except ImportError as error:
+    if sys.platform != "linux":
+        raise
+    raise ImportError(
+        "MLX has no back end here. Install one with an extra: pip install 'mlxpool[cpu]', "
+        f"'mlxpool[cuda12]' or 'mlxpool[cuda13]'. ({error})"
+    ) from None
+
+from mlxpool import nn, reference
+from mlxpool.backends import exportable, use_backend
+from mlxpool.backends.base import Explanation
+from mlxpool.explanation import explain
+from mlxpool.functional import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    global_avg_pool,
+    global_max_pool,
+    lp_pool1d,
+    lp_pool2d,
+    lp_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    max_unpool1d,
+    max_unpool2d,
+    max_unpool3d,
+)
+from mlxpool.patching import patch, unpatch
+
+__version__ = "0.1.0"
+__all__ = [
+    "Explanation",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "explain",
+    "exportable",
+    "global_avg_pool",
+    "global_max_pool",
+    "lp_pool1d",
+    "lp_pool2d",
+    "lp_pool3d",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
+    "nn",
+    "patch",
+    "reference",
+    "unpatch",
+    "use_backend",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Importing onnx takes longer than everything else together, so it waits until it is used.
+    if name == "onnx":
+        return importlib.import_module("mlxpool.onnx")
+    raise AttributeError(f"module 'mlxpool' has no attribute {name!r}")

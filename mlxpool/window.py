@@ -1,0 +1,95 @@
+"""Where the windows lie along one axis. All window arithmetic on the host is here."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlxpool.arguments import AxisPadding
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+class Axis(NamedTuple):
+    """`out` windows over `size` cells. A kernel of 0 marks adaptive windows."""
+
+    size: int
+    out: int
+    kernel: int = 0
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def adaptive(self) -> bool:
+        return self.kernel == 0
+
+    @property
+    def span(self) -> int:
+        """Cells from a window's first tap to its last; for adaptive windows, a tight bound."""
+        if self.adaptive:
+            exact = self.size % self.out == 0
+            return min(self.size, ceil_div(self.size, self.out) + (0 if exact else 1))
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def taps(self) -> int:
+        return self.kernel or self.span
+
+    @property
+    def whole(self) -> bool:
+        """Whether one window holds exactly the whole axis."""
+        unpadded = self.before == 0 and self.dilation == 1
+        return self.out == 1 and (self.adaptive or (self.kernel == self.size and unpadded))
+
+    @property
+    def has_empty_window(self) -> bool:
+        return bool((self.tap_counts(count_padding=False) == 0).any())
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each window's first position and the position past its last, before clipping."""
+        index = np.arange(self.out, dtype=np.int64)
+        if self.adaptive:
+            return index * self.size // self.out, -(-(index + 1) * self.size // self.out)
+        begin = index * self.stride - self.before
+        return begin, begin + self.span
+
+    def counted_range(self, count_padding: bool) -> tuple[int, int]:
+        """The positions an average's divisor counts. A ceil_mode overhang is never among them."""
+        return (-self.before, self.size + self.after) if count_padding else (0, self.size)
+
+    def tap_counts(self, count_padding: bool) -> np.ndarray:
+        begin, end = self.bounds()
+        low, high = self.counted_range(count_padding)
+        first = -(-np.maximum(low - begin, 0) // self.dilation)
+        last = -(-(np.minimum(end, high) - begin) // self.dilation)
+        return np.maximum(last - first, 0)
+
+    def reach(self, windows: int) -> int:
+        """The most cells that so many neighbouring windows read."""
+        if self.adaptive:
+            return min(self.size, ceil_div(windows * self.size, self.out) + 1)
+        return min(self.size, (windows - 1) * self.stride + self.span)
+
+
+UNIT_AXIS = Axis(size=1, out=1, kernel=1)
+
+
+def sliding_axis(
+    size: int, kernel: int, stride: int, dilation: int, padding: AxisPadding, ceil_mode: bool
+) -> Axis:
+    """The windows of a fixed-size pool. `out` is below 1 when none fits."""
+    span = (kernel - 1) * dilation + 1
+    if isinstance(padding, str):
+        out = ceil_div(size, stride)
+        total = max((out - 1) * stride + span - size, 0)
+        before = total // 2 if padding == "same" else total - total // 2
+        return Axis(size, out, kernel, stride, dilation, before, total - before)
+    before, after = padding
+    slack = size + before + after - span
+    out = (ceil_div(slack, stride) if ceil_mode else slack // stride) + 1
+    if ceil_mode and (out - 1) * stride >= size + before:
+        out -= 1
+    return Axis(size, out, kernel, stride, dilation, before, after)

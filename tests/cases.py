@@ -1,0 +1,148 @@
+"""Pooling calls as data, a seeded generator of them, and their comparison with the reference."""
+
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+import numpy as np
+
+import mlxpool
+from mlxpool import reference
+
+FLOATS = (mx.float32, mx.float16, mx.bfloat16)
+INTEGERS = (mx.int8, mx.uint8, mx.int16, mx.uint16, mx.int32, mx.uint32, mx.int64, mx.uint64)
+TOLERANCE = {mx.float64: 1e-12, mx.float32: 2e-5, mx.float16: 2e-3, mx.bfloat16: 1.6e-2}
+
+
+def to_numpy(array):
+    return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
+
+
+def assert_close(actual, expected, exact=False):
+    tolerance = 0 if exact else TOLERANCE.get(actual.dtype, 0)
+    assert actual.shape == expected.shape
+    if tolerance:
+        np.testing.assert_allclose(to_numpy(actual), expected, tolerance, tolerance)
+    else:
+        np.testing.assert_array_equal(to_numpy(actual), expected)
+
+
+@dataclass
+class Case:
+    """`shape` is (N, C, *spatial) in either layout."""
+
+    function: str
+    shape: tuple
+    options: dict = field(default_factory=dict)
+    layout: str = "channels_last"
+    dtype: mx.Dtype = mx.float32
+    values: str = "normal"  # or "ties", or "special": ties with NaN and infinities
+
+    @property
+    def is_max(self):
+        return "max" in self.function
+
+    def input(self, seed=0):
+        rng = np.random.default_rng(seed)
+        batch, channels, *spatial = self.shape
+        shape = (batch, *spatial, channels) if self.layout == "channels_last" else self.shape
+        if self.dtype in INTEGERS:
+            info = np.iinfo(str(self.dtype).rpartition(".")[2])
+            few = np.array([info.min, info.min, info.min + 1, 5, info.max - 1], info.dtype)
+            return mx.array(rng.choice(few, shape))
+        data = rng.normal(size=shape) if self.values == "normal" else rng.integers(-2, 2, shape)
+        if self.values == "special":
+            special = rng.choice([np.nan, np.inf, -np.inf, -np.inf, -0.0], shape)
+            data = np.where(rng.random(shape) < 0.08, special, data)
+        if "lp" in self.function and self.options["norm_type"] != 2:
+            data = np.abs(data)
+        return mx.array(data.astype(np.float32)).astype(self.dtype)
+
+    def __call__(self, x, library=mlxpool, **more):
+        return getattr(library, self.function)(x, **self.options, layout=self.layout, **more)
+
+    def check_values(self, x=None):
+        x = self.input() if x is None else x
+        result = self(x)
+        assert result.dtype == x.dtype
+        assert_close(result, self(to_numpy(x), reference), exact=self.is_max)
+
+    def check_indices(self, x=None):
+        x = self.input() if x is None else x
+        values, indices = self(x, return_indices=True)
+        expected = self(to_numpy(x), reference, return_indices=True)
+        assert indices.dtype == mx.int32
+        assert_close(values, expected[0], exact=True)
+        assert_close(indices, expected[1])
+
+    def gradient(self, x, **more):
+        """A cotangent, and the gradient that it gives."""
+        with mlxpool.use_backend("mlx"):
+            shape = self(x).shape
+        cotangent = mx.array(np.random.default_rng(1).normal(size=shape)).astype(x.dtype)
+        return cotangent, mx.vjp(lambda x: self(x, **more), [x], [cotangent])[1][0]
+
+    def check_gradient(self, x=None, **more):
+        x = self.input() if x is None else x
+        cotangent, gradient = self.gradient(x, **more)
+        expected = reference.vjp(
+            getattr(reference, self.function),
+            to_numpy(x),
+            to_numpy(cotangent),
+            **self.options,
+            layout=self.layout,
+            **more,
+        )
+        assert gradient.dtype == x.dtype
+        assert_close(gradient, expected)
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def random_case(seed, family, torch_compatible=False):
+    """A call of the family "max", "avg", "lp", "adaptive_max" or "adaptive_avg"."""
+    rng = np.random.default_rng([seed, *family.encode()])
+    rank = pick(rng, [1, 2, 2, 3])
+    longest = {1: 70, 2: 24, 3: 9}[rank]
+
+    def per_axis(low, high):
+        return tuple(int(v) for v in rng.integers(low, np.add(high, 1), rank))
+
+    spatial = per_axis(1, longest)
+    if family.startswith("adaptive"):
+        sizes = per_axis(1, pick(rng, [1, 3, 12]))
+        options = {"output_size": tuple(pick(rng, [s, s, s, None]) for s in sizes)}
+        if rank == 1 and torch_compatible:
+            options = {"output_size": sizes}
+    else:
+        kernel = per_axis(1, {1: 12, 2: 5, 3: 3}[rank])
+        options = {"kernel_size": kernel, "ceil_mode": pick(rng, [False, True])}
+        options["stride"] = pick(rng, [None, 1, 2, per_axis(1, 4)])
+        dilation = (1,) * rank
+        if family == "lp":
+            options["norm_type"] = pick(rng, [1, 2, 2, 3, 1.5])
+        else:
+            options["padding"] = per_axis(0, np.array(kernel) // 2)
+            if not torch_compatible:
+                pairs = tuple(zip(per_axis(0, 4), per_axis(0, 4), strict=True))
+                options["padding"] = pick(rng, [0, options["padding"], pairs, "same", "same_lower"])
+            if family == "max" or not torch_compatible:
+                options["dilation"] = dilation = pick(rng, [dilation, dilation, per_axis(1, 3)])
+        if family == "avg":
+            options["count_include_pad"] = pick(rng, [False, True])
+            if rank > 1 and rng.random() < 0.2:
+                options["divisor_override"] = 7
+        spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+        spatial = tuple(map(max, spatial, spans))
+    if rng.random() < 0.4:  # rows that wide loads divide
+        spatial = (*spatial[:-1], -(-spatial[-1] // 16) * 16)
+    special = ["special"] if family != "lp" else []
+    return Case(
+        f"{family}_pool{rank}d",
+        (pick(rng, [1, 2, 3]), pick(rng, [1, 2, 3, 6, 8, 20]), *spatial),
+        options,
+        pick(rng, ["channels_last", "channels_first"]),
+        pick(rng, FLOATS),
+        pick(rng, ["normal", "ties", *special]),
+    )
