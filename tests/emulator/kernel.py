@@ -1,0 +1,175 @@
+"""The stand-in for `mx.fast.metal_kernel`."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from .buffers import bind_input, bind_output, to_array
+from .build import build_kernel
+from .errors import RunError, quote_source
+from .runner import Runner
+from .translate import parameters
+
+MAX_THREADS_PER_THREADGROUP = 1024
+MAX_BUFFERS = 31
+# MLX declares an input with fewer elements `constant` rather than `device`.
+CONSTANT_INPUT_LIMIT = 8
+
+# Kept from import time, because callers replace the attribute with the emulator.
+_mlx_metal_kernel = mx.fast.metal_kernel
+_runner = Runner()
+
+
+class _Pass(NamedTuple):
+    backwards: bool
+    output_poison: int
+    threadgroup_poison: int
+
+
+# As floats, the first pass's poison is NaN and the second's is huge, so one or the other survives
+# any max or sum. The second pass's two differ, to tell a missing write from a copy of garbage.
+_PASSES = (_Pass(False, 0xFF, 0xFF), _Pass(True, 0x7B, 0x7A))
+
+
+class _Variant(NamedTuple):
+    name: str
+    source: str
+    buffer_names: list[str]
+    library: Path
+
+
+class EmulatedKernel:
+    """Takes the arguments of `mx.fast.metal_kernel`; a call runs eagerly, on the CPU."""
+
+    def __init__(
+        self,
+        name: str,
+        input_names: Sequence[str],
+        output_names: Sequence[str],
+        source: str,
+        header: str = "",
+        ensure_row_contiguous: bool = True,
+        atomic_outputs: bool = False,
+        compile_options: object | None = None,
+    ) -> None:
+        self._mlx_kernel = _mlx_metal_kernel(
+            name,
+            input_names,
+            output_names,
+            source,
+            header,
+            ensure_row_contiguous,
+            atomic_outputs,
+            compile_options,
+        )
+        self._input_names = list(input_names)
+        self._output_names = list(output_names)
+        self._ensure_row_contiguous = ensure_row_contiguous
+        self._variants: dict[object, _Variant] = {}
+
+    def __call__(
+        self,
+        *,
+        inputs: Sequence[mx.array | float],
+        output_shapes: Sequence[Sequence[int]],
+        output_dtypes: Sequence[mx.Dtype],
+        grid: Sequence[int],
+        threadgroup: Sequence[int],
+        template: Sequence[tuple[str, bool | int | mx.Dtype]] | None = None,
+        init_value: float | None = None,
+        verbose: bool = False,
+        stream: object = None,
+    ) -> list[mx.array]:
+        arrays = [item if isinstance(item, mx.array) else mx.array(item) for item in inputs]
+        variant = self._variant(arrays, output_shapes, output_dtypes, template)
+        if verbose:
+            print(variant.source)
+
+        bound = {}
+        for name, array in zip(self._input_names, arrays, strict=True):
+            bound |= bind_input(name, array, self._ensure_row_contiguous)
+        outputs = list(zip(self._output_names, output_shapes, output_dtypes, strict=True))
+        try:
+            _check_limits(grid, threadgroup, len(variant.buffer_names))
+            results = []
+            for backwards, output_poison, threadgroup_poison in _PASSES:
+                for name, shape, dtype in outputs:
+                    bound[name] = bind_output(math.prod(shape), dtype, init_value, output_poison)
+                buffers = [bound[name] for name in variant.buffer_names]
+                launch = (variant.library, buffers, grid, threadgroup)
+                results.append(_runner.run(*launch, backwards=backwards, poison=threadgroup_poison))
+            for output, first, second in zip(outputs, *results, strict=True):
+                _check_agreement(first, second, *output)
+        except RunError as error:
+            where = f"{variant.name}, grid {tuple(grid)}, threadgroup {tuple(threadgroup)}"
+            raise RunError(f"{where}:\n{quote_source(str(error), variant.source)}") from None
+        return list(map(to_array, results[0], output_shapes, output_dtypes))
+
+    def _variant(
+        self,
+        inputs: list[mx.array],
+        output_shapes: Sequence[Sequence[int]],
+        output_dtypes: Sequence[mx.Dtype],
+        template: Sequence[tuple[str, bool | int | mx.Dtype]] | None,
+    ) -> _Variant:
+        """Return the build for these arguments. The key holds all that MLX's source depends on."""
+        input_kinds = tuple((x.dtype, x.ndim == 0, x.size < CONSTANT_INPUT_LIMIT) for x in inputs)
+        key = (input_kinds, tuple(output_dtypes), repr(template))
+        if key not in self._variants:
+            name, source = self._generated_source(
+                inputs, output_shapes=output_shapes, output_dtypes=output_dtypes, template=template
+            )
+            library = build_kernel(name, source)
+            buffer_names = [item.name for item in parameters(source) if item.is_buffer]
+            self._variants[key] = _Variant(name, source, buffer_names, library)
+        return self._variants[key]
+
+    def _generated_source(self, inputs: list[mx.array], **arguments: Any) -> tuple[str, str]:
+        """Return the kernel's name and source. Without Metal, MLX writes them only for export."""
+
+        def launch(_: mx.array) -> list[mx.array]:
+            stand_ins = [mx.zeros(x.shape, x.dtype) for x in inputs]
+            one = (1, 1, 1)
+            return self._mlx_kernel(inputs=stand_ins, grid=one, threadgroup=one, **arguments)
+
+        events: list[dict[str, Any]] = []
+        mx.export_function(events.append, launch, mx.array(0))
+        kernel = next(event for event in events if event.get("name") == "CustomKernel")
+        name, source = kernel["arguments"][:2]
+        return name, source
+
+
+metal_kernel = EmulatedKernel
+
+
+def _check_limits(grid: Sequence[int], threadgroup: Sequence[int], buffer_count: int) -> None:
+    if len(grid) != 3 or not all(0 <= size < 2**31 for size in grid):
+        raise RunError("the grid must be three sizes that fit int32")
+    if len(threadgroup) != 3 or min(threadgroup) < 1:
+        raise RunError("the threadgroup must be three positive sizes")
+    if math.prod(threadgroup) > MAX_THREADS_PER_THREADGROUP:
+        raise RunError(f"a threadgroup holds at most {MAX_THREADS_PER_THREADGROUP} threads")
+    if buffer_count > MAX_BUFFERS:
+        raise RunError(f"a kernel takes at most {MAX_BUFFERS} buffers, not {buffer_count}")
+
+
+def _check_agreement(
+    first: bytes, second: bytes, name: str, shape: Sequence[int], dtype: mx.Dtype
+) -> None:
+    """Raise unless both passes left the same bits in an output."""
+    if first == second:
+        return
+    forwards, backwards = (
+        np.frombuffer(contents, np.uint8).reshape(-1, dtype.size) for contents in (first, second)
+    )
+    untouched = (forwards == _PASSES[0].output_poison) & (backwards == _PASSES[1].output_poison)
+    wrong, problem = untouched.all(axis=1), "never written"
+    if not wrong.any():
+        wrong = (forwards != backwards).any(axis=1)
+        problem = "changed with the thread order: a race, or a read of uninitialized memory"
+    position = [int(index) for index in np.unravel_index(wrong.argmax(), shape)]
+    raise RunError(f"{name}{position} {problem} ({wrong.sum()} of {wrong.size} elements)")

@@ -1,0 +1,161 @@
+"""Metal's rules that a C++ compiler does not enforce.
+
+Types and address spaces are left to clang (see `build.TYPE_CHECK_FLAGS`). The rules here read
+preprocessed tokens, so comments and inactive `#if` branches are ignored and macros are expanded.
+"""
+
+import graphlib
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from .errors import SOURCE_NAME, LintError
+from .tokens import Token, declarations, declarator, skip_brackets, tokenize
+from .toolchain import run_tool
+
+Finding = tuple[int, str]
+
+ADDRESS_SPACES = {"device", "constant", "threadgroup", "thread"}
+QUALIFIERS = {"const", "volatile", "constexpr", "static", "inline", "typename", "struct"}
+BUILTIN_TYPE = re.compile(
+    r"void|auto|bool|signed|unsigned|size_t|ptrdiff_t|vec|b?float16_t|u?int(8|16|32|64)_t"
+    r"|(u?(char|short|int|long)|half|b?float)[234]?"
+)
+UNSUPPORTED = re.compile(r"double|goto|new|throw|try|virtual|typeid|dynamic_cast|thread_local")
+RESERVED = re.compile(r"kernel|vertex|fragment")
+# What mlx/backend/metal/kernels/utils.h declares ahead of every custom kernel.
+MLX_PRELUDE = re.compile(
+    r"Limits|WorkPerThread|LoopedElemToLoc|ConditionalType|ceildiv|cast_to|log1p|hypot|mlx"
+    r"|elem_to_loc(_[123](_nd)?)?|complex(32|64)?_t|is_complex_v|is_lane_convertible_v"
+    r"|bfloat16_to_uint16|uint16_to_bfloat16|MAX_REDUCE_SPECIALIZED_DIMS|RMS_LOOPED_LIMIT"
+    r"|REDUCE_N_(READS|WRITES)|(SOFTMAX|RMS)_N_READS"
+)
+
+
+def check_ascii(source: str) -> None:
+    lines = enumerate(source.split("\n"), start=1)
+    _report((number, "non-ASCII character") for number, line in lines if not line.isascii())
+
+
+def check_tokens(preprocessed: str) -> None:
+    tokens = tokenize(preprocessed)
+    findings = list(_forbidden_words(tokens))
+    program_types: set[str] = set()
+    for declaration in declarations(tokens):
+        findings += _misplaced_variables(declaration)
+        findings += _unqualified_pointers(declaration, program_types)
+    _report(findings)
+
+
+def check_recursion(object_file: Path) -> None:
+    """Look for a cycle of calls. Unlike the source, an object file tells overloads apart."""
+    callees: dict[str, set[str]] = {}
+    for section in run_tool("readelf", "-rW", object_file).split("Relocation section '")[1:]:
+        if caller := re.match(r"\.rela\.text\.(\w+)", section):
+            calls = re.findall(r"(?:PLT32|CALL26) +\w+ +(?:\.text\.)?(\w+)", section)
+            callees[caller[1]] = set(calls)
+    try:
+        graphlib.TopologicalSorter(callees).prepare()
+    except graphlib.CycleError as error:
+        raise LintError(f"recursion: {' <- '.join(error.args[1])}") from None
+
+
+def _report(findings: Iterable[Finding]) -> None:
+    lines = [f"{SOURCE_NAME}:{line}: {message}" for line, message in sorted(set(findings))]
+    if lines:
+        raise LintError("\n".join(lines))
+
+
+def _forbidden_words(tokens: list[Token]) -> Iterator[Finding]:
+    words = ["", *(token.text for token in tokens), ""]
+    for before, (word, line), after in zip(words, tokens, words[2:], strict=False):
+        if UNSUPPORTED.fullmatch(word):
+            yield line, f"Metal has no `{word}`"
+        elif word == after == "long" or re.fullmatch(r"\d\w*(ll|LL)[uU]?", word):
+            yield line, "Metal has no `long long`"
+        elif word == "[" and after != "[" and _starts_expression(before):
+            yield line, "Metal 3.1 has no lambdas"
+        elif _is_reserved_name(before, word, after):
+            yield line, f"`{word}` is a reserved word in Metal"
+        elif MLX_PRELUDE.fullmatch(word):
+            yield line, f"`{word}` is taken by MLX's prelude"
+
+
+def _starts_expression(before: str) -> bool:
+    """Tell whether a `[` after this word opens a lambda rather than a subscript."""
+    return before in ("return", "=", "(", ",", "{", ";", "?", ":")
+
+
+def _is_reserved_name(before: str, word: str, after: str) -> bool:
+    if word in ADDRESS_SPACES:
+        return after in ("=", ";", ",", ")", "[", ".") and before != ")"
+    if word == "half":
+        return after == "=" or bool(BUILTIN_TYPE.fullmatch(before))
+    is_attribute = (before, after) == ("[", "]")
+    return bool(RESERVED.fullmatch(word)) and not is_attribute
+
+
+def _misplaced_variables(declaration: list[Token]) -> Iterator[Finding]:
+    """Check the variables of one program-scope declaration against their storage."""
+    words = [token.text for token in declaration]
+    head = declarator(words)
+    is_function = head[-1] == "("
+    is_type = not {"struct", "class", "union", "enum", "typedef", "using"}.isdisjoint(head)
+    is_instantiation = words[0] == "template" and words[1] != "<"
+    is_variable = len(head) > 1 and not (is_function or is_type or is_instantiation)
+    if is_variable and "constant" not in head:
+        yield declaration[0].line, "a program-scope variable must be `constant`"
+
+    for index, (word, line) in enumerate(declaration):
+        if word == "static" and "{" in words[:index]:
+            member = declarator(words[index:])
+            if is_function:
+                yield line, "Metal has no static local variables"
+            elif member[-1] != "(" and "constant" not in [words[index - 1], *member]:
+                yield line, "a static member must be `constant`"
+        elif word == "threadgroup" and "kernel" not in words:
+            starts_statement = words[index - 1] in ("{", "}", ";")
+            if starts_statement and {"*", "&", "("}.isdisjoint(declarator(words[index:])):
+                yield line, "threadgroup memory must be declared in the kernel body"
+
+
+def _unqualified_pointers(declaration: list[Token], program_types: set[str]) -> Iterator[Finding]:
+    """Find a type followed by `*` or `&` with no address space; record new `program_types`."""
+    words = [token.text for token in declaration]
+    types = program_types | _declared_types(words)
+    head = declarator(words)
+    if head[-1] != "(":
+        # Template parameters end with their declaration: `T` may be a value in the next one.
+        program_types |= _declared_types(head)
+
+    for start, (word, line) in enumerate(declaration):
+        is_type = word in types or BUILTIN_TYPE.fullmatch(word)
+        if not is_type or words[start - 1] in (".", "->"):
+            continue
+        end = start + 1
+        if words[end : end + 1] == ["<"]:
+            end = skip_brackets(words, end)
+        while end < len(words) and words[end] in QUALIFIERS | ADDRESS_SPACES:
+            end += 1
+        if end >= len(words) or words[end] not in ("*", "&", "&&"):
+            continue
+        while start and _continues_type(words[start - 1], words[start]):
+            start -= 1
+        if ADDRESS_SPACES.isdisjoint(words[start:end]):
+            kind = "pointer" if words[end] == "*" else "reference"
+            yield line, f"{kind} to `{word}` has no address space"
+
+
+def _continues_type(before: str, word: str) -> bool:
+    is_specifier = before in QUALIFIERS | ADDRESS_SPACES or BUILTIN_TYPE.fullmatch(before)
+    return bool(is_specifier) or "::" in (before, word)
+
+
+def _declared_types(words: list[str]) -> set[str]:
+    names = set()
+    for index, word in enumerate(words[:-1]):
+        if word in ("typename", "class", "struct", "union", "enum", "using"):
+            names.add(words[index + 1])
+        elif word == "typedef":
+            names.add(declarator(words[index:])[-2])
+    return {name for name in names if name.isidentifier()}
