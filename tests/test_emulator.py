@@ -107,6 +107,12 @@ def test_wide_copies_between_address_spaces(dtype):
             "T a = x[i]; a += T(1); y[i] = a > T(0) && a == a ? max(a - T(1), -a) : T(NAN);",
             dtype=mx.bfloat16,
         ),
+        case(
+            "threadgroup casts are not declarations",
+            "threadgroup lanes<T, 1> s[8][8]; tile<T> t = {x, s[0][0].lane}; auto u = &t;"
+            "auto p = (threadgroup lanes<T, 1>*)u->to; p[i].lane[0] = x[i]; y[i] = t.to[i];",
+            header=DIALECT,
+        ),
         case("32 KB", "threadgroup float s[8192]; s[i] = x[i]; y[i] = s[i];"),
         case("1024 threads", f"{BARRIER} y[i] = x[i];", size=1024, threadgroup=(1024, 1, 1)),
         case("no elements", "y[i] = x[i];", size=0),

@@ -8,8 +8,8 @@ from .errors import CompileError
 _PARAMETER = re.compile(r"^  (.+?)([*&]?) (\w+) \[\[(buffer\(\d+\)|\w+)\]\]", re.MULTILINE)
 _INSTANTIATION = re.compile(r"^template \[\[host_name.*decltype\((.*?)\) .*;$", re.MULTILINE)
 _THREADGROUP_VARIABLE = re.compile(
-    r"\bthreadgroup\s+(?P<type>[\w:\s]+?(?:<[^;]*>)?)\s*\b(?P<name>\w+)\s*"
-    r"(?P<bounds>(?:\[[^;]*\])?)\s*;"
+    r"\bthreadgroup\s+(?P<type>[\w:\s]+?(?:<[^;=*&()]*>)?)\s*\b(?P<name>\w+)\s*"
+    r"(?P<bounds>(?:\[[^;\]]*\])*)\s*;"
 )
 # The members of `emulator::Thread`.
 _THREAD_ATTRIBUTES = {
