@@ -1,0 +1,56 @@
+"""Element types, and moving tensors between NumPy and MLX without changing them."""
+
+import mlx.core as mx
+import numpy as np
+from onnx import TensorProto, helper
+
+MLX_DTYPES: dict[int, mx.Dtype] = {
+    TensorProto.BOOL: mx.bool_,
+    TensorProto.INT8: mx.int8,
+    TensorProto.INT16: mx.int16,
+    TensorProto.INT32: mx.int32,
+    TensorProto.INT64: mx.int64,
+    TensorProto.UINT8: mx.uint8,
+    TensorProto.UINT16: mx.uint16,
+    TensorProto.UINT32: mx.uint32,
+    TensorProto.UINT64: mx.uint64,
+    TensorProto.BFLOAT16: mx.bfloat16,
+    TensorProto.FLOAT16: mx.float16,
+    TensorProto.FLOAT: mx.float32,
+    TensorProto.DOUBLE: mx.float64,
+}
+NUMPY_DTYPES: dict[int, np.dtype] = {
+    code: helper.tensor_dtype_to_np_dtype(code) for code in MLX_DTYPES
+}
+MLX_DTYPE_OF: dict[np.dtype, mx.Dtype] = {
+    NUMPY_DTYPES[code]: dtype for code, dtype in MLX_DTYPES.items()
+}
+
+
+def onnx_type_name(code: int) -> str:
+    """ONNX's name for an element type, such as ``FLOAT8E5M2``."""
+    known = code in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(code) if known else f"number {code}"
+
+
+def dtype_name(dtype: mx.Dtype | np.dtype) -> str:
+    """The name that NumPy and MLX share for a type, such as ``float32``."""
+    return str(dtype).removeprefix("mlx.core.")
+
+
+def is_floating(dtype: mx.Dtype | np.dtype) -> bool:
+    """Whether a NumPy or MLX type is floating point, bfloat16 included."""
+    return "float" in str(dtype)
+
+
+def to_mlx(array: np.ndarray) -> mx.array:
+    """Copy a NumPy array into a row-contiguous MLX array of the same type."""
+    dtype = MLX_DTYPE_OF[array.dtype]
+    if dtype == mx.bfloat16:
+        array = array.astype(np.float32)
+    return mx.array(np.asarray(array, order="C"), dtype=dtype)
+
+
+def to_numpy(array: mx.array) -> np.ndarray:
+    """Evaluate an MLX array and copy it to the host. bfloat16 widens to float32."""
+    return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)

@@ -1,0 +1,97 @@
+"""Matching a call's arguments to a graph's declared inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from .dtypes import MLX_DTYPES, dtype_name, to_mlx, to_numpy
+from .graph import Input
+
+
+def bind_inputs(
+    declared: Sequence[Input], positional: Sequence[Any], named: Mapping[str, Any]
+) -> dict[str, Any]:
+    """One argument for each declared input, by name."""
+    names = [value.name for value in declared]
+    expected = describe_inputs(names)
+    if len(positional) > len(names):
+        raise TypeError(f"got {len(positional)} inputs, but {expected}")
+    bound = dict(zip(names, positional, strict=False))
+    for name, argument in named.items():
+        if name not in names:
+            raise TypeError(f"unknown input {name!r}: {expected}")
+        if name in bound:
+            raise TypeError(f"input {name!r} is given both by position and by name")
+        bound[name] = argument
+    for name in names:
+        if name not in bound:
+            raise TypeError(f"input {name!r} is missing: {expected}")
+    return bound
+
+
+def describe_inputs(names: Sequence[str]) -> str:
+    """The end of a message about a wrong input: which inputs there are."""
+    return f"the model takes {', '.join(map(repr, names)) or 'no input'}"
+
+
+def checked_input(
+    declared: Input, argument: Any, on_host: bool, casts: Mapping[mx.Dtype, mx.Dtype]
+) -> np.ndarray | mx.array:
+    """The argument as a NumPy array if `on_host`, else as an MLX array.
+
+    Its type must be the declared one, or the one that `casts` puts in its place.
+    """
+    label = f"input {declared.name!r}"
+    if isinstance(argument, np.generic):
+        argument = np.asarray(argument)
+    if not isinstance(argument, np.ndarray | mx.array):
+        raise TypeError(f"{label} must be an MLX or NumPy array, got {type(argument).__name__}")
+
+    dtype = MLX_DTYPES[declared.element_type]
+    if dtype_name(argument.dtype) not in map(dtype_name, (dtype, casts.get(dtype, dtype))):
+        raise TypeError(
+            f"{label} has type {dtype_name(argument.dtype)}, "
+            f"but the model takes {dtype_name(dtype)}: convert it with astype"
+        )
+    _check_shape(label, declared.shape, tuple(argument.shape))
+
+    if isinstance(argument, np.ndarray):
+        return argument if on_host else to_mlx(argument)
+    if not on_host:
+        return argument
+    try:
+        return to_numpy(argument)
+    except ValueError as error:
+        raise ValueError(
+            f"{label} decides a shape, so mx.compile and mx.vmap cannot trace it: "
+            "give the model a NumPy array from outside the traced function"
+        ) from error
+
+
+def format_shape(shape: Sequence[int | str]) -> str:
+    """A shape whose free sizes appear by name, such as ``(batch, 3, 224, 224)``."""
+    sizes = (str(size) if str(size).isprintable() else repr(size) for size in shape)
+    return f"({', '.join(sizes)})"
+
+
+def _check_shape(label: str, declared: Sequence[int | str] | None, shape: Sequence[int]) -> None:
+    if declared is None or _fits(declared, shape):
+        return
+    message = (
+        f"{label} has shape {format_shape(shape)}, but the model takes {format_shape(declared)}"
+    )
+    if len(shape) == len(declared) >= 3:
+        if _fits(declared[1:2], shape[1:2]):
+            message += ": load it with free_sizes=True (--free-sizes) to allow other sizes"
+        elif _fits(declared[1:2], shape[-1:]):
+            message += ": ONNX models take channels first"
+    raise ValueError(message)
+
+
+def _fits(declared: Sequence[int | str], shape: Sequence[int]) -> bool:
+    return len(declared) == len(shape) and all(
+        isinstance(wanted, str) or wanted == size
+        for wanted, size in zip(declared, shape, strict=True)
+    )

@@ -1,0 +1,117 @@
+"""Finding everything in a model that the importer does not implement."""
+
+from collections.abc import Iterator, Sequence
+
+import mlx.core as mx
+import numpy as np
+import onnx
+
+from .converter import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET
+from .dtypes import MLX_DTYPE_OF, MLX_DTYPES, onnx_type_name
+from .graph import Graph, Node, default_opset
+from .placement import computable_on_host, host_input_names, needed_on_host
+
+_AttributeType = onnx.defs.OpSchema.AttrType
+_PYTHON_TYPES: dict[object, tuple[type | tuple[type, ...], str]] = {
+    _AttributeType.INT: (int, "an integer"),
+    _AttributeType.FLOAT: ((int, float), "a number"),
+    _AttributeType.STRING: (str, "a string"),
+    _AttributeType.INTS: (list, "a list of integers"),
+    _AttributeType.FLOATS: (list, "a list of numbers"),
+    _AttributeType.TENSOR: (np.ndarray, "a tensor"),
+}
+
+
+class UnsupportedModelError(ValueError):
+    """The model uses something that is not implemented. `problems` lists every such use."""
+
+    def __init__(self, problems: Sequence[str]) -> None:
+        super().__init__(list(problems))
+        self.problems = list(problems)
+
+    def __str__(self) -> str:
+        separator = "\n  " if len(self.problems) > 1 else " "
+        return separator.join(["the model cannot be imported:", *self.problems])
+
+
+def find_problems(model: onnx.ModelProto, graph: Graph) -> list[str]:
+    """One line for each op, attribute, mode or type that stands in the way of an import."""
+    problems = list(_model_problems(model, graph))
+    constants = dict(graph.constants)
+    on_host = computable_on_host(graph, {*constants, *host_input_names(graph)})
+    for node in graph.nodes:
+        reasons = _node_problems(node, constants, on_host)
+        problems += [f"{node}: {reason}" for reason in reasons]
+        if node.op_type == "Constant" and "value" in node.attributes:
+            constants.update(dict.fromkeys(node.outputs, node.attributes["value"]))
+    if mx.default_device() == mx.gpu:
+        problems += _float64_problems(graph, constants)
+    return problems
+
+
+def _model_problems(model: onnx.ModelProto, graph: Graph) -> Iterator[str]:
+    opset = default_opset(model)
+    if opset is not None and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        yield (
+            f"opset {opset} is not supported (only {OLDEST_OPSET} to {NEWEST_OPSET}): "
+            "convert the model with onnx.version_converter"
+        )
+    for value in graph.inputs:
+        if value.element_type == onnx.TensorProto.UNDEFINED:
+            yield f"input {value.name!r}: only tensors of a declared type are supported"
+        elif value.element_type not in MLX_DTYPES:
+            type_name = onnx_type_name(value.element_type)
+            yield f"input {value.name!r}: type {type_name} is not supported"
+    for tensor in model.graph.initializer:
+        if tensor.data_type not in MLX_DTYPES:
+            type_name = onnx_type_name(tensor.data_type)
+            yield f"weight {tensor.name!r}: type {type_name} is not supported"
+    for sparse in model.graph.sparse_initializer:
+        yield f"weight {sparse.values.name!r}: sparse tensors are not supported"
+
+
+def _node_problems(
+    node: Node, constants: dict[str, np.ndarray], on_host: set[str]
+) -> Iterator[str]:
+    if node.op_type not in CONVERTERS:
+        yield "this op is not supported"
+        return
+    mistyped = list(_mistyped_attributes(node))
+    if mistyped:
+        yield from mistyped
+        return
+    inputs = [constants.get(name, name) if name else None for name in node.inputs]
+    yield from node.converter.problems(inputs, node.attributes, len(node.outputs))
+    for name, value in node.attributes.items():
+        if isinstance(value, np.ndarray) and value.dtype not in MLX_DTYPE_OF:
+            yield f"attribute {name!r} has type {value.dtype}, which is not supported"
+    for index, name in enumerate(node.inputs):
+        if index in node.converter.host_slots and name not in on_host:
+            yield f"input {name!r} must follow from shapes and constants, not from tensor data"
+
+
+def _mistyped_attributes(node: Node) -> Iterator[str]:
+    if not onnx.defs.has(node.op_type, node.opset):
+        return
+    declared = onnx.defs.get_schema(node.op_type, node.opset).attributes
+    for name, value in node.attributes.items():
+        if name in declared and declared[name].type in _PYTHON_TYPES:
+            python_type, description = _PYTHON_TYPES[declared[name].type]
+            if not isinstance(value, python_type):
+                yield f"attribute {name!r} must be {description}"
+
+
+def _float64_problems(graph: Graph, constants: dict[str, np.ndarray]) -> list[str]:
+    """Shape arithmetic may use float64 on any device, since it never leaves the host."""
+    double = onnx.TensorProto.DOUBLE
+    names = [value.name for value in graph.inputs if value.element_type == double]
+    names += [name for name, value in constants.items() if np.asarray(value).dtype == np.float64]
+    for node in graph.nodes:
+        if node.op_type == "Cast" and node.attributes.get("to") == double:
+            names += node.outputs
+    needed = needed_on_host(graph)
+    return [
+        f"tensor {name!r}: type DOUBLE is not supported on the GPU (use mx.set_default_device)"
+        for name in names
+        if name not in needed
+    ]

@@ -1,0 +1,95 @@
+"""The three forms that a tensor takes while a graph runs.
+
+- A NumPy array is known on the host: a constant, a shape, or arithmetic on those.
+- An MLX array has its axes in ONNX's order.
+- `ChannelsLast` wraps an MLX array whose channel axis has been moved to the end.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import mlx.core as mx
+import numpy as np
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ChannelsLast:
+    """A tensor that ONNX sees as (N, C, ...) and that is stored as (N, ..., C)."""
+
+    stored: mx.array
+
+    @property
+    def ndim(self) -> int:
+        return self.stored.ndim
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self.stored.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return onnx_shape(self.stored, channels_last=True)
+
+
+Value: TypeAlias = np.ndarray | mx.array | ChannelsLast
+
+# An operand of an op written once for both NumPy and MLX; see `library_of`.
+Tensor: TypeAlias = Any
+
+# Integers that older opsets give as an attribute and newer ones as an input.
+Integers: TypeAlias = Sequence[int] | np.ndarray
+
+
+def library_of(x: Tensor) -> Any:
+    """`numpy` for a host tensor and `mlx.core` otherwise."""
+    return np if isinstance(x, np.ndarray | np.generic) else mx
+
+
+def integers(values: Integers) -> list[int]:
+    """The values as a flat list of Python integers."""
+    return [int(value) for value in np.ravel(values)]
+
+
+def in_onnx_order(value: Value) -> Tensor:
+    """The tensor with its axes as ONNX has them. This is a view, not a copy."""
+    return mx.moveaxis(value.stored, -1, 1) if isinstance(value, ChannelsLast) else value
+
+
+def in_channels_last(value: Value, ndim: int) -> mx.array:
+    """The tensor as it broadcasts against a channels-last tensor of `ndim` axes."""
+    if isinstance(value, ChannelsLast) and value.ndim == ndim:
+        return value.stored
+    x = in_onnx_order(value)
+    if x.ndim == 0:
+        return x
+    return mx.moveaxis(x.reshape((1,) * (ndim - x.ndim) + x.shape), 1, -1)
+
+
+def onnx_shape(x: Tensor, channels_last: bool) -> tuple[int, ...]:
+    """The shape that ONNX sees for a stored tensor."""
+    return (x.shape[0], x.shape[-1], *x.shape[1:-1]) if channels_last else tuple(x.shape)
+
+
+def in_stored_order(per_axis: Sequence[T], channels_last: bool) -> list[T]:
+    """Reorder one item per ONNX axis to match a stored tensor."""
+    return [per_axis[0], *per_axis[2:], per_axis[1]] if channels_last else list(per_axis)
+
+
+def stored_axis(axis: int, ndim: int, channels_last: bool = False) -> int:
+    """Where an ONNX axis, which may be negative, lies in a stored tensor."""
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of range for a tensor of {ndim} axes")
+    return in_stored_order(range(ndim), channels_last).index(axis % ndim)
+
+
+def stored_axes(axes: Iterable[int], ndim: int, channels_last: bool = False) -> tuple[int, ...]:
+    """`stored_axis` for each of several axes."""
+    return tuple(stored_axis(int(axis), ndim, channels_last) for axis in axes)
+
+
+def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
+    """Shape a vector so that it broadcasts along one axis of a tensor of `ndim` axes."""
+    return vector.reshape([vector.size if index == axis else 1 for index in range(ndim)])
