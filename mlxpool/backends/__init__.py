@@ -10,7 +10,11 @@ from typing import TypeVar
 import mlx.core as mx
 
 from mlxpool.backends.base import Backend
+from mlxpool.backends.gpu import GpuBackend
 from mlxpool.backends.plain import PLAIN
+from mlxpool.cuda_fallback import launcher as cuda_launcher
+from mlxpool.metal import launcher as metal_launcher
+from mlxpool.planning import tables
 
 NAMES = ("metal", "cuda", "mlx")
 
@@ -28,8 +32,10 @@ def gpu_name() -> str | None:
 
 
 @cache
-def gpu_backend(name: str) -> Backend:
-    raise NotImplementedError
+def gpu_backend(name: str) -> GpuBackend:
+    if name == "metal":
+        return GpuBackend(name, metal_launcher.prepare, tables.APPLE)
+    return GpuBackend(name, cuda_launcher.prepare, tables.NVIDIA)
 
 
 def _available(name: object, source: str) -> Backend:

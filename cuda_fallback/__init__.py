@@ -1,0 +1,1 @@
+"""Runs the Metal kernels on NVIDIA GPUs, compiled by NVRTC."""

@@ -1,0 +1,53 @@
+"""Plans for the variants whose threads share nothing: direct, gather and unpool."""
+
+import math
+
+from mlxpool.planning.job import Job
+from mlxpool.planning.launch import AXIS_NAMES, Builder, Choice, Launch
+from mlxpool.window import UNIT_AXIS, Axis, ceil_div
+
+
+def plan_direct(job: Job, choice: Choice) -> list[Launch] | None:
+    if choice != Choice("direct", choice.threadgroup):
+        return None
+    if job.task == "unpool":
+        return _plan_unpool(job, choice)
+    if job.backward:
+        return _plan_runs(job, choice, lanes=1)
+    problem = job.problem
+    builder = Builder(job, axes=problem.axes if job.sliding else _unmerged_axes(job))
+    builder.items([axis.out for axis in (UNIT_AXIS, UNIT_AXIS, *problem.axes)[-3:]])
+    builder.contiguous_strides(problem.leading[-1] if len(problem.leading) > 1 else None)
+    if len(problem.leading) <= 2:
+        samples = ["outer", "inner"][: len(problem.leading)]
+        names = [*samples, *AXIS_NAMES[-len(problem.axes) :], "channel"]
+        builder.view_strides = {f"stride_{names[i]}": i for i in range(len(problem.full_shape))}
+    groups = ceil_div(math.prod(job.target_shape), choice.threadgroup)
+    return [builder.launch("pool_direct", ["policies", "direct"], groups, choice.threadgroup)]
+
+
+def _unmerged_axes(job: Job) -> list[Axis]:
+    """A view's axes cannot be merged, but a global window's size need not be compiled in."""
+    return [Axis(axis.size, axis.out) for axis in job.problem.axes]
+
+
+def plan_gather(job: Job, choice: Choice) -> list[Launch] | None:
+    if job.task != "spread" or choice != Choice("gather", choice.threadgroup, choice.width):
+        return None
+    return _plan_runs(job, choice, lanes=math.gcd(choice.width, job.problem.channels))
+
+
+def _plan_runs(job: Job, choice: Choice, lanes: int) -> list[Launch]:
+    builder = Builder(job, lanes)
+    builder.items([axis.size for axis in job.dhw])
+    builder.define(RUN=choice.width // lanes)
+    groups = ceil_div(math.prod(job.target_shape), choice.width * choice.threadgroup)
+    files = ["gradients", "gather", "misaligned", "gather_runs"]
+    return [builder.launch("pool_gather_runs", files, groups, choice.threadgroup)]
+
+
+def _plan_unpool(job: Job, choice: Choice) -> list[Launch]:
+    builder = Builder(job)
+    builder.items([axis.out for axis in job.dhw])
+    groups = ceil_div(math.prod(job.problem.pooled_shape), choice.threadgroup)
+    return [builder.launch("pool_unpool", ["unpool"], groups, choice.threadgroup, init_value=0)]

@@ -1,0 +1,24 @@
+"""What the planner assumes of each kind of GPU."""
+
+from typing import NamedTuple
+
+
+class Table(NamedTuple):
+    threadgroup: int
+    busy_threads: int  # threads that keep the memory system full
+    stage: int  # bytes of threadgroup memory for a staged box
+    tile_registers: int  # 32-bit registers that a thread's tile of results may take
+    longest_tile: int
+
+
+# Measured on an H100.
+NVIDIA = Table(
+    threadgroup=256, busy_threads=2**18, stage=24 * 1024, tile_registers=64, longest_tile=8
+)
+
+# Unmeasured. Apple GPUs have 8 to 80 cores, so fewer threads fill them. Their 12 KB instruction
+# cache favours small unrolled tiles, and half of the 32 KB of threadgroup memory leaves room for a
+# second threadgroup on the core.
+APPLE = Table(
+    threadgroup=256, busy_threads=2**16, stage=16 * 1024, tile_registers=32, longest_tile=4
+)
