@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from importlib.resources import files
+from typing import Any
 
 import mlx.core as mx
 
@@ -48,7 +49,7 @@ def architecture() -> str:
 
 def prepare(launch: Launch) -> Callable[[Sequence[mx.array]], list[mx.array]]:
     kernel = launch.kernel
-    options = {
+    options: dict[str, Any] = {
         "name": _ENTRY,
         "compiled_source": compiled(kernel, architecture()),
         "output_shapes": [launch.output_shape] * len(kernel.outputs),

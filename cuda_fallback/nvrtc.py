@@ -16,7 +16,9 @@ class NvrtcError(RuntimeError):
 
 def _candidates() -> list[str]:
     # The copy that MLX has loaded is the one known to suit this machine's driver.
-    mapped = [line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
+    mapped = [
+        line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()
+    ]
     loaded = [path for path in mapped if Path(path).name.startswith("libnvrtc.so")]
     wheels = [Path(folder, library) for library in _WHEEL_LIBRARIES for folder in sys.path]
     system = [Path(library).name for library in _WHEEL_LIBRARIES]

@@ -29,7 +29,7 @@ struct PoolAxis {
 struct PoolParams {
   PoolAxis d, h, w;
   int samples, channels;
-  PoolDivisor by_vectors;      // channels / POOL_LANES
+  PoolDivisor by_vectors;       // channels / POOL_LANES
   int divisor_bits, gain_bits;  // floats
 
   // Direct: the source's strides in elements. Its samples may lie along two axes.
@@ -76,7 +76,7 @@ POOL_FN I pool_lesser(I a, I b) {
 }
 
 POOL_FN int pool_clamp(int x, int low, int high) {
-  return x < low ? low : pool_lesser(x, high);
+  return pool_lesser(x < low ? low : x, high);
 }
 
 POOL_FN bool pool_within(int position, int size) {

@@ -22,21 +22,22 @@ _THREAD = (
 
 
 @lru_cache(maxsize=512)
-def compiled(kernel: Kernel, view_strides: bool) -> Any:
+def compiled(kernel: Kernel) -> Any:
     arguments = [f"arguments[{i}]" for i in range(len(kernel.arguments))]
     return mx.fast.metal_kernel(
         name=kernel.entry,
         input_names=[*(name for name, _ in kernel.inputs), "arguments"],
         output_names=[name for name, _ in kernel.outputs],
-        source=source.body(kernel, arguments, _THREAD, view_strides),
+        source=source.body(kernel, arguments, _THREAD, view_strides=True),
         header=source.header(kernel, source.kernel_file("dialect")),
-        ensure_row_contiguous=not view_strides,
+        ensure_row_contiguous=not kernel.view_strides,
     )
 
 
 def _in_device_space(array: mx.array) -> mx.array:
-    missing = _FEWEST_DEVICE_ELEMENTS - array.size
-    return array if missing <= 0 else mx.pad(array.reshape(-1), (0, missing))
+    if array.size >= _FEWEST_DEVICE_ELEMENTS:
+        return array
+    return mx.concatenate([array] * _FEWEST_DEVICE_ELEMENTS)
 
 
 def prepare(launch: Launch) -> Callable[[Sequence[mx.array]], list[mx.array]]:
@@ -49,12 +50,5 @@ def prepare(launch: Launch) -> Callable[[Sequence[mx.array]], list[mx.array]]:
         "threadgroup": launch.threadgroup,
         "init_value": launch.init_value,
     }
-    functions: dict[bool, Any] = {}
-
-    def run(inputs: Sequence[mx.array]) -> list[mx.array]:
-        view = bool(kernel.view_strides) and inputs[0].size >= _FEWEST_DEVICE_ELEMENTS
-        if view not in functions:
-            functions[view] = compiled(kernel, view)
-        return functions[view](inputs=[*map(_in_device_space, inputs), arguments], **options)
-
-    return run
+    function = compiled(kernel)
+    return lambda inputs: function(inputs=[*map(_in_device_space, inputs), arguments], **options)

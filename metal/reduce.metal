@@ -131,13 +131,7 @@ POOL_FN void pool_reduce(thread const PoolParams& p, PoolBuffers b, PoolThread t
 #if POOL_STAGED
   const PoolBox outputs = pool_group_box(p, t.group);
   if (outputs.samples.begin == p.samples) return;
-  const PoolBox source = {outputs.samples, pool_reach(p.d, outputs.d), pool_reach(p.h, outputs.h),
-                          pool_reach(p.w, outputs.w)};
-  PoolViews v;
-  threadgroup POOL_SOURCE* staged = (threadgroup POOL_SOURCE*)t.memory;
-  v.source = staged;
-  v.source_rows = pool_stage_in(staged, b.source, pool_source_runs(p, b.source, source), t);
-  pool_barrier();
+  const PoolViews v = pool_stage_windows(p, b, t, outputs);
   const PoolPlace at = pool_place_in_box(p, outputs, item);
   const int part = 0;
   const bool busy = at.sample < outputs.samples.end && at.d < p.d.out && at.h < p.h.out && at.w < p.w.out;

@@ -138,3 +138,16 @@ POOL_FN void pool_stage_out(device E* array, const threadgroup E* stage, PoolRun
     if (edge < runs.length) array[to + edge] = stage[from + edge];
   }
 }
+
+// Copies in the cells under a box of windows, and waits for the whole group's copies.
+POOL_FN PoolViews pool_stage_windows(thread const PoolParams& p, PoolBuffers b, PoolThread t,
+                                     PoolBox windows) {
+  const PoolBox cells = {windows.samples, pool_reach(p.d, windows.d), pool_reach(p.h, windows.h),
+                         pool_reach(p.w, windows.w)};
+  threadgroup POOL_SOURCE* stage = (threadgroup POOL_SOURCE*)t.memory;
+  PoolViews v = {};
+  v.source = stage;
+  v.source_rows = pool_stage_in(stage, b.source, pool_source_runs(p, b.source, cells), t);
+  pool_barrier();
+  return v;
+}

@@ -2,7 +2,7 @@
 // from the patch of POOL_SPAN_H x POOL_SPAN_W source cells under it. This file reads patches and
 // writes tiles, in one of three ways:
 //
-//   vector      a cell is one wide load, across channels
+//   vector        a cell is one wide load, across channels
 //   POOL_CHUNKED  a cell has all the channels, and wide loads run along the row
 //   POOL_STAGED   a cell is one element, in threadgroup memory
 
@@ -18,6 +18,10 @@ POOL_FN int pool_patch_column(thread const PoolParams& p, PoolPlace at) {
 #define POOL_LEAD ((-(POOL_SHIFT_W) * POOL_LANES) & (POOL_READ_WIDTH - 1))
 #define POOL_CHUNKS ((POOL_LEAD + POOL_SPAN_W * POOL_LANES - 1) / POOL_READ_WIDTH + 1)
 #endif
+
+POOL_FN int pool_nearest(int position, int size) {
+  return pool_clamp(position, 0, size - 1);
+}
 
 // One row of a patch. Cells outside the array read as `fill`.
 template <typename E>
@@ -40,8 +44,10 @@ POOL_FN PoolLine<E> pool_line(thread const PoolParams& p, const POOL_SPACE E* da
   PoolLine<E> line;
   line.column = pool_patch_column(p, at);
   line.width = pool_source_size(p.w);
-  line.real = pool_within(h, pool_source_size(p.h));
-  const POOL_OFFSET element = POOL_OFFSET(line.column) * p.channels + at.channel;
+  if (POOL_CLAMPED) h = pool_nearest(h, pool_source_size(p.h));
+  line.real = POOL_SKIPS_ROWS || pool_within(h, pool_source_size(p.h));
+  const int column = POOL_CLAMPED ? pool_nearest(line.column, line.width) : line.column;
+  const POOL_OFFSET element = POOL_OFFSET(column) * p.channels + at.channel;
   const pool_index index = pool_row_index(rows, pool_source_row(p, at.sample, d, h), element);
 #if POOL_CHUNKED
   POOL_UNROLL
@@ -51,7 +57,7 @@ POOL_FN PoolLine<E> pool_line(thread const PoolParams& p, const POOL_SPACE E* da
     line.chunk[i] = pool_read<POOL_READ_WIDTH>(data, index + ahead, real, fill);
   }
 #else
-  line.data = data;
+  line.data = POOL_CLAMPED ? data + index : data;
   line.index = index;
   line.channels = p.channels;
   line.fill = fill;
@@ -74,6 +80,11 @@ POOL_FN pool_vec<E, POOL_LANES> pool_line_cell(thread const PoolLine<E>& line, i
     pool_set(cell, i, pool_get(line.chunk[e / POOL_READ_WIDTH], e % POOL_READ_WIDTH));
   }
   return cell;
+#elif POOL_CLAMPED
+  // A window that overhangs the edge also holds the edge cell, and a maximum does not mind seeing
+  // that twice. It saves a test and a select on every load.
+  const int ahead = pool_nearest(line.column + j, line.width) - pool_nearest(line.column, line.width);
+  return pool_read<POOL_LANES>(line.data, pool_index(ahead) * line.channels, true, line.fill);
 #else
   const pool_index index = line.index + pool_index(j) * line.channels;
   return pool_read<POOL_LANES>(line.data, index, pool_is_real(line, j), line.fill);

@@ -20,6 +20,7 @@ struct PoolTile {
 POOL_FN void pool_gather_row(thread const PoolParams& p, PoolViews v, PoolPlace at, int d, int r,
                              thread PoolTile& tile) {
   const int h = at.h * POOL_STEP_H - p.shift_h + r;
+  if (POOL_SKIPS_ROWS && !pool_within(h, p.h.out)) return;
   const PoolLine<POOL_SOURCE> sources =
       pool_line(p, v.source, v.source_rows, at, d, h, POOL_SOURCE(0.0f));
 #if POOL_KEYED

@@ -78,6 +78,7 @@ struct PoolPatchRows {
 POOL_FN PoolState<POOL_ROW_LANES> pool_item(thread const PoolPatchRows& patch, int i) {
   thread const PoolParams& p = *patch.p;
   const int h = patch.at.h * POOL_STEP_H - p.shift_h + i;
+  if (POOL_SKIPS_ROWS && !pool_within(h, p.h.size)) return pool_start<POOL_ROW_LANES>();
   PoolRowCells row;
   row.line = pool_line(p, patch.source, patch.rows, patch.at, patch.d, h, pool_padding());
   row.position = pool_position(p, patch.d, h, row.line.column);

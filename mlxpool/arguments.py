@@ -86,7 +86,7 @@ def _padding_pair(entry: Any) -> tuple[int, int]:
 def output_size(value: OutputSize, rank: int) -> tuple[int | None, ...]:
     entries = _per_axis("output_size", value, rank)
     return tuple(
-        [None if v is None else integer("output_size", v, 1, limits.MAX_AXIS) for v in entries]
+        [None if v is None else integer("output_size", v, 1, limits.MAX_WINDOW) for v in entries]
     )
 
 

@@ -29,10 +29,15 @@ def apply(problem: Problem, name: str, stream: StreamOrDevice, *arrays: mx.array
             return _empty_result(problem, name)
         if backends.exporting():
             return getattr(backend, name)(problem, *arrays)
-        result = getattr(_operation(problem, backend), name)(*arrays)
+        result = _operation(problem, backend).entry(name)(*arrays)
         if name == "pool_with_indices":
             return result[0], mx.stop_gradient(result[1])
         return result
+
+
+def replayed(function: Function) -> Function:
+    """Outside a transform, mx.compile replays the launch without Python; inside, it steps aside."""
+    return mx.compile(lambda *arrays: function(*arrays))
 
 
 def _empty_result(problem: Problem, name: str) -> Any:
@@ -56,6 +61,14 @@ class Operation:
 
     def __init__(self, problem: Problem, backend: Backend, stream: mx.Stream) -> None:
         self.problem, self.backend, self.stream = problem, backend, stream
+        self._entries: dict[str, Function] = {}
+
+    def entry(self, name: str) -> Function:
+        """The function to call from outside."""
+        if name not in self._entries:
+            function = getattr(self, name)
+            self._entries[name] = function if self.backend is plain.PLAIN else replayed(function)
+        return self._entries[name]
 
     @cached_property
     def pool(self) -> Function:

@@ -1,6 +1,7 @@
 """Pooling over 1, 2 or 3 axes: checks the arguments, resolves them and applies the operation."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import mlx.core as mx
@@ -30,6 +31,16 @@ def _window(
     dilation: Size,
     ceil_mode: bool,
 ) -> Sliding:
+    # Types tell 2 from 2.0 and True, but not inside a tuple, so only scalars are remembered.
+    scalars = type(kernel_size) is type(padding) is type(dilation) is int
+    remember = scalars and type(ceil_mode) is bool and (stride is None or type(stride) is int)
+    check = _remembered_window if remember else _checked_window
+    return check(rank, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def _checked_window(
+    rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> Sliding:
     kernel = arguments.sizes("kernel_size", kernel_size, rank)
     return Sliding(
         kernel,
@@ -38,6 +49,9 @@ def _window(
         arguments.padding(padding, rank),
         arguments.flag("ceil_mode", ceil_mode),
     )
+
+
+_remembered_window = lru_cache(maxsize=256)(_checked_window)
 
 
 def _slide(

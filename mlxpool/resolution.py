@@ -96,6 +96,11 @@ def sliding(
             f"kernel_size {window.kernel} with dilation {window.dilation} spans more than the "
             f"limit of {limits.MAX_WINDOW:,} cells"
         )
+    if any(max(axis.before, axis.after) > limits.MAX_PADDING for axis in axes):
+        raise ValueError(
+            f"padding {window.padding[0]!r} for kernel_size {window.kernel} with dilation "
+            f"{window.dilation} is more than the limit of {limits.MAX_PADDING:,} cells a side"
+        )
     if any(axis.out < 1 for axis in axes):
         other = window.over(_spatial(shape, rank, not channels_last))
         fix = (

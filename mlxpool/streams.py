@@ -24,7 +24,7 @@ def on_stream(stream: StreamOrDevice) -> AbstractContextManager[Any]:
 
 @contextmanager
 def _switched_to(stream: Any) -> Iterator[None]:
-    if not isinstance(stream, StreamOrDevice):
+    if not isinstance(stream, (mx.Stream, mx.ThreadLocalStream, mx.Device, mx.DeviceType)):
         raise TypeError(f"stream must be an mx.Stream, an mx.Device or None, but got {stream!r}")
     if stream == mx.gpu and not mx.is_available(mx.Device(mx.gpu)):
         raise ValueError("stream is mx.gpu, but this MLX build has no GPU; leave stream out")

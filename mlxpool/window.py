@@ -1,10 +1,13 @@
 """Where the windows lie along one axis. All window arithmetic on the host is here."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import mlx.core as mx
 import numpy as np
 
 from mlxpool.arguments import AxisPadding
+
+Indices = TypeVar("Indices", np.ndarray, mx.array)
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -48,12 +51,12 @@ class Axis(NamedTuple):
     def has_empty_window(self) -> bool:
         return bool((self.tap_counts(count_padding=False) == 0).any())
 
-    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+    def bounds(self, windows: Indices) -> tuple[Indices, Indices]:
         """Each window's first position and the position past its last, before clipping."""
-        index = np.arange(self.out, dtype=np.int64)
         if self.adaptive:
-            return index * self.size // self.out, -(-(index + 1) * self.size // self.out)
-        begin = index * self.stride - self.before
+            begin = windows * self.size
+            return begin // self.out, (begin + self.size + self.out - 1) // self.out
+        begin = windows * self.stride - self.before
         return begin, begin + self.span
 
     def counted_range(self, count_padding: bool) -> tuple[int, int]:
@@ -61,11 +64,17 @@ class Axis(NamedTuple):
         return (-self.before, self.size + self.after) if count_padding else (0, self.size)
 
     def tap_counts(self, count_padding: bool) -> np.ndarray:
-        begin, end = self.bounds()
+        return self.taps_of(np.arange(self.out), count_padding)
+
+    def taps_of(self, windows: Indices, count_padding: bool) -> Indices:
+        begin, end = self.bounds(windows)
         low, high = self.counted_range(count_padding)
-        first = -(-np.maximum(low - begin, 0) // self.dilation)
-        last = -(-(np.minimum(end, high) - begin) // self.dilation)
-        return np.maximum(last - first, 0)
+
+        def taps_within(distance: Indices) -> Indices:
+            return ((distance > 0) * distance + self.dilation - 1) // self.dilation
+
+        counts = taps_within(end - begin) - taps_within(low - begin) - taps_within(end - high)
+        return (counts > 0) * counts
 
     def reach(self, windows: int) -> int:
         """The most cells that so many neighbouring windows read."""

@@ -7,23 +7,15 @@ import numpy as np
 
 import mlxpool
 from mlxpool import reference
+from mlxpool.parity import mismatch, to_numpy
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 INTEGERS = (mx.int8, mx.uint8, mx.int16, mx.uint16, mx.int32, mx.uint32, mx.int64, mx.uint64)
-TOLERANCE = {mx.float64: 1e-12, mx.float32: 2e-5, mx.float16: 2e-3, mx.bfloat16: 1.6e-2}
-
-
-def to_numpy(array):
-    return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
 
 
 def assert_close(actual, expected, exact=False):
-    tolerance = 0 if exact else TOLERANCE.get(actual.dtype, 0)
-    assert actual.shape == expected.shape
-    if tolerance:
-        np.testing.assert_allclose(to_numpy(actual), expected, tolerance, tolerance)
-    else:
-        np.testing.assert_array_equal(to_numpy(actual), expected)
+    difference = mismatch(actual, expected, exact)
+    assert difference is None, difference
 
 
 @dataclass

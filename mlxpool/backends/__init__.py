@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import mlx.core as mx
 
+from mlxpool.backends import first_use
 from mlxpool.backends.base import Backend
 from mlxpool.backends.gpu import GpuBackend
 from mlxpool.backends.plain import PLAIN
@@ -18,7 +19,7 @@ from mlxpool.planning import tables
 
 NAMES = ("metal", "cuda", "mlx")
 
-_requested: ContextVar[str | None] = ContextVar("mlxpool_backend", default=None)
+_requested: ContextVar[Backend | None] = ContextVar("mlxpool_backend", default=None)
 _exporting: ContextVar[bool] = ContextVar("mlxpool_exporting", default=False)
 _Value = TypeVar("_Value")
 
@@ -34,7 +35,7 @@ def gpu_name() -> str | None:
 @cache
 def gpu_backend(name: str) -> GpuBackend:
     if name == "metal":
-        return GpuBackend(name, metal_launcher.prepare, tables.APPLE)
+        return GpuBackend(name, metal_launcher.prepare, tables.APPLE, first_use.check)
     return GpuBackend(name, cuda_launcher.prepare, tables.NVIDIA)
 
 
@@ -57,8 +58,9 @@ def on_gpu() -> bool:
 
 def choose() -> Backend:
     """The back end for the current stream. A CPU stream always gets plain MLX operations."""
-    name = _requested.get() or os.environ.get("MLXPOOL_BACKEND") or gpu_name() or "mlx"
-    backend = _available(name, "MLXPOOL_BACKEND")
+    backend = _requested.get() or _available(
+        os.environ.get("MLXPOOL_BACKEND") or gpu_name() or "mlx", "MLXPOOL_BACKEND"
+    )
     return backend if on_gpu() and not _exporting.get() else PLAIN
 
 
@@ -67,7 +69,7 @@ def exporting() -> bool:
 
 
 @contextmanager
-def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+def _setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -80,10 +82,13 @@ def use_backend(name: str) -> AbstractContextManager[None]:
 
     It holds for the current thread and overrides the MLXPOOL_BACKEND environment variable.
     """
-    _available(name, "name")
-    return setting(_requested, name)
+    return using(_available(name, "name"))
+
+
+def using(backend: Backend) -> AbstractContextManager[None]:
+    return _setting(_requested, backend)
 
 
 def exportable() -> AbstractContextManager[None]:
     """Context manager: pool with plain MLX operations only, which `mx.export_function` can save."""
-    return setting(_exporting, True)
+    return _setting(_exporting, True)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import mlx.core as mx
-import numpy as np
 
 from mlxpool.window import Axis
 
@@ -23,7 +22,7 @@ def fold(state: State, monoid: Monoid, axis: Axis, dim: int) -> State:
     """For each window, the combination of its cells, in order."""
     if axis.adaptive:
         if axis.size % axis.out:
-            return _fold_ranges(state, monoid, *axis.bounds(), dim)
+            return _fold_uneven(state, monoid, axis, dim)
         axis = axis._replace(kernel=axis.span, stride=axis.span)
     overhang = (axis.out - 1) * axis.stride + axis.span - axis.before - axis.size
     padded = _pad(state, monoid, dim, axis.before, max(overhang, 0))
@@ -36,9 +35,8 @@ def fold_transposed(state: State, monoid: Monoid, axis: Axis, dim: int) -> State
         shape = (*state[0].shape[:dim], axis.size, *state[0].shape[dim + 1 :])
         return tuple(mx.broadcast_to(array, shape) for array in state)
     if axis.adaptive:
-        (begin, end), cells = axis.bounds(), np.arange(axis.size)
-        first, past = np.searchsorted(end, cells, "right"), np.searchsorted(begin, cells, "right")
-        return _fold_ranges(state, monoid, first, past, dim)
+        # The windows that hold a cell are the adaptive window of that cell, with sizes swapped.
+        return fold(state, monoid, Axis(axis.out, axis.size), dim)
     if axis.stride > 1 and axis.out > 1:
         spaced = _pad(
             tuple(mx.expand_dims(array, dim + 1) for array in state),
@@ -79,15 +77,13 @@ def _slide(state: State, monoid: Monoid, axis: Axis, dim: int) -> State:
         runs, step = monoid.combine(*halves), new_step
 
 
-def _fold_ranges(
-    state: State, monoid: Monoid, begin: np.ndarray, end: np.ndarray, dim: int
-) -> State:
-    """Gathers ranges of unequal length into rows of equal length, then folds the rows."""
-    size, longest = state[0].shape[dim], int((end - begin).max())
-    positions = begin[:, None] + np.arange(longest)
-    table = mx.array(np.where(positions < end[:, None], positions, size).ravel().astype(np.int32))
+def _fold_uneven(state: State, monoid: Monoid, axis: Axis, dim: int) -> State:
+    """Gathers adaptive windows of unequal length into rows of equal length, then folds the rows."""
+    begin, end = axis.bounds(mx.arange(axis.out, dtype=mx.int64)[:, None])
+    positions = begin + mx.arange(axis.span)
+    table = mx.where(positions < end, positions, axis.size).reshape(-1).astype(mx.int32)
     rows = tuple(mx.take(array, table, dim) for array in _pad(state, monoid, dim, 0, 1))
-    return _slide(rows, monoid, Axis(table.size, len(begin), longest, longest), dim)
+    return _slide(rows, monoid, Axis(table.size, axis.out, axis.span, axis.span), dim)
 
 
 def _cut(state: State, dim: int, start: int, count: int, step: int) -> State:

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -15,16 +14,13 @@ from mlxpool.planning import tuning
 from mlxpool.planning.defaults import preferences
 from mlxpool.planning.job import Job, Task, job_for
 from mlxpool.planning.launch import Choice, Kernel, Launch, Plan
+from mlxpool.planning.separation import passes
 from mlxpool.planning.tables import Table
 from mlxpool.planning.variants import build
 from mlxpool.problem import Problem
 
 Run = Callable[[Sequence[mx.array]], list[mx.array]]
 Check = Callable[[Job, Plan, Callable[[Plan], Run]], None]
-
-# For benchmarks and checks: the choice that a task must use, in place of the planner's.
-forced_choices: ContextVar[Mapping[Task, Choice] | None] = ContextVar("mlxpool_forced", default=None)
-strict: ContextVar[bool] = ContextVar("mlxpool_strict", default=False)
 
 _TASKS: dict[str, Task] = {
     "pool": "pool",
@@ -55,16 +51,26 @@ class GpuBackend:
     ) -> None:
         self.name, self.table = name, table
         self._prepare, self._check = prepare, check
+        self._forced: Mapping[Task, Choice] = {}
+        self._always_strict = False
         self._verdicts: dict[tuple[Kernel, ...], str | None] = {}
-        self._select = lru_cache(maxsize=1024)(self._selection)
+        self.selection = lru_cache(maxsize=1024)(self._select)
+
+    def strict(self, forced: Mapping[Task, Choice] | None = None) -> "GpuBackend":
+        """A copy that raises rather than falls back, and runs the given tasks as they are told."""
+        copy = GpuBackend(self.name, self._prepare, self.table, self._check)
+        copy._forced, copy._always_strict, copy._verdicts = forced or {}, True, self._verdicts
+        return copy
 
     @cached_property
     def device_name(self) -> str:
         return str(mx.device_info(mx.default_device())["device_name"])
 
     def pool(self, problem: Problem, x: mx.array) -> mx.array:
-        run = self.selection(problem, "pool").run
-        return run([x])[0] if run else PLAIN.pool(problem, x)
+        for step in self._passes(problem):
+            run, x = self.selection(step, "pool").run, x.astype(step.dtype)
+            x = run([x])[0] if run else PLAIN.pool(step, x)
+        return x.astype(problem.dtype)
 
     def pool_with_indices(self, problem: Problem, x: mx.array) -> tuple[mx.array, mx.array]:
         run = self.selection(problem, "indices").run
@@ -99,35 +105,29 @@ class GpuBackend:
     def explain(self, problem: Problem, name: str) -> Explanation:
         if not problem.samples * problem.channels:
             return Explanation(self.name, "empty")
-        plan, _, notes = self.selection(problem, _TASKS[name])
+        steps = self._passes(problem) if name == "pool" else [problem]
+        plan, _, notes = self.selection(steps[0], _TASKS[name])
+        if len(steps) > 1:
+            notes = (f"first of {len(steps)} passes", *notes)
         if plan is None:
             return Explanation(PLAIN.name, "plain", notes=notes)
         choice = plan.choice
         details = (*choice.details(), *notes)
         return Explanation(self.name, choice.variant, choice.width, choice.threadgroup, details)
 
-    def selection(self, problem: Problem, task: Task) -> Selection:
-        forced = forced_choices.get()
-        selection = self._select(problem, task, forced and forced.get(task))
-        if selection.notes and _is_strict():
-            for note in selection.notes:
-                if note != "tuned":
-                    raise KernelFailure(note)
-        return selection
-
-    def forget_plans(self) -> None:
-        self._select.cache_clear()
+    def _passes(self, problem: Problem) -> list[Problem]:
+        return [problem] if "pool" in self._forced else passes(problem)
 
     def runner(self, plan: Plan) -> Run:
         first, *rest = map(self._prepare, plan.launches)
         return (lambda inputs: rest[0](first(inputs))) if rest else first
 
-    def _selection(self, problem: Problem, task: Task, forced: Choice | None) -> Selection:
+    def _select(self, problem: Problem, task: Task) -> Selection:
         job = job_for(problem, task)
         failures: dict[str, str] = {}
-        fresh = False
+        unreported = False
         chosen = Selection(None, None, ())
-        for plan, notes in self._plans(job, forced):
+        for plan, notes in self._plans(job, self._forced.get(task)):
             if plan.choice.variant in failures:
                 continue
             kernels = tuple(launch.kernel for launch in plan.launches)
@@ -136,9 +136,11 @@ class GpuBackend:
             if failure is None:
                 chosen = Selection(plan, self.runner(plan), notes)
                 break
+            if self._always_strict or os.environ.get("MLXPOOL_STRICT", "") not in ("", "0"):
+                raise KernelFailure(failure)
             failures[plan.choice.variant] = failure
-            fresh |= not known
-        if fresh and not _is_strict():
+            unreported |= not known
+        if unreported:
             stand_in = f"the {chosen.plan.choice.variant} kernel" if chosen.plan else "plain MLX"
             warnings.warn(
                 f"{next(iter(failures.values()))}\nUsing {stand_in} instead, which is slower. "
@@ -177,7 +179,3 @@ class GpuBackend:
             del self._verdicts[next(iter(self._verdicts))]
         self._verdicts[kernels] = verdict
         return verdict
-
-
-def _is_strict() -> bool:
-    return strict.get() or os.environ.get("MLXPOOL_STRICT", "") not in ("", "0")

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 import mlx.core as mx
-import numpy as np
 
+from mlxpool import limits
 from mlxpool.backends.base import Explanation
 from mlxpool.backends.folding import Monoid, State, fold, fold_transposed
 from mlxpool.problem import Problem
@@ -64,8 +64,10 @@ def _divide(problem: Problem, pooled: mx.array) -> mx.array:
         return pooled / mx.array(float(reduction.divisor), pooled.dtype)
     counts = mx.array(1, pooled.dtype)
     for dim, axis in _spatial(problem):
-        taps = np.maximum(axis.tap_counts(reduction.count_padding), 1).astype(np.int32)
-        counts = counts * mx.array(taps).reshape(-1, *[1] * (pooled.ndim - dim - 1))
+        taps = axis.taps_of(mx.arange(axis.out, dtype=mx.int64), reduction.count_padding)
+        counts = counts * mx.maximum(taps, 1).astype(pooled.dtype).reshape(
+            -1, *[1] * (pooled.ndim - dim - 1)
+        )
     return pooled / counts
 
 
@@ -78,6 +80,15 @@ def _comparable(x: mx.array) -> mx.array:
     return x.astype(mx.float32) if x.dtype == mx.float16 else x
 
 
+def _flat_plane(problem: Problem) -> int:
+    if problem.plane > limits.MAX_AXIS:
+        raise ValueError(
+            f"x or output_size gives planes of {problem.plane:,} cells; without a GPU kernel, "
+            f"indices reach {limits.MAX_AXIS:,} at most"
+        )
+    return problem.plane
+
+
 def _planes(problem: Problem, array: mx.array) -> mx.array:
     """The array with its spatial axes merged: (*leading, cells, channels)."""
     return array.reshape(*problem.leading, -1, problem.channels)
@@ -86,7 +97,7 @@ def _planes(problem: Problem, array: mx.array) -> mx.array:
 def _slots(problem: Problem, indices: mx.array) -> tuple[mx.array, mx.array, mx.array]:
     """Where each index points in (sample, cell, channel); a bad one points past the last cell."""
     cells = indices.reshape(problem.samples, -1, problem.channels)
-    past = mx.array(problem.plane, cells.dtype)
+    past = mx.array(_flat_plane(problem), cells.dtype)
     cells = mx.where((cells >= 0) & (cells < past), cells, past)
     return mx.arange(problem.samples)[:, None, None], cells, mx.arange(problem.channels)
 
@@ -94,7 +105,7 @@ def _slots(problem: Problem, indices: mx.array) -> tuple[mx.array, mx.array, mx.
 def pick(problem: Problem, full: mx.array, indices: mx.array) -> mx.array:
     """The cells of `full` at `indices`, and zero where an index is out of range."""
     cells = _planes(problem, indices)
-    valid = (cells >= 0) & (cells < mx.array(problem.plane, cells.dtype))
+    valid = (cells >= 0) & (cells < mx.array(_flat_plane(problem), cells.dtype))
     picked = mx.take_along_axis(_planes(problem, full), mx.where(valid, cells, 0), axis=-2)
     return mx.where(valid, picked, 0).reshape(indices.shape)
 
@@ -116,7 +127,7 @@ class PlainBackend:
 
     def pool_with_indices(self, problem: Problem, x: mx.array) -> tuple[mx.array, mx.array]:
         plane_shape = x.shape[len(problem.leading) :][: len(problem.axes)]
-        positions = mx.arange(problem.plane, dtype=problem.index_dtype).reshape(plane_shape)
+        positions = mx.arange(_flat_plane(problem), dtype=problem.index_dtype).reshape(plane_shape)
         if problem.channels_last:
             positions = positions[..., None]
         state = (_comparable(x), mx.broadcast_to(positions, x.shape))

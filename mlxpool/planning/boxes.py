@@ -11,6 +11,7 @@ from mlxpool.window import ceil_div
 
 # What starting a threadgroup costs, as the bytes that could move meanwhile.
 _GROUP_COST = 2048
+_FEWEST_GROUPS = 512
 
 
 class Extent(NamedTuple):
@@ -31,10 +32,19 @@ class Box(NamedTuple):
 
 
 class Staging:
-    """The boxes of one job. `staged` names the arrays that are copied."""
+    """The boxes of one job. `staged` names the arrays that are copied.
 
-    def __init__(self, job: Job, extents: Sequence[Extent], staged: Sequence[str]) -> None:
-        self.job, self.extents = job, extents
+    `scratch` gives the bytes that a box needs in place of a copy of the target.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        extents: Sequence[Extent],
+        staged: Sequence[str],
+        scratch: Callable[[Box], int] | None = None,
+    ) -> None:
+        self.job, self.extents, self._scratch = job, extents, scratch
         arrays = {**job.inputs, **job.outputs}
         self._element_bytes = {name: arrays[name].size for name in staged if name in arrays}
         self._sizes = {
@@ -42,8 +52,15 @@ class Staging:
             False: [job.target_size(axis) for axis in job.dhw],
         }
 
-    def best_box(self, capacity: int, most_items: int) -> Box | None:
-        """The box that moves the fewest bytes in all, counting overlaps and threadgroups."""
+    def best_box(self, capacity: int, threadgroup: int, one_turn: bool = False) -> Box | None:
+        """The box that moves the fewest bytes in all, counting overlaps and threadgroups.
+
+        With `one_turn`, no thread gets a second item.
+        """
+        everything = Box(self.job.problem.samples, *(extent.items for extent in self.extents))
+        # Small jobs get small boxes, so that there are still enough groups to go round.
+        spread_out = max(self._items(everything) // _FEWEST_GROUPS, self.job.problem.channels)
+        most_items = threadgroup if one_turn else max(threadgroup, spread_out)
 
         def fits(box: Box) -> bool:
             return self._items(box) <= most_items and sum(self._bytes(box).values()) <= capacity
@@ -98,7 +115,9 @@ class Staging:
         depth, height, width = self._sizes[source]
         d, h, w = (
             min(size, (extent.source_cells if source else extent.target_cells)(items))
-            for size, extent, items in zip((depth, height, width), self.extents, box[1:], strict=True)
+            for size, extent, items in zip(
+                (depth, height, width), self.extents, box[1:], strict=True
+            )
         )
         rows = ((box.samples - 1) * depth + d - 1) * height + h
         channels = self.job.problem.channels
@@ -114,4 +133,6 @@ class Staging:
         for name, element_bytes in self._element_bytes.items():
             elements, _ = self._layout(box, source=name in ("source", "key"))
             sizes[name] = (ceil_div(elements * element_bytes, CHUNK_BYTES) + 2) * CHUNK_BYTES
+        if self._scratch:
+            sizes["target"] = self._scratch(box)
         return sizes

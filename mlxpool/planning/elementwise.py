@@ -32,7 +32,9 @@ def _unmerged_axes(job: Job) -> list[Axis]:
 
 
 def plan_gather(job: Job, choice: Choice) -> list[Launch] | None:
-    if job.task != "spread" or choice != Choice("gather", choice.threadgroup, choice.width):
+    if job.task != "spread" or choice._replace(threadgroup=1, width=1, tile_w=1) != Choice(
+        "gather", 1
+    ):
         return None
     return _plan_runs(job, choice, lanes=math.gcd(choice.width, job.problem.channels))
 
@@ -40,8 +42,10 @@ def plan_gather(job: Job, choice: Choice) -> list[Launch] | None:
 def _plan_runs(job: Job, choice: Choice, lanes: int) -> list[Launch]:
     builder = Builder(job, lanes)
     builder.items([axis.size for axis in job.dhw])
-    builder.define(RUN=choice.width // lanes)
-    groups = ceil_div(math.prod(job.target_shape), choice.width * choice.threadgroup)
+    builder.define(RUN=choice.width // lanes, TURNS=choice.tile_w)
+    groups = ceil_div(
+        math.prod(job.target_shape), choice.width * choice.tile_w * choice.threadgroup
+    )
     files = ["gradients", "gather", "misaligned", "gather_runs"]
     return [builder.launch("pool_gather_runs", files, groups, choice.threadgroup)]
 

@@ -9,7 +9,7 @@ from mlxpool import limits
 from mlxpool.problem import Problem
 from mlxpool.window import UNIT_AXIS, Axis
 
-# "winners" is "indices" with no values, for the backward pass; "ties" gives maxima and their counts.
+# "winners" is "indices" with no values, for the backward pass; "ties" gives maxima and counts.
 Task = Literal["pool", "indices", "winners", "ties", "spread", "unpool"]
 
 CHUNK_BYTES = 16
@@ -18,7 +18,7 @@ _SMALL_WINDOW = 16
 
 
 class Integers(NamedTuple):
-    """Which quantities outgrow their usual integers. Wide ones are slow, above all on Apple GPUs."""
+    """Which quantities outgrow their usual integers. Wide ones cost time on any GPU."""
 
     wide_offsets: bool
     wide_items: bool
@@ -120,7 +120,9 @@ def job_for(problem: Problem, task: Task) -> Job:
         cells *= max(axis.size, axis.out)
     elements = (problem.samples * cells + overhang) * problem.channels
     largest = max(math.prod(problem.full_shape), math.prod(problem.pooled_shape))
-    bounds = max((a.size + 1) * (a.out + 1) if a.adaptive and a.out > 1 else 0 for a in problem.axes)
+    bounds = max(
+        (a.size + 1) * (a.out + 1) if a.adaptive and a.out > 1 else 0 for a in problem.axes
+    )
     wide_items = largest > limits.MAX_AXIS or bounds >= 2**31
     integers = Integers(
         wide_offsets=elements > limits.MAX_AXIS,

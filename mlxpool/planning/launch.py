@@ -20,7 +20,7 @@ class Choice(NamedTuple):
     threadgroup: int
     width: int = 1  # elements in one load
     tile_h: int = 1
-    tile_w: int = 1
+    tile_w: int = 1  # for reduce and gather, the steps along a row that a thread takes at a time
     stage: int = 0  # bytes of threadgroup memory that hold a copy of the data
     team: int = 1  # threads to a window
     parts: int = 1  # threadgroups to a window

@@ -1,8 +1,8 @@
-"""Plans for the reduce variant. See metal/reduce.metal."""
+"""Plans for the reduce variant. See metal/reduce.metal and metal/strips.metal."""
 
 import math
 
-from mlxpool.planning.boxes import Extent, Staging
+from mlxpool.planning.boxes import Box, Extent, Staging
 from mlxpool.planning.job import CHUNK_BYTES, Job
 from mlxpool.planning.launch import Builder, Choice, Launch
 from mlxpool.window import ceil_div
@@ -12,7 +12,7 @@ _MOST_ADJACENT = 32
 _FILES = ["policies", "views", "reduce"]
 
 
-def is_chunked(job: Job, choice: Choice) -> bool:
+def _is_chunked(job: Job, choice: Choice) -> bool:
     """Whether wide loads run along the row, there being no channels to run across."""
     return job.problem.channels == 1 and choice.width > 1
 
@@ -22,11 +22,13 @@ def adjacent_items(job: Job, width: int) -> int:
 
 
 def plan_reduce(job: Job, choice: Choice) -> list[Launch] | None:
-    if job.backward or choice.tile_h > 1 or choice.tile_w > 1 or choice.parts > MOST_PARTS:
+    if job.backward or choice.tile_h > 1 or choice.tile_w > 16 or choice.parts > MOST_PARTS:
         return None
     if choice.stage:
-        return _plan_staged(job, choice)
-    chunked = is_chunked(job, choice)
+        if max(choice.width, choice.team, choice.parts) > 1 or choice.threadgroup % 32:
+            return None
+        return (_plan_strips if len(job.axes) > 1 else _plan_staged_rows)(job, choice)
+    chunked = _is_chunked(job, choice)
     lanes = 1 if chunked else choice.width
     adjacent = min(adjacent_items(job, choice.width), choice.threadgroup // choice.team)
     if not adjacent or job.problem.channels % lanes or (chunked and job.dhw[2].dilation > 1):
@@ -36,7 +38,7 @@ def plan_reduce(job: Job, choice: Choice) -> list[Launch] | None:
 
     builder = Builder(job, lanes, fixed_window=False)
     builder.define(CHUNKED=chunked, READ_WIDTH=choice.width)
-    builder.define(BATCH=4 if choice.width * job.problem.dtype.size >= 8 else 8)
+    builder.define(BATCH=choice.tile_w)
     coalesced_by_channels = job.problem.channels * job.problem.dtype.size >= 64
     columns = ceil_div(job.dhw[2].taps, choice.width if chunked else 1)
     _arrange_lanes(builder, choice.team * choice.parts, columns, rows_first=coalesced_by_channels)
@@ -74,26 +76,46 @@ def _launch(
     return builder.launch("pool_reduce", _FILES, groups, threadgroup, totals)
 
 
-def _plan_staged(job: Job, choice: Choice) -> list[Launch] | None:
-    if choice != Choice("reduce", choice.threadgroup, stage=choice.stage) or choice.threadgroup % 32:
-        return None
-    extents = [Extent(axis.out, axis.reach, lambda n: n) for axis in job.dhw]
-    staging = Staging(job, extents, ["source"])
-    box = staging.best_box(choice.stage, choice.threadgroup)
+def _extents(job: Job) -> list[Extent]:
+    return [Extent(axis.out, axis.reach, lambda n: n) for axis in job.dhw]
+
+
+def _plan_staged_rows(job: Job, choice: Choice) -> list[Launch] | None:
+    staging = Staging(job, _extents(job), ["source"])
+    box = staging.best_box(choice.stage, choice.threadgroup, one_turn=True)
     if box is None:
         return None
     builder = Builder(job, fixed_window=False, fixed_channels=True)
     staging.describe(builder, box)
     items = math.prod(box) * job.problem.channels
     team = max(min(choice.threadgroup // items, job.problem.taps // 8), 1)
-    builder.define(BATCH=4)
+    builder.define(BATCH=choice.tile_w)
     builder.divisor("by_adjacent", 1, fixed=True)
     builder.divisor("by_team", team)
+    builder.divisor("by_columns", team)
+    builder.field("row_lanes", 1, fixed=True)
     builder.field("target_offset", choice.stage // CHUNK_BYTES, fixed=True)
-    _arrange_lanes(builder, team, job.dhw[2].taps, rows_first=True)
     shared = choice.stage + _totals_bytes(job, 1, choice.threadgroup)
     files = ["policies", "views", "staging", "reduce"]
     return [builder.launch("pool_reduce", files, staging.groups(box), choice.threadgroup, shared)]
+
+
+def _plan_strips(job: Job, choice: Choice) -> list[Launch] | None:
+    def strips_per_row(box: Box) -> int:
+        return job.dhw[2].reach(box.w) * job.problem.channels
+
+    def strip_bytes(box: Box) -> int:
+        return box.samples * box.d * box.h * strips_per_row(box) * _state_bytes(job)
+
+    staging = Staging(job, _extents(job), ["source"], strip_bytes)
+    box = staging.best_box(choice.stage, choice.threadgroup)
+    if box is None:
+        return None
+    builder = Builder(job, fixed_window=False, fixed_channels=True)
+    staging.describe(builder, box)
+    builder.divisor("by_columns", strips_per_row(box))
+    files, groups = ["policies", "views", "staging", "strips"], staging.groups(box)
+    return [builder.launch("pool_strips", files, groups, choice.threadgroup, choice.stage)]
 
 
 def _arrange_lanes(builder: Builder, lanes: int, columns: int, rows_first: bool) -> None:
@@ -110,9 +132,11 @@ def _arrange_lanes(builder: Builder, lanes: int, columns: int, rows_first: bool)
     builder.field("row_lanes", lanes // across)
 
 
-def _totals_bytes(job: Job, lanes: int, threadgroup: int) -> int:
-    """Threadgroup memory for one state a thread, allowing for the padding between its fields."""
+def _state_bytes(job: Job) -> int:
+    """One lane of a state, allowing for the padding between its fields."""
     size = job.value_dtype.size
-    if "tags" in job.outputs:
-        size = 2 * max(size, job.position_dtype.size)
-    return size * lanes * max(threadgroup, 256)
+    return 2 * max(size, job.position_dtype.size) if "tags" in job.outputs else size
+
+
+def _totals_bytes(job: Job, lanes: int, threadgroup: int) -> int:
+    return _state_bytes(job) * lanes * max(threadgroup, 256)

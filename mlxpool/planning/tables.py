@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Table(NamedTuple):
-    threadgroup: int
+    threadgroup: int  # the reduce variant takes twice as many
     busy_threads: int  # threads that keep the memory system full
     stage: int  # bytes of threadgroup memory for a staged box
     tile_registers: int  # 32-bit registers that a thread's tile of results may take
@@ -13,12 +13,12 @@ class Table(NamedTuple):
 
 # Measured on an H100.
 NVIDIA = Table(
-    threadgroup=256, busy_threads=2**18, stage=24 * 1024, tile_registers=64, longest_tile=8
+    threadgroup=128, busy_threads=2**18, stage=24 * 1024, tile_registers=128, longest_tile=20
 )
 
-# Unmeasured. Apple GPUs have 8 to 80 cores, so fewer threads fill them. Their 12 KB instruction
+# Unmeasured. Apple GPUs have far fewer cores, so fewer threads fill them. Their 12 KB instruction
 # cache favours small unrolled tiles, and half of the 32 KB of threadgroup memory leaves room for a
 # second threadgroup on the core.
 APPLE = Table(
-    threadgroup=256, busy_threads=2**16, stage=16 * 1024, tile_registers=32, longest_tile=4
+    threadgroup=128, busy_threads=2**16, stage=16 * 1024, tile_registers=48, longest_tile=4
 )

@@ -26,7 +26,9 @@ class Tiling(NamedTuple):
     first: int = 0  # backward: how far into the patch's first window the tile begins
 
     def extent(self) -> Extent:
-        return Extent(self.tiles, lambda n: (n - 1) * self.step + self.span, lambda n: n * self.tile)
+        return Extent(
+            self.tiles, lambda n: (n - 1) * self.step + self.span, lambda n: n * self.tile
+        )
 
 
 def tiling(axis: Axis, tile: int, backward: bool) -> Tiling | None:
@@ -102,9 +104,7 @@ def plan_tiles(job: Job, choice: Choice) -> list[Launch] | None:
         staging = Staging(
             job, [slices, down.extent(), across.extent()], ["source", "key", "target", "tags"]
         )
-        total = job.problem.samples * slices.items * down.tiles * across.tiles * channels
-        # Small jobs get small boxes, so that there are still enough groups to go round.
-        box = staging.best_box(choice.stage, max(choice.threadgroup, channels, total // 512))
+        box = staging.best_box(choice.stage, choice.threadgroup)
         if box is None:
             return None
         staging.describe(builder, box)
@@ -117,6 +117,16 @@ def plan_tiles(job: Job, choice: Choice) -> list[Launch] | None:
             builder.contiguous_strides()
     files += ["tile", tile, "tiles"]
     return [builder.launch("pool_tiles", files, groups, choice.threadgroup, choice.stage)]
+
+
+def _can_clamp(job: Job) -> bool:
+    """Whether the edge cell may stand in for cells beyond it: every window holds a real cell."""
+    return (job.task, job.problem.reduction.kind) == ("pool", "max") and all(
+        axis.dilation == 1
+        and axis.before < axis.kernel
+        and (axis.out - 1) * axis.stride < axis.size + axis.before
+        for axis in job.axes
+    )
 
 
 def _depth_cells(job: Job, axis: Axis) -> Callable[[int], int]:
@@ -147,6 +157,10 @@ def _describe_tile(
     builder.define(CHUNKED=chunked, READ_WIDTH=read, WRITE_WIDTH=write)
     if chunked:
         builder.define(SHIFT_W=across.shift)
+    clamped = not chunked and _can_clamp(job)
+    # A branch for each row keeps its loads from starting early, which only long rows can afford.
+    long_rows = not chunked and min(down.span, across.span) >= 8
+    builder.define(CLAMPED=clamped, SKIPS_ROWS=long_rows and not clamped)
 
     if job.backward:
         row_steps = across.tile * ceil_div(width.kernel, width.stride) * lanes

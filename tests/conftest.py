@@ -1,0 +1,65 @@
+"""Back ends for the tests: plain MLX, and the kernels on this machine's GPU or in the emulator."""
+
+import os
+import tempfile
+
+# A test must never pass on a fallback, nor depend on the user's tuning file or on TF32.
+os.environ["MLXPOOL_STRICT"] = "1"
+os.environ["MLX_ENABLE_TF32"] = "0"
+_cache = tempfile.TemporaryDirectory(prefix="mlxpool-tests-")
+os.environ["MLXPOOL_CACHE_DIR"] = _cache.name
+
+import mlx.core as mx  # noqa: E402
+import pytest  # noqa: E402
+
+from mlxpool import backends, differentiable  # noqa: E402
+from mlxpool.metal import launcher as metal_launcher  # noqa: E402
+from tests import emulator  # noqa: E402
+
+GPU = backends.gpu_name()
+KERNELS = pytest.param(GPU, id=GPU) if GPU else pytest.param("emulator", marks=pytest.mark.emulated)
+
+
+def missing(reason):
+    """Skips on a user's machine. CI has to have every tool."""
+    (pytest.fail if os.environ.get("CI") and not mx.metal.is_available() else pytest.skip)(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("emulated") and (reason := emulator.missing_tools()):
+        missing(reason)
+
+
+@pytest.fixture
+def emulated_metal(monkeypatch):
+    """Makes this machine look like a Mac, with the emulator behind mx.fast.metal_kernel."""
+    monkeypatch.setattr(mx.fast, "metal_kernel", emulator.metal_kernel)
+    monkeypatch.setattr(backends, "gpu_name", lambda: "metal")
+    monkeypatch.setattr(backends, "on_gpu", lambda: True)
+    # The emulator runs at the call, so it needs real arrays and not mx.compile's placeholders.
+    monkeypatch.setattr(differentiable, "replayed", lambda function: function)
+    metal_launcher.compiled.cache_clear()
+    backends.gpu_backend.cache_clear()
+    yield backends.gpu_backend("metal")
+    metal_launcher.compiled.cache_clear()
+    backends.gpu_backend.cache_clear()
+
+
+def _kernels(request):
+    if request.param == "emulator":
+        return request.getfixturevalue("emulated_metal")
+    return backends.gpu_backend(request.param)
+
+
+@pytest.fixture(params=[KERNELS])
+def kernels(request):
+    """The GPU back end, real or emulated."""
+    return _kernels(request)
+
+
+@pytest.fixture(params=["mlx", KERNELS])
+def backend(request):
+    """Runs the test on each back end, and gives the name that `explain` must report."""
+    name = "mlx" if request.param == "mlx" else _kernels(request).name
+    with backends.use_backend(name):
+        yield name
