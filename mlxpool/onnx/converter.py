@@ -159,7 +159,7 @@ class Converter:
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function).parameters
+        return dict(inspect.signature(self.function).parameters)
 
     @cached_property
     def _input_names(self) -> list[str]:

@@ -12,7 +12,7 @@ def run_node(node: Node, converter: Converter, values: Mapping[str, Value]) -> d
     inputs = [values[name] if name else None for name in node.inputs]
     try:
         outputs = converter.apply(inputs, node.attributes, node.opset, len(node.outputs))
-    except (ValueError, TypeError, IndexError) as error:
+    except (ValueError, TypeError, IndexError, ArithmeticError) as error:
         shapes = ", ".join(str(tuple(value.shape)) for value in inputs if value is not None)
         kind = TypeError if isinstance(error, TypeError) else ValueError
         cause = " ".join(str(error).split())

@@ -67,6 +67,10 @@ class _Program:
     constants: dict[str, np.ndarray]
     parameters: dict[str, _Parameter]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Program":
+        # Nothing here changes after loading, so copies of a model share it.
+        return self
+
 
 class Model(nn.Module):
     """An imported graph; see `load`. Call it with its inputs to get the list of its outputs.

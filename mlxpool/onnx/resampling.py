@@ -21,6 +21,9 @@ from .values import along
 # The gathered tensor is this many times the output at most; beyond that, axes go one at a time.
 _MAX_JOINT_TAPS = 4
 
+# A position this close to halfway between two cells is a tie that rounding has nudged.
+_TIE_TOLERANCE = 1e-6
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -50,12 +53,17 @@ def _half_pixel(cells: np.ndarray, axis: Sampling) -> np.ndarray:
     return (cells + 0.5) / axis.scale - 0.5
 
 
+def _half_pixel_symmetric(cells: np.ndarray, axis: Sampling) -> np.ndarray:
+    """Centre the output on the input when `size * scale` was rounded down to give `out`."""
+    covered = np.float32(axis.out) / (np.float32(axis.scale) * np.float32(axis.size))
+    position = _half_pixel(cells.astype(np.float64), axis) + axis.size / 2 * (1 - covered)
+    return position.astype(np.float32)
+
+
 # From output cells to input coordinates.
 COORDINATE_MODES: dict[str, Callable[[np.ndarray, Sampling], np.ndarray]] = {
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda cells, axis: (
-        _half_pixel(cells, axis) + (axis.size - axis.out / axis.scale) / 2
-    ),
+    "half_pixel_symmetric": _half_pixel_symmetric,
     "pytorch_half_pixel": lambda cells, axis: _half_pixel(cells, axis) if axis.out > 1 else cells,
     "align_corners": lambda cells, axis: cells * (axis.size - 1) / max(axis.out - 1, 1),
     "asymmetric": lambda cells, axis: cells / axis.scale,
@@ -63,8 +71,8 @@ COORDINATE_MODES: dict[str, Callable[[np.ndarray, Sampling], np.ndarray]] = {
 }
 
 ROUNDING_MODES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5 - _TIE_TOLERANCE),
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5 + _TIE_TOLERANCE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -135,7 +143,7 @@ def _taps(axis: Sampling) -> tuple[np.ndarray, np.ndarray]:
     # float32, as in onnxruntime: a nearest cell on a boundary depends on how the division rounds.
     position = COORDINATE_MODES[axis.coordinates](np.arange(axis.out, dtype=np.float32), axis)
     if axis.mode == "nearest":
-        cells = ROUNDING_MODES[axis.rounding](position)[None]
+        cells = ROUNDING_MODES[axis.rounding](position.astype(np.float64))[None]
         weights = np.ones_like(cells)
     else:
         cells = np.floor(position) + 1 + np.arange(axis.tap_count)[:, None] - axis.tap_count // 2

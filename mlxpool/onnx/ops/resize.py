@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 import mlx.core as mx
 import numpy as np
@@ -83,14 +84,16 @@ def _targets(
         if not all(0 < scale < math.inf for scale in scales):
             raise ValueError(f"scales must be positive, got {scales.tolist()}")
         # In float32, so that 10 cells at a scale of 0.7 give 7 and not 6.
-        outs = np.array(lengths, np.float32) * scales.astype(np.float32)
-        return list(zip(integers(outs), scales.tolist(), strict=True))
+        scaled = np.array(lengths, np.float32) * scales.astype(np.float32)
+        return list(zip(integers(scaled), scales.tolist(), strict=True))
 
     pairs = list(zip(integers(given[0]), lengths, strict=True))
     if any(out < 0 or (out > 0 and length == 0) for out, length in pairs):
         raise ValueError(f"axes of sizes {lengths} cannot be resized to {given[0].tolist()}")
-    targets = [(out, out / length if length else 1.0) for out, length in pairs]
-    if policy == "stretch":
-        return targets
-    scale = (min if policy == "not_larger" else max)(scale for _, scale in targets)
-    return [(math.floor(scale * length + 0.5), scale) for length in lengths]
+    outs = [out for out, _ in pairs]
+    ratios = [Fraction(out, length) if length else Fraction(1) for out, length in pairs]
+    if policy != "stretch":
+        ratio = min(ratios) if policy == "not_larger" else max(ratios)
+        ratios = [ratio] * len(lengths)
+        outs = [math.floor(ratio * length + Fraction(1, 2)) for length in lengths]
+    return [(out, float(np.float32(float(ratio)))) for out, ratio in zip(outs, ratios, strict=True)]
