@@ -1,35 +1,44 @@
 """Reports how a pooling call would run."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
-from mlxpool.backends import Backend
-from mlxpool.backends.base import Explanation
+from mlxpool import backends
+from mlxpool.backends.base import Backend, Explanation
 from mlxpool.problem import Problem
 
-_log: ContextVar[list[Explanation] | None] = ContextVar("mlxpool_explanations", default=None)
-
-
-@contextmanager
-def recording() -> Iterator[list[Explanation]]:
-    """Yields a list that gains one explanation for each pooling call made inside."""
-    log: list[Explanation] = []
-    outer = _log.get()
-    token = _log.set(log)
-    try:
-        yield log
-    finally:
-        _log.reset(token)
-        if outer is not None:
-            outer.extend(log)
+_Entry = TypeVar("_Entry")
+_Listener = Callable[[Backend, Problem, str], None]
+_listeners: ContextVar[tuple[_Listener, ...]] = ContextVar("mlxpool_listeners", default=())
 
 
 def record(backend: Backend, problem: Problem, name: str) -> None:
-    log = _log.get()
-    if log is not None:
-        log.append(backend.explain(problem, name))
+    for listener in _listeners.get():
+        listener(backend, problem, name)
+
+
+@contextmanager
+def _logging(describe: Callable[[Backend, Problem, str], _Entry]) -> Iterator[list[_Entry]]:
+    log: list[_Entry] = []
+    token = _listeners.set((*_listeners.get(), lambda *call: log.append(describe(*call))))
+    try:
+        yield log
+    finally:
+        _listeners.reset(token)
+
+
+def recording() -> AbstractContextManager[list[Explanation]]:
+    """Yields a list that gains one explanation for each pooling call made inside."""
+    return _logging(lambda backend, problem, name: backend.explain(problem, name))
+
+
+def problem_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Problem:
+    """The first problem that a call poses. No kernel is compiled for it."""
+    with backends.use_backend("mlx"), _logging(lambda _, problem, __: problem) as log:
+        function(*args, **kwargs)
+    return log[0]
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
