@@ -1,0 +1,71 @@
+"""Times calls that queue work on a device."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+Call = Callable[[], Any]
+
+_MOST_CALLS = 20
+# Long enough to hide the cost of synchronising, and short enough to bound the results in flight.
+_BATCH_SECONDS = 0.02
+_NOISE = 0.03
+
+
+class Queue(NamedTuple):
+    submit: Callable[[Any], Any]  # starts the work behind a call's result
+    wait: Callable[[], Any]
+
+
+# One evaluation for each call: independent calls in one evaluation may overlap and share cache.
+MLX_QUEUE = Queue(mx.async_eval, mx.synchronize)
+
+
+class Timing(NamedTuple):
+    """Seconds for one call, over several batches."""
+
+    median: float
+    best: float
+
+    def clearly_beats(self, other: "Timing") -> bool:
+        return self.median < min(other.best, other.median * (1 - _NOISE))
+
+
+def _batch(call: Call, count: int, queue: Queue) -> float:
+    queue.wait()
+    start = time.perf_counter()
+    for _ in range(count):
+        queue.submit(call())
+    queue.wait()
+    return (time.perf_counter() - start) / count
+
+
+def _warmed_batch_size(call: Call, queue: Queue) -> int:
+    once = min(_batch(call, 1, queue) for _ in range(2))
+    count = max(min(int(_BATCH_SECONDS / once), _MOST_CALLS), 1)
+    if count > 1:
+        _batch(call, count, queue)  # the first batch is slow while the memory pool grows
+    return count
+
+
+def measure_in_turns(
+    calls: Sequence[Call], seconds: float, queue: Queue = MLX_QUEUE, rounds: int = 3
+) -> list[Timing]:
+    """Gives each call about `seconds`, in at least `rounds` batches. Turns spread drift evenly."""
+    counts = [_warmed_batch_size(call, queue) for call in calls]
+    times: list[list[float]] = []
+    deadline = time.perf_counter() + seconds * len(calls)
+    while len(times) < rounds or time.perf_counter() < deadline:
+        times.append([_batch(*each, queue) for each in zip(calls, counts, strict=True)])
+    return [Timing(statistics.median(each), min(each)) for each in zip(*times, strict=True)]
+
+
+def measure(call: Call, seconds: float, queue: Queue = MLX_QUEUE) -> Timing:
+    """A call that outlasts `seconds`, as a threadgroup of 1 can, is timed only twice."""
+    once = _batch(call, 1, queue)
+    if once > seconds and (again := _batch(call, 1, queue)) > seconds:
+        return Timing(min(once, again), min(once, again))
+    return measure_in_turns([call], seconds, queue)[0]
