@@ -17,6 +17,7 @@ except ImportError as error:
 from mlxpool import nn, reference
 from mlxpool.backends import exportable, use_backend
 from mlxpool.backends.base import Explanation
+from mlxpool.backends.gpu import KernelFailure, KernelWarning
 from mlxpool.explanation import explain
 from mlxpool.functional import (
     adaptive_avg_pool1d,
@@ -41,10 +42,14 @@ from mlxpool.functional import (
     max_unpool3d,
 )
 from mlxpool.patching import patch, unpatch
+from mlxpool.planning.tuning import TuningWarning
 
 __version__ = "0.1.0"
 __all__ = [
     "Explanation",
+    "KernelFailure",
+    "KernelWarning",
+    "TuningWarning",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",

@@ -113,6 +113,7 @@ def random_case(seed, family, torch_compatible=False):
         options["stride"] = pick(rng, [None, 1, 2, per_axis(1, 4)])
         dilation = (1,) * rank
         if family == "lp":
+            options["kernel_size"] = kernel if rank > 1 else kernel[0]  # PyTorch's 1-D form
             options["norm_type"] = pick(rng, [1, 2, 2, 3, 1.5])
         else:
             options["padding"] = per_axis(0, np.array(kernel) // 2)

@@ -15,6 +15,7 @@ import pytest  # noqa: E402
 from mlxpool import backends, differentiable  # noqa: E402
 from mlxpool.metal import launcher as metal_launcher  # noqa: E402
 from tests import emulator  # noqa: E402
+from tests.spy import launches  # noqa: E402
 
 GPU = backends.gpu_name()
 KERNELS = pytest.param(GPU, id=GPU) if GPU else pytest.param("emulator", marks=pytest.mark.emulated)
@@ -59,7 +60,12 @@ def kernels(request):
 
 @pytest.fixture(params=["mlx", KERNELS])
 def backend(request):
-    """Runs the test on each back end, and gives the name that `explain` must report."""
-    name = "mlx" if request.param == "mlx" else _kernels(request).name
-    with backends.use_backend(name):
-        yield name
+    """Runs the test on each back end, whose name it gives. On a GPU, a kernel has to launch."""
+    if request.param == "mlx":
+        with backends.use_backend("mlx"):
+            yield "mlx"
+        return
+    gpu = _kernels(request)
+    with launches(gpu) as ran:
+        yield gpu.name
+    assert ran, "no kernel was launched"

@@ -161,6 +161,9 @@ class GpuBackend:
         choice = tuned.get(tuning.job_class(job)) if tuned else None
         if choice and (plan := build(job, choice)):
             yield plan, ("tuned",)
+        elif choice:
+            message = f"Ignoring {choice} in {tuning.path()}: it cannot run this problem"
+            warnings.warn(message, tuning.TuningWarning, stacklevel=2)
         for choice in preferences(job, self.table):
             if plan := build(job, choice):
                 yield plan, ()

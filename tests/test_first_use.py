@@ -1,0 +1,87 @@
+"""A broken Metal kernel never serves data."""
+
+import warnings
+
+import mlx.core as mx
+import pytest
+
+import mlxpool
+from mlxpool import backends
+from mlxpool.metal import launcher, source
+from tests.cases import Case
+
+CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
+FAULTS = {
+    "compile error": ("tile_forward", "PoolRowCells row;", "PoolRowCells row = nonsense;"),
+    "wrong result": ("tile_forward", "p.shift_h + i;", "p.shift_h + i / 2;"),
+}
+
+
+@pytest.fixture
+def break_kernel(request, monkeypatch):
+    if not mx.metal.is_available():
+        request.getfixturevalue("emulated_metal")
+    monkeypatch.delenv("MLXPOOL_STRICT")
+    intact = source.kernel_file
+
+    def plant(file, right, wrong):
+        assert right in intact(file)
+        monkeypatch.setattr(
+            source, "kernel_file", lambda name: intact(name).replace(right, wrong, name == file)
+        )
+
+    for cache in (launcher.compiled, backends.gpu_backend):
+        cache.cache_clear()
+        request.addfinalizer(cache.cache_clear)
+    return plant
+
+
+if not mx.metal.is_available():
+    pytestmark = pytest.mark.emulated
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_warns_once_and_uses_the_next_variant(break_kernel, fault):
+    break_kernel(*FAULTS[fault])
+    with pytest.warns(mlxpool.KernelWarning) as caught:
+        CASE.check_values()
+        CASE.check_values(CASE.input()[:1, 1:])
+    (warning,) = caught
+    assert ("nonsense" if fault == "compile error" else "values are wrong") in str(warning.message)
+    assert "mlxpool check" in str(warning.message)
+    explanation = mlxpool.explain(CASE, CASE.input())
+    assert (explanation.backend, explanation.variant) == ("metal", "direct")
+    assert "the vector kernel (pool) failed" in str(explanation)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_strict_mode_raises(break_kernel, fault, monkeypatch):
+    break_kernel(*FAULTS[fault])
+    monkeypatch.setenv("MLXPOOL_STRICT", "1")
+    for _ in range(2):
+        with pytest.raises(mlxpool.KernelFailure, match="vector kernel"):
+            CASE(CASE.input())
+
+
+def test_plain_operations_serve_when_every_kernel_fails_even_under_compile(break_kernel):
+    break_kernel("policies", "s.value = cells;", "s.value = pool_splat<N>(pool_get(cells, 0) * 2);")
+    x = CASE.input()
+    with pytest.warns(mlxpool.KernelWarning, match="Using plain MLX") as caught:
+        result = mx.compile(lambda x: CASE(x))(x)
+    assert len(caught) == 1
+    assert mx.array_equal(result, CASE(x)).item()
+    CASE.check_values()
+    assert mlxpool.explain(CASE, x).backend == "mlx"
+
+
+def test_backward_kernels_are_checked_inside_grad(break_kernel):
+    break_kernel("tile_backward", "pool_splat<POOL_LANES>(0.0f)", "pool_splat<POOL_LANES>(1.0f)")
+    with pytest.warns(mlxpool.KernelWarning, match=r"(?s)\(spread\).*Using the gather kernel"):
+        CASE.check_gradient()
+
+
+def test_sound_kernels_pass_in_silence(break_kernel):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        CASE.check_gradient()
+    assert mlxpool.explain(CASE, CASE.input()).variant == "vector"

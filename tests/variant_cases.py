@@ -1,0 +1,71 @@
+"""For each way a kernel can run, a choice that forces it and a case that reaches its corners."""
+
+import mlx.core as mx
+
+from mlxpool.planning.launch import Choice
+from tests.cases import Case
+
+FIRST, LAST = "channels_first", "channels_last"
+K3S2 = {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}
+K5S1 = {"kernel_size": 5, "stride": 1, "padding": 2}
+EVEN = {"kernel_size": 3, "stride": 2, "padding": 1}
+DILATED = {"kernel_size": 3, "stride": 2, "padding": 2, "dilation": 2}
+
+
+def tiled(tile_h, tile_w, stage=0, width=1):
+    return Choice("tiled", 64, width, tile_h, tile_w, stage)
+
+
+def reduce(width=1, **more):
+    return Choice("reduce", 64, width, tile_w=4, **more)
+
+
+# name: (shape, window, layout, forward choice, backward choice)
+VARIANTS = {
+    "direct": ((2, 3, 9, 8), DILATED, LAST, Choice("direct", 32), Choice("direct", 32)),
+    "vector": ((2, 16, 9, 11), K3S2, LAST, *[Choice("vector", 32, 8, 2, 2)] * 2),
+    "vector-dense": ((2, 6, 9, 11), K5S1, LAST, *[Choice("vector", 32, 2, 7, 3)] * 2),
+    "vector-3d": ((1, 4, 5, 6, 7), K3S2, LAST, *[Choice("vector", 32, 4, 2, 2)] * 2),
+    "chunked": ((2, 3, 9, 32), EVEN, FIRST, tiled(2, 4, width=8), tiled(2, 8, width=8)),
+    "chunked-rgb": ((2, 3, 7, 16), EVEN, LAST, tiled(1, 4, width=8), tiled(2, 8, width=8)),
+    "staged-planes": ((5, 7, 9, 11), K3S2, FIRST, tiled(3, 3, 4096), tiled(4, 4, 4096)),
+    "staged-bands": ((1, 2, 61, 23), K5S1, FIRST, tiled(5, 5, 2560), tiled(4, 4, 2560)),
+    "staged-patches": ((1, 5, 9, 83), K3S2, LAST, tiled(3, 3, 3072), tiled(4, 4, 3072)),
+    "staged-3d": ((1, 2, 19, 7, 9), K3S2, FIRST, tiled(3, 3, 2048), tiled(4, 4, 2048)),
+    "staged-1d": ((1, 3, 1201), K5S1, FIRST, tiled(1, 6, 2048), tiled(1, 6, 2048)),
+    "reduce": (
+        (2, 24, 9, 11),
+        {"output_size": 2},
+        LAST,
+        reduce(8, team=5),
+        Choice("gather", 32, 8),
+    ),
+    "reduce-chunked": (
+        (2, 3, 5, 131),
+        {"output_size": (2, 2)},
+        FIRST,
+        reduce(8, team=4),
+        Choice("gather", 32, 8, tile_w=4),
+    ),
+    "reduce-parts": (
+        (2, 4, 23, 29),
+        {"output_size": 1},
+        LAST,
+        reduce(4, team=6, parts=5),
+        Choice("gather", 32, 8, tile_w=4),
+    ),
+    "reduce-staged": ((9, 5, 7, 7), {"output_size": 1}, FIRST, reduce(stage=1024), None),
+    "reduce-strips": ((2, 3, 21, 37), {"output_size": (6, 5)}, FIRST, reduce(stage=2048), None),
+    "reduce-sliding": ((2, 3, 19, 23), DILATED, LAST, reduce(team=3), Choice("gather", 32, 8)),
+}
+
+
+def variant_case(name, kind, dtype=mx.float16):
+    """The case, and the choice for each task."""
+    shape, window, layout, forward, backward = VARIANTS[name]
+    function = f"{'adaptive_' * ('output_size' in window)}{kind}_pool{len(shape) - 2}d"
+    if kind == "avg" and window is K3S2:
+        window = {**window, "count_include_pad": False}
+    forced = dict.fromkeys(["pool", "indices", "winners", "ties"], forward)
+    forced.update({"spread": backward} if backward else {})
+    return Case(function, shape, window, layout, dtype, "special"), forced
