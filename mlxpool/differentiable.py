@@ -5,7 +5,7 @@ applies its transpose. Each is the other's derivative, so derivatives of every o
 """
 
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -29,15 +29,23 @@ def apply(problem: Problem, name: str, stream: StreamOrDevice, *arrays: mx.array
             return _empty_result(problem, name)
         if backends.exporting():
             return getattr(backend, name)(problem, *arrays)
-        result = _operation(problem, backend).entry(name)(*arrays)
+        result = _operation(problem, backend).call(name, arrays)
         if name == "pool_with_indices":
             return result[0], mx.stop_gradient(result[1])
         return result
 
 
-def replayed(function: Function) -> Function:
-    """Outside a transform, mx.compile replays the launch without Python; inside, it steps aside."""
-    return mx.compile(lambda *arrays: function(*arrays))
+def replayed(function: Function, bare: Function, like: tuple[mx.array, ...]) -> Function:
+    """`function`, at a third of its cost in Python when no transform is watching.
+
+    Given ordinary arrays, mx.compile replays what it traced, which here is the bare launch. Given
+    a transform's arrays, or on any cache miss, it calls the Python function, which has the rules.
+    """
+    current = bare
+    compiled = mx.compile(lambda *arrays: current(*arrays))
+    compiled(*(mx.zeros(array.shape, array.dtype) for array in like))
+    current = function
+    return compiled
 
 
 def _empty_result(problem: Problem, name: str) -> Any:
@@ -61,14 +69,15 @@ class Operation:
 
     def __init__(self, problem: Problem, backend: Backend, stream: mx.Stream) -> None:
         self.problem, self.backend, self.stream = problem, backend, stream
-        self._entries: dict[str, Function] = {}
+        self._replays: dict[str, Function] = {}
 
-    def entry(self, name: str) -> Function:
-        """The function to call from outside."""
-        if name not in self._entries:
-            function = getattr(self, name)
-            self._entries[name] = function if self.backend is plain.PLAIN else replayed(function)
-        return self._entries[name]
+    def call(self, name: str, arrays: tuple[mx.array, ...]) -> Any:
+        if self.backend is plain.PLAIN:
+            return getattr(self, name)(*arrays)
+        if name not in self._replays:
+            bare = partial(getattr(self.backend, name), self.problem)
+            self._replays[name] = replayed(getattr(self, name), bare, arrays)
+        return self._replays[name](*arrays)
 
     @cached_property
     def pool(self) -> Function:

@@ -125,6 +125,12 @@ def adaptive(
 ) -> Problem:
     spatial = _checked_spatial(shape, len(output_size), channels_last)
     axes = [Axis(size, out or size) for size, out in zip(spatial, output_size, strict=True)]
+    # Small even windows are a fixed-size pool, whose kernels are faster. Each size is compiled.
+    ratio = axes[0].span
+    if ratio <= 3 and all(axis.size == ratio * axis.out > ratio for axis in axes):
+        axes = [axis._replace(kernel=ratio, stride=ratio) for axis in axes]
+        if reduction.kind == "avg":
+            reduction = reduction._replace(divisor=ratio ** len(axes))
     return _problem(reduction, axes, shape, dtype, channels_last, "output_size")
 
 

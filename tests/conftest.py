@@ -38,7 +38,7 @@ def emulated_metal(monkeypatch):
     monkeypatch.setattr(backends, "gpu_name", lambda: "metal")
     monkeypatch.setattr(backends, "on_gpu", lambda: True)
     # The emulator runs at the call, so it needs real arrays and not mx.compile's placeholders.
-    monkeypatch.setattr(differentiable, "replayed", lambda function: function)
+    monkeypatch.setattr(differentiable, "replayed", lambda function, bare, like: function)
     metal_launcher.compiled.cache_clear()
     backends.gpu_backend.cache_clear()
     yield backends.gpu_backend("metal")

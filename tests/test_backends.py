@@ -100,3 +100,14 @@ def test_mlx_without_a_back_end_names_the_extras():
     program = "import sys; sys.modules['mlx.core'] = None; import mlxpool"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "pip install 'mlxpool[cpu]'" in result.stderr.splitlines()[-1]
+
+
+def test_a_replayed_launch_gives_way_to_its_rules_under_every_transform():
+    x, ruled = mx.ones(3), []
+    function = differentiable.replayed(lambda x: ruled.append(1) or x * 2, lambda x: x * 2, (x,))
+    assert function(x).tolist() == [2, 2, 2]
+    assert not ruled
+    for transform in (mx.grad, mx.vmap, mx.compile, lambda f: mx.grad(mx.checkpoint(f))):
+        ruled.clear()
+        transform(lambda x: function(x + 1).sum())(x)
+        assert ruled

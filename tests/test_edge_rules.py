@@ -73,6 +73,12 @@ def test_float16_sums_do_not_overflow_or_drop_small_terms(backend):
     assert_row(mlxpool.global_avg_pool(row([0.25] * 5000, mx.float16)), [0.25])
 
 
+def test_adaptive_windows_that_divide_evenly(backend):
+    assert_row(mlxpool.adaptive_avg_pool1d(row([1, 3, 5, 9]), 2), [2, 7])
+    assert_row(mlxpool.adaptive_max_pool1d(row([1, 3, 9, 5]), None, True)[1], [0, 1, 2, 3])
+    assert_row(gradient(lambda x: mlxpool.adaptive_avg_pool1d(x, 2), [1, 3, 5, 9]), [0.5] * 4)
+
+
 def test_lp(backend):
     assert_row(mlxpool.lp_pool1d(row([3, 4, 3]), 2, 2, ceil_mode=True), [5, 18**0.5])
     assert_row(mlxpool.lp_pool1d(row([-1, 2, -2, 1]), 3, 2), [7 ** (1 / 3), NAN])

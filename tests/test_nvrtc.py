@@ -32,7 +32,7 @@ def assert_compiles(name, kind, dtype, tasks, architecture):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_variant_compiles(name):
     assert_compiles(name, "max", mx.float16, ["indices", "spread"], "sm_90")
-    assert_compiles(name, "avg", mx.bfloat16, ["pool"], "sm_90")
+    assert_compiles(name, "avg", mx.bfloat16, ["pool", "spread"], "sm_90")
 
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16, mx.int16], ids=str)

@@ -55,7 +55,20 @@ VARIANTS = {
         Choice("gather", 32, 8, tile_w=4),
     ),
     "reduce-staged": ((9, 5, 7, 7), {"output_size": 1}, FIRST, reduce(stage=1024), None),
-    "reduce-strips": ((2, 3, 21, 37), {"output_size": (6, 5)}, FIRST, reduce(stage=2048), None),
+    "reduce-strips": (
+        (2, 3, 21, 37),
+        {"output_size": (6, 5)},
+        FIRST,
+        reduce(stage=2048),
+        Choice("bands", 32),
+    ),
+    "bands-3d": (
+        (1, 8, 3, 11, 5),
+        {"output_size": (2, 3, 7)},
+        LAST,
+        reduce(8),
+        Choice("bands", 32, 8),
+    ),
     "reduce-sliding": ((2, 3, 19, 23), DILATED, LAST, reduce(team=3), Choice("gather", 32, 8)),
 }
 
@@ -67,5 +80,6 @@ def variant_case(name, kind, dtype=mx.float16):
     if kind == "avg" and window is K3S2:
         window = {**window, "count_include_pad": False}
     forced = dict.fromkeys(["pool", "indices", "winners", "ties"], forward)
-    forced.update({"spread": backward} if backward else {})
+    if backward and (kind == "avg" or backward.variant != "bands"):
+        forced["spread"] = backward
     return Case(function, shape, window, layout, dtype, "special"), forced

@@ -29,7 +29,12 @@ def candidates(job: Job, table: Table, thorough: bool = False) -> list[Choice]:
 
 
 def _neighbours(choice: Choice) -> Iterator[Choice]:
-    fields = {"reduce": ("team", "parts", "tile_w"), "gather": ("tile_w",), "direct": ()}
+    fields = {
+        "reduce": ("team", "parts", "tile_w"),
+        "gather": ("tile_w",),
+        "direct": (),
+        "bands": (),
+    }
     for field in ("width", "stage", *fields.get(choice.variant, ("tile_h", "tile_w"))):
         value = getattr(choice, field)
         for other in (value // 2, value * 2):

@@ -27,6 +27,8 @@ def preferences(job: Job, table: Table) -> Iterator[Choice]:
     if job.sliding and job.task != "unpool":
         yield from tile_choices(job, table)
     if job.task == "spread":
+        if job.dhw[1].size > 2 * job.dhw[1].out:
+            yield Choice("bands", 2 * table.threadgroup, _channel_width(job))
         yield Choice("gather", 2 * table.threadgroup, job.chunk, tile_w=4)
     yield Choice("direct", 2 * table.threadgroup)
 
@@ -52,8 +54,14 @@ def reduce_choices(job: Job, table: Table) -> Iterator[Choice]:
     width = _channel_width(job)
     aligned = row.size % job.chunk == 0 and row.taps % job.chunk == 0
     chunked = problem.channels == 1 and row.dilation == 1 and (aligned or row.taps >= 256)
-    if width == 1 and problem.channels < _SIMD_WIDTH and not (chunked and aligned):
-        yield Choice("reduce", table.threadgroup, tile_w=8, stage=table.stage)
+    worth_staging = len(job.axes) == 1 or problem.taps >= 36
+    if (
+        width == 1
+        and problem.channels < _SIMD_WIDTH
+        and worth_staging
+        and not (chunked and aligned)
+    ):
+        yield Choice("reduce", table.threadgroup, tile_w=8, stage=table.stage * 7 // 8)
 
     width, threadgroup = job.chunk if chunked else width, 2 * table.threadgroup
     wide = width * problem.dtype.size >= _NARROWEST_WIDE_LOAD

@@ -1,4 +1,4 @@
-"""Plans for the variants whose threads share nothing: direct, gather and unpool."""
+"""Plans for the variants whose threads share nothing: direct, gather, bands and unpool."""
 
 import math
 
@@ -48,6 +48,24 @@ def _plan_runs(job: Job, choice: Choice, lanes: int) -> list[Launch]:
     )
     files = ["gradients", "gather", "misaligned", "gather_runs"]
     return [builder.launch("pool_gather_runs", files, groups, choice.threadgroup)]
+
+
+def plan_bands(job: Job, choice: Choice) -> list[Launch] | None:
+    depth, height, width = job.dhw
+    problem = job.problem
+    if (
+        (job.task, problem.reduction.kind) != ("spread", "avg")
+        or choice != Choice("bands", choice.threadgroup, choice.width)
+        or not height.adaptive
+        or height.out > height.size
+        or problem.channels % choice.width
+    ):
+        return None
+    builder = Builder(job, choice.width)
+    bands = builder.items([depth.size, height.out, width.size])
+    groups = ceil_div(problem.samples * bands * problem.channels, choice.width * choice.threadgroup)
+    files = ["gradients", "gather", "misaligned", "bands"]
+    return [builder.launch("pool_bands", files, groups, choice.threadgroup)]
 
 
 def _plan_unpool(job: Job, choice: Choice) -> list[Launch]:

@@ -16,7 +16,7 @@ AXIS_NAMES = "dhw"
 class Choice(NamedTuple):
     """Everything that the planner, or a tuning file, decides."""
 
-    variant: str  # "direct", "vector", "tiled", "reduce" or "gather"
+    variant: str  # one of variants.VARIANTS
     threadgroup: int
     width: int = 1  # elements in one load
     tile_h: int = 1

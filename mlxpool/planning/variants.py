@@ -1,6 +1,6 @@
 """Turns a choice into a plan, if the choice can run the job."""
 
-from mlxpool.planning.elementwise import plan_direct, plan_gather
+from mlxpool.planning.elementwise import plan_bands, plan_direct, plan_gather
 from mlxpool.planning.job import CHUNK_BYTES, Job
 from mlxpool.planning.launch import Choice, Plan
 from mlxpool.planning.reduce import plan_reduce
@@ -16,6 +16,7 @@ _PLANNERS = {
     "tiled": plan_tiles,
     "reduce": plan_reduce,
     "gather": plan_gather,
+    "bands": plan_bands,
 }
 VARIANTS = tuple(_PLANNERS)
 
