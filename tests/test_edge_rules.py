@@ -73,6 +73,12 @@ def test_float16_sums_do_not_overflow_or_drop_small_terms(backend):
     assert_row(mlxpool.global_avg_pool(row([0.25] * 5000, mx.float16)), [0.25])
 
 
+def test_a_very_long_sum_does_not_drift():
+    for stream in (None, mx.cpu):
+        mean = mlxpool.global_avg_pool(mx.full((1, 2**24, 1), 0.1), stream=stream)
+        assert mean.item() == pytest.approx(0.1, rel=1e-5)
+
+
 def test_adaptive_windows_that_divide_evenly(backend):
     assert_row(mlxpool.adaptive_avg_pool1d(row([1, 3, 5, 9]), 2), [2, 7])
     assert_row(mlxpool.adaptive_max_pool1d(row([1, 3, 9, 5]), None, True)[1], [0, 1, 2, 3])

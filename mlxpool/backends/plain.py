@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlxpool import limits
 from mlxpool.backends.base import Explanation
@@ -12,6 +15,9 @@ from mlxpool.problem import Problem
 from mlxpool.window import Axis
 
 _SUM = Monoid(lambda a, b: (a[0] + b[0],), (0,))
+_SMALL_PLANE = 128
+# MLX's CPU reductions add one cell after another, which drifts; a fold adds in pairs.
+_LONGEST_RUNNING_SUM = 1024
 
 
 def _lowest(dtype: mx.Dtype) -> float | int:
@@ -49,26 +55,31 @@ def _reduce(
     problem: Problem, x: mx.array, monoid: Monoid, whole_axes: Callable[..., mx.array]
 ) -> mx.array:
     """A fold whose order does not matter."""
-    whole = [dim for dim, axis in _spatial(problem) if axis.whole]
-    state: State = (whole_axes(x, whole, keepdims=True) if whole else x,)
+    if all(axis.whole for axis in problem.axes) and problem.plane <= _SMALL_PLANE:
+        return whole_axes(x, [dim for dim, _ in _spatial(problem)], keepdims=True)
     # Outermost first: the early, large steps then run over long contiguous rows.
     for dim, axis in _spatial(problem):
-        if dim not in whole:
-            state = fold(state, monoid, axis, dim)
-    return state[0]
+        if axis.whole and axis.size <= _LONGEST_RUNNING_SUM:
+            x = whole_axes(x, dim, keepdims=True)
+        else:
+            (x,) = fold((x,), monoid, axis, dim)
+    return x
 
 
 def _divide(problem: Problem, pooled: mx.array) -> mx.array:
     reduction = problem.reduction
-    if reduction.divisor is not None:
-        return pooled / mx.array(float(reduction.divisor), pooled.dtype)
-    counts = mx.array(1, pooled.dtype)
+    divisor = problem.taps if all(axis.whole for axis in problem.axes) else None
+    if divisor := reduction.divisor or divisor:
+        return pooled / mx.array(float(divisor), pooled.dtype)
+    counts = []
     for dim, axis in _spatial(problem):
-        taps = axis.taps_of(mx.arange(axis.out, dtype=mx.int64), reduction.count_padding)
-        counts = counts * mx.maximum(taps, 1).astype(pooled.dtype).reshape(
-            -1, *[1] * (pooled.ndim - dim - 1)
+        # A short table is cheaper to make at once; a long one must not hold up the call.
+        windows: Any = (
+            np.arange(axis.out) if axis.out < 2**16 else mx.arange(axis.out, dtype=mx.int64)
         )
-    return pooled / counts
+        taps = mx.array(axis.taps_of(windows, reduction.count_padding)).astype(pooled.dtype)
+        counts.append(taps.reshape(-1, *[1] * (pooled.ndim - dim - 1)))
+    return pooled / mx.maximum(reduce(mx.multiply, counts), 1)
 
 
 def _average(problem: Problem, x: mx.array) -> mx.array:
