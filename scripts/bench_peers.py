@@ -11,7 +11,6 @@ or on MPS on a Mac. The exit status is 1 if mlxpool fails on any row. Needs torc
 
 import multiprocessing
 import os
-import platform
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -45,6 +44,7 @@ from mlxpool.bench.peer_results import (
 from mlxpool.bench.samples import samples_for
 from mlxpool.bench.timing import MLX_QUEUE, Call, Queue, measure, measure_in_turns
 from mlxpool.bench.workloads import DTYPES, LAYOUTS, WORKLOADS, Pool, Row
+from mlxpool.cli.info import device_name
 
 TORCH_PEERS = ("torch", "torch.compile", "cudnn", "torch-train")
 DEFAULT_PEERS = {
@@ -218,8 +218,7 @@ def run_row(row: Row, columns: Sequence[str], pytorch: Torch | None) -> Result:
             result.blanks[name] = reason(error)
         release(pytorch)
     # Other processes disturb a CPU, so its contenders take turns and the best time counts.
-    queue = Queue(mx.eval, mx.synchronize)
-    timings = measure_in_turns(list(in_turns.values()), SECONDS, queue, CPU_ROUNDS)
+    timings = measure_in_turns(list(in_turns.values()), SECONDS, rounds=CPU_ROUNDS)
     result.ms.update({name: each.best * 1e3 for name, each in zip(in_turns, timings, strict=True)})
     contenders.makers.clear()  # they refer back to the contenders, and would keep the arrays alive
     return result
@@ -228,16 +227,17 @@ def run_row(row: Row, columns: Sequence[str], pytorch: Torch | None) -> Result:
 def begin_results(columns: list[str], pytorch: Torch | None) -> Results:
     array_bytes = 2**30 if backends.on_gpu() else 2**24  # about as large as the rows
     versions = {"mlxpool": mlxpool.__version__, "MLX": mx.__version__}
-    copies = {"MLX": copy_bandwidth(array_bytes, SECONDS) / 1e9}
+    copies = {
+        "MLX" if backends.on_gpu() else "MLX and NumPy": copy_bandwidth(array_bytes, SECONDS) / 1e9
+    }
     release(pytorch)
     if pytorch:
         versions["PyTorch"] = str(pytorch.torch.__version__)
         copies["PyTorch"] = pytorch.copy_bandwidth(array_bytes) / 1e9
         if pytorch.device == "cuda" and "cudnn" in columns:
             versions["cuDNN"] = str(pytorch.torch.backends.cudnn.version())
-    device = mx.device_info(mx.default_device()).get("device_name") or platform.machine()
     statistic = "median" if backends.on_gpu() else "best"
-    return Results(str(device), versions, statistic, copies, columns)
+    return Results(device_name(), versions, statistic, copies, columns)
 
 
 def run(rows: Sequence[Row], peers: Sequence[str], device: str, output: Path) -> Results:

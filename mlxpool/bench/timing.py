@@ -20,8 +20,13 @@ class Queue(NamedTuple):
     wait: Callable[[], Any]
 
 
-# One evaluation for each call: independent calls in one evaluation may overlap and share cache.
-MLX_QUEUE = Queue(mx.async_eval, mx.synchronize)
+def _evaluate(result: Any) -> None:
+    """One evaluation for each call: calls in one evaluation may overlap and share cache."""
+    # On a CPU, calls in flight cannot reuse each other's buffers, and page faults swamp the time.
+    (mx.eval if mx.default_device() == mx.cpu else mx.async_eval)(result)
+
+
+MLX_QUEUE = Queue(_evaluate, mx.synchronize)
 
 
 class Timing(NamedTuple):

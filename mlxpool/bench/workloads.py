@@ -17,7 +17,7 @@ LAYOUTS = ("channels_last", "channels_first")
 DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
 
 Sizes = tuple[int, ...]
-Pool = Callable[[Any], Any]
+Pool = Callable[..., Any]
 
 
 class Workload(NamedTuple):
