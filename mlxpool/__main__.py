@@ -1,0 +1,3 @@
+from mlxpool.cli import main
+
+main(prog_name="mlxpool")

@@ -1,0 +1,1 @@
+"""The cases that `mlxpool check` runs, and how each is compared with the reference."""

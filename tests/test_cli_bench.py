@@ -1,0 +1,280 @@
+"""`mlxpool bench` and the peers script. Clocks are faked wherever a time decides the outcome."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from click.testing import CliRunner
+
+import mlxpool
+from mlxpool import backends
+from mlxpool.backends import gpu
+from mlxpool.backends.plain import PLAIN
+from mlxpool.bench import sweep
+from mlxpool.bench.calls import Calls
+from mlxpool.bench.peer_results import Result, Results, markdown
+from mlxpool.bench.samples import WrongResult
+from mlxpool.bench.timing import Timing
+from mlxpool.bench.workloads import LAYOUTS, WORKLOADS, Row, Workload
+from mlxpool.cli import bench, main
+from mlxpool.planning import candidates, tuning
+
+ROOT = Path(__file__).parents[1]
+TINY = ("--shape", "2,6,6,8", "--kernel", "2", "--dtype", "float32")
+
+
+@pytest.fixture(autouse=True)
+def small_effort(monkeypatch, tmp_path):
+    effort = bench.Effort(("alexnet-3",), seconds=0, gpu_bytes=2**20, cpu_bytes=2**20)
+    monkeypatch.setattr(bench, "USUAL", effort)
+    monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path))
+    tuning.saved.cache_clear()
+    yield
+    tuning.saved.cache_clear()
+
+
+@pytest.fixture
+def no_gpu():
+    before = mx.default_device()
+    mx.set_default_device(mx.cpu)
+    yield
+    mx.set_default_device(before)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Says that a threadgroup of 64 takes `clock.first` seconds, then `clock.rematch`; others 1."""
+
+    class Clock:
+        first = rematch = 1.0
+
+    def checked_call(this, calls, entry, checked=sweep._checked_call):
+        checked(this, calls, entry)
+        return entry
+
+    def timing(entry, seconds):
+        seconds = seconds if entry.choice and entry.choice.threadgroup == 64 else 1.0
+        return Timing(seconds, seconds)
+
+    monkeypatch.setattr(candidates, "_neighbours", lambda choice: [])  # each would compile
+    monkeypatch.setattr(sweep, "_checked_call", checked_call)
+    monkeypatch.setattr(sweep, "measure", lambda entry, _: timing(entry, Clock.first))
+    monkeypatch.setattr(
+        sweep, "measure_in_turns", lambda pair, *_, **__: [timing(e, Clock.rematch) for e in pair]
+    )
+    return Clock
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, ["bench", *map(str, arguments)])
+
+
+def report(*arguments, status=0):
+    result = run("--json", *arguments)
+    assert result.exit_code == status, result.output
+    return json.JSONDecoder().raw_decode(result.output, result.output.index("{"))[0]
+
+
+def sabotage(monkeypatch, kernels, threadgroup, effect):
+    """Passes the results of every launch with that threadgroup through `effect`."""
+    runner = gpu.GpuBackend.runner
+
+    def sabotaged(self, plan):
+        launch = runner(self, plan)
+        if plan.choice.threadgroup != threadgroup:
+            return launch
+        return lambda inputs: [effect(each) for each in launch(inputs)]
+
+    monkeypatch.setattr(gpu.GpuBackend, "runner", sabotaged)
+    monkeypatch.setattr(kernels, "_verdicts", {})  # later tests must not inherit a failure
+
+
+def tuned_explanation():
+    return mlxpool.explain(mlxpool.max_pool2d, mx.zeros((2, 6, 6, 8)), 2)
+
+
+def test_without_a_gpu_it_says_so_and_shrinks_the_batch(no_gpu):
+    result = run()
+    assert result.exit_code == 0, result.output
+    for text in ("threadgroups do not apply", "alexnet-3 from 4096 to 6", "mlx.nn", "winner"):
+        assert text in result.output
+
+
+def test_full_batch_is_kept(no_gpu, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "alexnet-3", WORKLOADS["alexnet-3"].with_batch(9))
+    assert report("--full-batch")["sweeps"][0]["shape"] == [9, 13, 13, 256]
+
+
+def test_figures_follow_from_the_time(no_gpu):
+    document = report(*TINY, "--backward")
+    forward, backward = document["sweeps"]
+    for each, values in ((forward, 576 + 144), (backward, 2 * 576 + 144)):
+        for entry in each["entries"]:
+            assert entry["gb_per_s"] == pytest.approx(4 * values / entry["ms"] / 1e6)
+            assert entry["share"] == pytest.approx(entry["gb_per_s"] / document["copy_gb_per_s"])
+        assert "winner" in min(each["entries"], key=lambda entry: entry["ms"])["marks"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "peer"),
+    [
+        ("2,3,20 --layout channels_first --op avg --kernel 3 --padding 1", "ok"),
+        ("1,4,6,6,3 --kernel 2,3,3 --stride 1 --dtype bfloat16", "ok"),
+        ("5,8,8,3 --op avg --output-size 1", "ok"),
+        ("5,8,8,3 --output-size 4", "ok"),
+        ("5,8,8,3 --output-size 3", "skipped"),
+        ("5,8,8,3 --kernel 3 --ceil-mode", "skipped"),
+        ("5,8,8,3 --kernel 3 --dilation 2", "skipped"),
+    ],
+)
+def test_own_shape(no_gpu, arguments, peer):
+    shape, *options = arguments.split()
+    for each in report("--shape", shape, *options, "--backward")["sweeps"]:
+        assert each["shape"] == json.loads(f"[{shape}]")
+        assert [entry["status"] for entry in each["entries"]] == ["ok", peer]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("alexnet-9", "no workload 'alexnet-9'"),
+        ("--dtype int8", "--dtype"),
+        ("--kernel 3", "--kernel needs --shape"),
+        ("vgg-1 --shape 1,8,8,3 --kernel 2", "not both"),
+        ("--shape 1,8,8,3", "needs --kernel or --output-size"),
+        ("--shape 8,8 --kernel 2", "--shape needs batch"),
+        ("--shape 1,0,8,3 --kernel 2", "--shape"),
+        ("--shape 1,8,8,3 --kernel two", "--kernel"),
+        ("--shape 1,8,8,3 --kernel 2,2,2", "2 spatial axes"),
+        ("--shape 1,8,8,3 --kernel 9", "kernel_size"),
+        ("--shape 1,8,8,3 --kernel 2 --output-size 2", "cannot be combined"),
+        ("--shape 60000,1000,1000,1 --kernel 1", "memory"),
+        ("--save", "no GPU back end"),
+        ("--plot chart.txt", ".png"),
+        ("--plot missing/chart.png", "does not exist"),
+    ],
+)
+def test_bad_options_get_one_line(no_gpu, arguments, message):
+    result = run(*arguments.split())
+    (line,) = result.output.splitlines()
+    assert result.exit_code != 0 and line.startswith("Error: ") and message in line
+
+
+def test_plot(no_gpu, tmp_path):
+    assert run(*TINY, "--plot", tmp_path / "chart.svg").exit_code == 0
+    assert "mlx.nn" in (tmp_path / "chart.svg").read_text()
+
+
+def test_plot_names_the_extra(monkeypatch):
+    monkeypatch.delitem(sys.modules, "mlxpool.bench.plot", raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
+    result = run("--plot", "chart.png")
+    assert result.exit_code == 1 and "mlxpool[plot]" in result.output
+
+
+def test_named_workloads_are_valid_calls():
+    rows = [Row(each, layout, "float16") for each in WORKLOADS.values() for layout in LAYOUTS]
+    assert len(rows) == 34
+    assert all(row.problem.full_shape == row.shape for row in rows)
+
+
+@pytest.mark.parametrize("sample", [0, 4])
+def test_a_wrong_first_or_last_sample_is_caught(sample):
+    row = Row(Workload("own", "max", (5, 3, 6, 6), (2, 2)), "channels_last", "float16")
+    with pytest.raises(WrongResult):
+        Calls(row).checked(lambda x: row.pool(x).at[sample, 2, 2, 2].add(0.01), "forward")
+
+
+def test_a_missing_gradient_is_caught_however_small():
+    workload = Workload("own", "adaptive_avg", (2, 2, 112, 112), output_size=(1, 1))
+    row = Row(workload, "channels_first", "float16")
+    with backends.using(PLAIN), pytest.raises(WrongResult, match="gradient"):
+        Calls(row).checked(lambda x: row.pool(mx.stop_gradient(x)), "train")
+
+
+def test_threadgroups_and_variants_are_compared(kernels):
+    sweeps = report(*TINY, "--backward")["sweeps"]
+    assert [each["task"] for each in sweeps] == ["pool", "winners", "spread"]
+    for each in sweeps:
+        *ours, peer = each["entries"]
+        assert peer["label"] == "mlx.nn" and all("ms" in entry for entry in each["entries"])
+        assert {entry["choice"]["threadgroup"] for entry in ours} >= {1, 32, 256}
+        assert {entry["choice"]["variant"] for entry in ours} >= {"vector", "direct"}
+    assert not tuning.path().exists()
+
+
+def test_a_clear_winner_is_saved_and_used(kernels, clock):
+    clock.first = clock.rematch = 0.5
+    assert "Saved vector" in run(*TINY, "--save").output
+    with backends.using(kernels.strict()):
+        assert tuned_explanation().threadgroup == 64 and "tuned" in tuned_explanation().notes
+
+
+@pytest.mark.parametrize(("first", "rematch"), [(0.99, 0.99), (0.5, 1.0)])
+def test_the_default_stays_unless_beaten_beyond_noise(kernels, clock, first, rematch):
+    clock.first, clock.rematch = first, rematch
+    assert "Nothing saved" in run(*TINY, "--save").output
+    assert not tuning.path().exists()
+
+
+def test_a_stale_winner_gives_way_to_the_default(kernels, clock):
+    clock.first = clock.rematch = 0.5
+    run(*TINY, "--save")
+    clock.first = 2.0
+    assert "saved" in run(*TINY, "--save").output
+    (choice,) = tuning.saved(kernels.device_name).values()
+    assert choice.threadgroup == kernels.table.threadgroup
+
+
+def test_saving_says_when_a_shrunk_batch_was_tuned(kernels, clock, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "tiny", Workload("tiny", "max", (4096, 8, 6, 6), (2, 2)))
+    monkeypatch.setattr(bench, "USUAL", bench.USUAL._replace(gpu_bytes=2304))
+    output = run("tiny", "--dtype", "float32", "--save").output
+    assert "What was tuned is batch 2. Batch 4096 is in another class" in output
+
+
+def test_a_wrong_choice_fails_and_is_never_saved(kernels, clock, monkeypatch):
+    clock.first = clock.rematch = 0.5
+    sabotage(monkeypatch, kernels, 64, lambda y: y + 1)
+    result = run(*TINY, "--save")
+    assert result.exit_code == 1 and "FAILED" in result.output
+    assert "values are wrong" in result.output and not tuning.path().exists()
+
+
+def test_a_refused_threadgroup_is_no_failure(kernels, clock, monkeypatch):
+    def refuse(y):
+        raise ValueError("Thread group size is above the maximum allowed threads per threadgroup")
+
+    sabotage(monkeypatch, kernels, 512, refuse)
+    entries = report(*TINY)["sweeps"][0]["entries"]
+    (refused,) = (entry for entry in entries if entry["status"] != "ok")
+    assert refused["status"] == "refused" and refused["choice"]["threadgroup"] == 512
+
+
+def test_peer_table_figures():
+    times = [{"mlxpool": 1.0, "torch": 8.0, "cudnn": 2.0}, {"mlxpool": 4.0, "torch": 32.0}]
+    rows = [Result("w", "channels_last", "float16", [1], 10**6, ms=ms) for ms in times]
+    rows[1].blanks["cudnn"] = "it has no adaptive pooling"
+    results = Results("GPU", {}, "median", {"a": 0.5, "b": 1.0}, list(times[0]), rows)
+    table = markdown(results)
+    assert "| 4.000 | 32.000 |  | 25% | 8.00x |" in table
+    assert "| 50% | 4.00x |" in table and "| 25% | 2.00x |" in table
+    assert "- cudnn: it has no adaptive pooling (w last)" in table
+
+
+def test_peers_script_runs_and_rebuilds_its_table(tmp_path):
+    def script(*arguments):
+        command = [sys.executable, "-m", "scripts.bench_peers", *map(str, arguments)]
+        subprocess.run(command, cwd=ROOT, check=True)
+
+    script("--cpu", "--rows", "alexnet-3:first", "--batch-scale", 0.001, "--output", tmp_path / "a")
+    (row,) = Results.read(tmp_path / "a.json").rows
+    assert set(row.ms) == {"mlxpool", "mlx.nn"}
+    assert row.bytes == 4 * (math.prod(row.shape) + 4 * 256 * 6 * 6)
+    script("--from", tmp_path / "a.json", "--output", tmp_path / "b")
+    for suffix in ("md", "png"):
+        assert (tmp_path / f"a.{suffix}").read_bytes() == (tmp_path / f"b.{suffix}").read_bytes()
