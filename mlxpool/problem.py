@@ -11,7 +11,7 @@ from mlxpool.window import Axis
 class Reduction(NamedTuple):
     """What becomes of a window's cells. Lp is `(gain * average(x ** power)) ** (1 / power)`."""
 
-    kind: Literal["max", "avg", "lp", "unpool"]
+    kind: Literal["max", "avg", "lp", "unpool", "blend"]
     split_ties: bool = False
     count_padding: bool = False
     divisor: int | None = None  # None: the number of counted taps, window by window

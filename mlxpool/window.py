@@ -47,9 +47,9 @@ class Axis(NamedTuple):
         unpadded = self.before == 0 and self.dilation == 1
         return self.out == 1 and (self.adaptive or (self.kernel == self.size and unpadded))
 
-    @property
-    def has_empty_window(self) -> bool:
-        return bool((self.tap_counts(count_padding=False) == 0).any())
+    def empty_windows(self) -> np.ndarray:
+        """Which windows lie wholly in padding."""
+        return self.tap_counts(np.arange(self.out), count_padding=False) == 0
 
     def bounds(self, windows: Indices) -> tuple[Indices, Indices]:
         """Each window's first position and the position past its last, before clipping."""
@@ -63,10 +63,7 @@ class Axis(NamedTuple):
         """The positions an average's divisor counts. A ceil_mode overhang is never among them."""
         return (-self.before, self.size + self.after) if count_padding else (0, self.size)
 
-    def tap_counts(self, count_padding: bool) -> np.ndarray:
-        return self.taps_of(np.arange(self.out), count_padding)
-
-    def taps_of(self, windows: Indices, count_padding: bool) -> Indices:
+    def tap_counts(self, windows: Indices, count_padding: bool) -> Indices:
         begin, end = self.bounds(windows)
         low, high = self.counted_range(count_padding)
 

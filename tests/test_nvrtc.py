@@ -6,7 +6,10 @@ import pytest
 from mlxpool.cuda_fallback import launcher, nvrtc
 from mlxpool.explanation import problem_of
 from mlxpool.planning.job import job_for
+from mlxpool.planning.launch import Choice
 from mlxpool.planning.variants import build
+from mlxpool.problem import Problem, Reduction
+from mlxpool.window import Axis
 from tests.conftest import missing
 from tests.variant_cases import VARIANTS, variant_case
 
@@ -44,3 +47,10 @@ def test_gpus_without_native_16_bit_maxima_compile(dtype):
 def test_an_error_carries_the_compilers_log():
     with pytest.raises(nvrtc.NvrtcError, match=r'pool\.cu\(1\).*"nonsense" is undefined'):
         nvrtc.compile_cubin("__global__ void f() { nonsense(); }", "sm_90")
+
+
+@pytest.mark.parametrize("task", ["unpool", "blend"])
+def test_kernels_that_follow_indices_compile(task):
+    problem = Problem(Reduction(task), (Axis(6, 3, 2, 2),) * 2, (2,), 3, True, mx.bfloat16)
+    (launch,) = build(job_for(problem, task), Choice("direct", 256)).launches
+    assert launcher.compiled(launch.kernel, "sm_90").startswith(ELF)

@@ -51,7 +51,7 @@ def miniature(job: Job, choice: Choice) -> Job:
 
 def _small_axis(job: Job, choice: Choice, axis: Axis, is_row: bool) -> Axis:
     size = 43 if is_row else 5
-    if job.task == "unpool":
+    if not job.has_windows:
         return axis._replace(size=min(axis.size, size), out=min(axis.out, 3))
     if axis.adaptive:
         return Axis(min(axis.size, size), min(axis.out, 3))
@@ -100,12 +100,14 @@ def _example(job: Job) -> tuple[list[np.ndarray], list[np.ndarray]]:
         x = x / 8 + 0.5
     if problem.reduction.kind == "unpool":
         inputs, outputs = _unpooling(batched, rng)
+    elif problem.reduction.kind == "blend":
+        inputs, outputs = _blending(batched, x, rng)
     elif problem.reduction.kind == "max":
         inputs, outputs = _maxima(job._replace(problem=batched), x, g)
     else:
         inputs, outputs = _sums(job._replace(problem=batched), x, g)
     shapes = {batched.full_shape: problem.full_shape, batched.pooled_shape: problem.pooled_shape}
-    return [a.reshape(shapes[a.shape]) for a in inputs], [
+    return [a.reshape(shapes.get(a.shape, a.shape)) for a in inputs], [
         a.reshape(job.target_shape) for a in outputs
     ]
 
@@ -113,6 +115,8 @@ def _example(job: Job) -> tuple[list[np.ndarray], list[np.ndarray]]:
 def _sums(job: Job, x: np.ndarray, g: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
     function, options = _reference_call(job.problem, "avg")
     if job.backward:
+        # Large enough that the gradient is near 1, where the tolerance means something.
+        g = g * 2.0 ** min(int(np.log2(abs(job.problem.reduction.divisor or job.problem.taps))), 14)
         return [g], [reference.vjp(function, x, g, **options)]
     power, gain = job.problem.reduction.power, job.problem.reduction.gain
     if not 0.5 <= power <= 32:
@@ -150,3 +154,16 @@ def _unpooling(
     unpool = getattr(reference, f"max_unpool{len(pooled)}d")
     full = unpool(values, indices, 1, output_size=[axis.size for axis in problem.axes])
     return [values, indices], [full]
+
+
+def _blending(
+    problem: Problem, x: np.ndarray, rng: np.random.Generator
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    entries, blended = [], x
+    for dim, axis in enumerate(problem.axes, 1):
+        cells = rng.integers(0, axis.size, (axis.out, 2), np.int32)
+        weights = (rng.choice(_VALUES, (axis.out, 2)) / 8).astype(np.float32)
+        entries.append(np.hstack([cells, weights.view(np.int32)]))
+        pairs = np.moveaxis(blended, dim, -1)[..., cells]
+        blended = np.moveaxis((pairs * weights).sum(-1), -1, dim)
+    return [x, np.vstack(entries)], [blended]

@@ -20,6 +20,7 @@ from mlxpool.planning.variants import build
 from mlxpool.problem import Problem
 
 Run = Callable[[Sequence[mx.array]], list[mx.array]]
+Identity = tuple[tuple[Kernel, tuple[int, int, int]], ...]  # each kernel with its threadgroup
 Check = Callable[[Job, Plan, Callable[[Plan], Run]], None]
 
 _TASKS: dict[str, Task] = {
@@ -53,7 +54,7 @@ class GpuBackend:
         self._prepare, self._check = prepare, check
         self._forced: Mapping[Task, Choice] = {}
         self._always_strict = False
-        self._verdicts: dict[tuple[Kernel, ...], str | None] = {}
+        self._verdicts: dict[Identity, str | None] = {}
         self.selection = lru_cache(maxsize=1024)(self._select)
 
     def strict(self, forced: Mapping[Task, Choice] | None = None) -> "GpuBackend":
@@ -130,9 +131,9 @@ class GpuBackend:
         for plan, notes in self._plans(job, self._forced.get(task)):
             if plan.choice.variant in failures:
                 continue
-            kernels = tuple(launch.kernel for launch in plan.launches)
-            known = kernels in self._verdicts
-            failure = self._verdicts[kernels] if known else self._judge(job, plan, kernels)
+            identity = tuple((launch.kernel, launch.threadgroup) for launch in plan.launches)
+            known = identity in self._verdicts
+            failure = self._verdicts[identity] if known else self._judge(job, plan, identity)
             if failure is None:
                 chosen = Selection(plan, self.runner(plan), notes)
                 break
@@ -168,7 +169,7 @@ class GpuBackend:
             if plan := build(job, choice):
                 yield plan, ()
 
-    def _judge(self, job: Job, plan: Plan, kernels: tuple[Kernel, ...]) -> str | None:
+    def _judge(self, job: Job, plan: Plan, identity: Identity) -> str | None:
         """Why the plan's kernels cannot be trusted, if they cannot."""
         if self._check is None:
             return None
@@ -180,5 +181,5 @@ class GpuBackend:
             verdict = f"the {variant} kernel ({job.task}) failed its first-use check: {error}"
         if len(self._verdicts) >= _REMEMBERED_VERDICTS:
             del self._verdicts[next(iter(self._verdicts))]
-        self._verdicts[kernels] = verdict
+        self._verdicts[identity] = verdict
         return verdict

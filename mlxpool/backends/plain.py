@@ -77,7 +77,7 @@ def _divide(problem: Problem, pooled: mx.array) -> mx.array:
         windows: Any = (
             np.arange(axis.out) if axis.out < 2**16 else mx.arange(axis.out, dtype=mx.int64)
         )
-        taps = mx.array(axis.taps_of(windows, reduction.count_padding)).astype(pooled.dtype)
+        taps = mx.array(axis.tap_counts(windows, reduction.count_padding)).astype(pooled.dtype)
         counts.append(taps.reshape(-1, *[1] * (pooled.ndim - dim - 1)))
     return pooled / mx.maximum(reduce(mx.multiply, counts), 1)
 

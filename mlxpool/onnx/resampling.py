@@ -1,20 +1,20 @@
 """Nearest and linear resampling, as one gather and one weighted sum.
 
 Which cells an output reads, and with what weights, depends only on shapes. The host works that
-out once. A bilinear resize then gathers all four corners in one kernel, and `mx.compile` fuses
-the blend into a second.
+out once. On a GPU, the common bilinear case has a kernel of its own.
 """
 
 import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from itertools import product
 
 import mlx.core as mx
 import numpy as np
 
+from .bilinear import accelerated
 from .dtypes import is_floating, to_mlx
 from .values import along
 
@@ -98,6 +98,13 @@ def resample(x: mx.array, samplings: Mapping[int, Sampling]) -> mx.array:
             runs[-1] = (first, (*run, sampling))
         else:
             runs.append((axis, (sampling,)))
+    plain = partial(_resample_runs, runs=runs)
+    if len(runs) == 1 and [sampling.tap_count for sampling in runs[0][1]] == [2, 2]:
+        return accelerated(plain, x, runs[0][0], list(map(_taps, runs[0][1])))
+    return plain(x)
+
+
+def _resample_runs(x: mx.array, runs: list[tuple[int, tuple[Sampling, ...]]]) -> mx.array:
     y = x
     for first, run in runs:
         y = _resample_run(y, first, run)
@@ -138,6 +145,7 @@ def _tables(run: tuple[Sampling, ...], ndim: int) -> tuple[mx.array, list[list[m
     )
 
 
+@lru_cache(maxsize=64)
 def _taps(axis: Sampling) -> tuple[np.ndarray, np.ndarray]:
     """The input cells and their weights, both of shape (taps, out)."""
     # float32, as in onnxruntime: a nearest cell on a boundary depends on how the division rounds.

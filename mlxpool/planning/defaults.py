@@ -22,9 +22,9 @@ _SIMD_WIDTH = 32
 
 def preferences(job: Job, table: Table) -> Iterator[Choice]:
     """Some may not apply to the job. The last, direct, always does."""
-    if not job.backward and _wants_teams(job, table):
+    if job.has_windows and not job.backward and _wants_teams(job, table):
         yield from reduce_choices(job, table)
-    if job.sliding and job.task != "unpool":
+    if job.sliding:
         yield from tile_choices(job, table)
     if job.task == "spread":
         if job.dhw[1].size > 2 * job.dhw[1].out:

@@ -1,4 +1,4 @@
-"""Plans for the variants whose threads share nothing: direct, gather, bands and unpool."""
+"""Plans for the variants whose threads share nothing: direct, gather and bands."""
 
 import math
 
@@ -10,8 +10,8 @@ from mlxpool.window import UNIT_AXIS, Axis, ceil_div
 def plan_direct(job: Job, choice: Choice) -> list[Launch] | None:
     if choice != Choice("direct", choice.threadgroup):
         return None
-    if job.task == "unpool":
-        return _plan_unpool(job, choice)
+    if not job.has_windows:
+        return _plan_indexed(job, choice)
     if job.backward:
         return _plan_runs(job, choice, lanes=1)
     problem = job.problem
@@ -68,8 +68,9 @@ def plan_bands(job: Job, choice: Choice) -> list[Launch] | None:
     return [builder.launch("pool_bands", files, groups, choice.threadgroup)]
 
 
-def _plan_unpool(job: Job, choice: Choice) -> list[Launch]:
+def _plan_indexed(job: Job, choice: Choice) -> list[Launch]:
     builder = Builder(job)
     builder.items([axis.out for axis in job.dhw])
     groups = ceil_div(math.prod(job.problem.pooled_shape), choice.threadgroup)
-    return [builder.launch("pool_unpool", ["unpool"], groups, choice.threadgroup, init_value=0)]
+    zero = 0 if job.task == "unpool" else None
+    return [builder.launch(f"pool_{job.task}", [job.task], groups, choice.threadgroup, 0, zero)]

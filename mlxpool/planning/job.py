@@ -9,8 +9,9 @@ from mlxpool import limits
 from mlxpool.problem import Problem
 from mlxpool.window import UNIT_AXIS, Axis
 
-# "winners" is "indices" with no values, for the backward pass; "ties" gives maxima and counts.
-Task = Literal["pool", "indices", "winners", "ties", "spread", "unpool"]
+# "winners" is "indices" with no values, for the backward pass; "ties" gives maxima and counts;
+# "blend" is the ONNX importer's bilinear resize.
+Task = Literal["pool", "indices", "winners", "ties", "spread", "unpool", "blend"]
 
 CHUNK_BYTES = 16
 LARGEST_TILE = 64
@@ -36,10 +37,15 @@ class Job(NamedTuple):
         return self.task in ("spread", "unpool")
 
     @property
+    def has_windows(self) -> bool:
+        """False where a thread follows indices, which only the direct variant does."""
+        return self.task not in ("unpool", "blend")
+
+    @property
     def is_global(self) -> bool:
         problem = self.problem
         worthwhile = problem.adaptive or problem.taps > _SMALL_WINDOW
-        return worthwhile and self.task != "unpool" and all(axis.whole for axis in problem.axes)
+        return worthwhile and self.has_windows and all(axis.whole for axis in problem.axes)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -57,7 +63,7 @@ class Job(NamedTuple):
 
     @property
     def sliding(self) -> bool:
-        return not (self.problem.adaptive or self.is_global)
+        return self.has_windows and not (self.problem.adaptive or self.is_global)
 
     def source_size(self, axis: Axis) -> int:
         return axis.out if self.backward else axis.size
@@ -80,6 +86,8 @@ class Job(NamedTuple):
         problem = self.problem
         if self.task == "unpool":
             return {"source": problem.dtype, "key": problem.index_dtype}
+        if self.task == "blend":
+            return {"source": problem.dtype, "key": mx.int32}
         if self.task != "spread" or problem.reduction.kind != "max":
             return {"source": problem.dtype}
         if problem.reduction.split_ties:

@@ -211,7 +211,7 @@ class Builder:
         if job.task == "spread":
             by_maximum = "SPLIT" if reduction.split_ties else "MAX"
             self.define(OP=f"POOL_{by_maximum if reduction.kind == 'max' else 'AVG'}_GRAD")
-        elif job.task != "unpool":
+        elif job.has_windows:
             ops = {"pool": reduction.kind.upper(), "ties": "TIES"}
             self.define(OP=f"POOL_{ops.get(job.task, 'ARGMAX')}", IDENTITY=self._identity())
             self.define(VALUE=type_name(job.value_dtype))

@@ -22,7 +22,9 @@ def adjacent_items(job: Job, width: int) -> int:
 
 
 def plan_reduce(job: Job, choice: Choice) -> list[Launch] | None:
-    if job.backward or choice.tile_h > 1 or choice.tile_w > 16 or choice.parts > MOST_PARTS:
+    if job.backward or not job.has_windows:
+        return None
+    if choice.tile_h > 1 or choice.tile_w > 16 or choice.parts > MOST_PARTS:
         return None
     if choice.stage:
         if max(choice.width, choice.team, choice.parts) > 1 or choice.threadgroup % 32:

@@ -71,7 +71,7 @@ def _rows_divide_into_chunks(job: Job, choice: Choice, across: Tiling) -> bool:
 
 
 def plan_tiles(job: Job, choice: Choice) -> list[Launch] | None:
-    if not job.sliding or job.task == "unpool" or choice.team > 1 or choice.parts > 1:
+    if not job.sliding or choice.team > 1 or choice.parts > 1:
         return None
     depth, height, width = job.dhw
     down = tiling(height, choice.tile_h, job.backward)

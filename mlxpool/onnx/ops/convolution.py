@@ -1,8 +1,10 @@
 """Convolutions. Activations and weights arrive channels-last, which is MLX's own layout."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
+from itertools import product
 from typing import Any
 
 import mlx.core as mx
@@ -47,12 +49,38 @@ def conv(
         if size + sum(padding[axis]) < span:
             raise ValueError(f"a kernel that spans {span} does not fit an axis of size {size}")
 
+    if group == 1 and max(strides) == 1 and _is_narrow_head(x, weight):
+        y = _sum_of_shifted_products(x, weight, padding, dilations)
+        return y if bias is None else y + bias
+
     # Padding that differs between the ends is added first, to stay on MLX's common path.
     even = [min(pair) for pair in padding]
     uneven = [(max(before - after, 0), max(after - before, 0)) for before, after in padding]
     convolve = partial(mx.conv_general, stride=strides, padding=even, kernel_dilation=dilations)
     y = _in_groups(convolve, _pad_spatial(x, uneven), weight, group)
     return y if bias is None else y + bias
+
+
+def _is_narrow_head(x: mx.array, weight: mx.array) -> bool:
+    """Many channels to one over a large image, which convolution libraries pad out to many."""
+    taps = weight.size // weight.shape[-1]
+    large = math.prod(x.shape[:-1]) >= 2**14 and x.shape[-1] >= 16
+    return large and weight.shape[0] == 1 and 1 < taps <= 9 and x.dtype == mx.float32
+
+
+def _sum_of_shifted_products(
+    x: mx.array, weight: mx.array, padding: Sequence[tuple[int, int]], dilations: Sequence[int]
+) -> mx.array:
+    """One matrix product gives every tap's share at every cell; the shares are then lined up."""
+    shares = _pad_spatial(x @ weight.reshape(-1, weight.shape[-1]).T, padding)
+    spans = _spans(weight, dilations)
+    sizes = [size - span + 1 for size, span in zip(shares.shape[1:-1], spans, strict=True)]
+    starts = product(*map(partial(range, 0), spans, dilations))
+    windows = (map(slice, start, map(operator.add, start, sizes)) for start in starts)
+    terms = (
+        shares[(slice(None), *cells, slice(tap, tap + 1))] for tap, cells in enumerate(windows)
+    )
+    return reduce(operator.add, terms)
 
 
 @convolution("ConvTranspose")

@@ -205,8 +205,7 @@ def _empty_windows(x: mx.array, window: Mapping[str, Any], channels_last: bool) 
             padding if isinstance(padding, str) else padding[index],
             window["ceil_mode"],
         )
-        if (axis.before or axis.after) and axis.has_empty_window:
-            empty = axis.tap_counts(count_padding=False) == 0
+        if (axis.before or axis.after) and (empty := axis.empty_windows()).any():
             masks.append(along(empty, stored_axis(index + 2, x.ndim, channels_last), x.ndim))
     return mx.array(reduce(np.logical_or, masks)) if masks else None
 
