@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 import mlx.core as mx
 import mlx.nn
 
-from mlxpool import functional
+from mlxpool import backends, functional
 
 __all__ = ["patch", "unpatch"]
 
@@ -103,6 +103,7 @@ def _rerouted_call(self: Any, x: mx.array) -> mx.array:
     # mlx.nn pads only when some axis has leading padding.
     padded = any(before > 0 for before, _ in self._padding)
     window = tuple(self._kernel_size), tuple(self._stride), tuple(self._padding) if padded else 0
+    backends.choose()  # a bad MLXPOOL_BACKEND must not pass for a refusal of the input
     # What mlxpool refuses, mlx.nn answers or refuses in its own way.
     with contextlib.suppress(TypeError, ValueError):
         if self._pooling_function is mx.max and self._padding_value == -math.inf:

@@ -8,7 +8,12 @@ import pytest
 import mlxpool
 from mlxpool import backends
 from mlxpool.metal import launcher, source
-from tests.cases import Case
+from mlxpool.backends import first_use
+from mlxpool.backends.gpu import GpuBackend
+from mlxpool.cuda_fallback import launcher as cuda_launcher
+from mlxpool.planning import tables
+from tests.cases import Case, random_case
+from tests.conftest import GPU
 
 CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
 FAULTS = {
@@ -36,10 +41,10 @@ def break_kernel(request, monkeypatch):
     return plant
 
 
-if not mx.metal.is_available():
-    pytestmark = pytest.mark.emulated
+on_metal = (lambda test: test) if mx.metal.is_available() else pytest.mark.emulated
 
 
+@on_metal
 @pytest.mark.parametrize("fault", FAULTS)
 def test_warns_once_and_uses_the_next_variant(break_kernel, fault):
     break_kernel(*FAULTS[fault])
@@ -54,6 +59,7 @@ def test_warns_once_and_uses_the_next_variant(break_kernel, fault):
     assert "the vector kernel (pool) failed" in str(explanation)
 
 
+@on_metal
 @pytest.mark.parametrize("fault", FAULTS)
 def test_strict_mode_raises(break_kernel, fault, monkeypatch):
     break_kernel(*FAULTS[fault])
@@ -63,6 +69,7 @@ def test_strict_mode_raises(break_kernel, fault, monkeypatch):
             CASE(CASE.input())
 
 
+@on_metal
 def test_plain_operations_serve_when_every_kernel_fails_even_under_compile(break_kernel):
     break_kernel("policies", "s.value = cells;", "s.value = pool_splat<N>(pool_get(cells, 0) * 2);")
     x = CASE.input()
@@ -74,14 +81,35 @@ def test_plain_operations_serve_when_every_kernel_fails_even_under_compile(break
     assert mlxpool.explain(CASE, x).backend == "mlx"
 
 
+@on_metal
 def test_backward_kernels_are_checked_inside_grad(break_kernel):
     break_kernel("tile_backward", "pool_splat<POOL_LANES>(0.0f)", "pool_splat<POOL_LANES>(1.0f)")
     with pytest.warns(mlxpool.KernelWarning, match=r"(?s)\(spread\).*Using the gather kernel"):
         CASE.check_gradient()
 
 
+@on_metal
 def test_sound_kernels_pass_in_silence(break_kernel):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         CASE.check_gradient()
     assert mlxpool.explain(CASE, CASE.input()).variant == "vector"
+
+
+@pytest.mark.skipif(GPU != "cuda", reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("family", ["max", "avg", "adaptive_avg"])
+def test_apples_plans_and_the_check_run_inside_transforms_on_a_real_gpu(family, seed):
+    checked = []
+
+    def check(job, plan, runner):
+        first_use.check(job, plan, runner)
+        checked.append(job.task)
+
+    case = random_case(50 + seed, family)
+    with backends.using(GpuBackend("cuda", cuda_launcher.prepare, tables.APPLE, check)):
+        mx.compile(lambda x: case(x))(case.input())
+        assert checked == ["pool"]
+        case.check_gradient()
+        case.check_values()
+    assert "spread" in checked

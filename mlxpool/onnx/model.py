@@ -9,6 +9,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxpool import backends
+
 from .converter import Converter
 from .dtypes import is_floating, to_mlx
 from .execution import run_node
@@ -101,6 +103,9 @@ class Model(nn.Module):
             channels_last = name in filters and value.ndim >= 3
             self[group][key] = to_mlx(np.moveaxis(value, 1, -1) if channels_last else value)
             parameters[name] = _Parameter(group, key, channels_last, self[group][key].dtype)
+        if backends.on_gpu() and backends.gpu_name() == "cuda":
+            # An array made on the host stays in managed memory, which kernels read more slowly.
+            mx.eval(self.apply(lambda weight: weight * 1).parameters())
         steps = [(node, node.converter) for node in graph.nodes]
         self._program = _Program(
             graph.inputs, host_input_names(graph), graph.outputs, steps, constants, parameters

@@ -45,7 +45,7 @@ def _wants_teams(job: Job, table: Table) -> bool:
     if not job.sliding:
         return True
     taps = job.problem.taps
-    scarce = math.prod(job.target_shape) < table.busy_threads // 16
+    scarce = math.prod(job.target_shape) < table.busy_threads // 32
     return (taps > 64 and math.prod(map(_overlap, job.axes)) <= 4) or (taps >= 4096 and scarce)
 
 
@@ -73,7 +73,7 @@ def reduce_choices(job: Job, table: Table) -> Iterator[Choice]:
     lanes = max(to_coalesce, to_fill)
     team = min(1 << (lanes - 1).bit_length(), threadgroup // adjacent)
     # A second launch is worth it only when one would leave most of the GPU idle.
-    parts = min(lanes // team // (2 if wide else 1), MOST_PARTS)
+    parts = min(lanes // team // (4 if wide else 2), MOST_PARTS)
     yield Choice("reduce", threadgroup, width, 1, 4 if wide else 8, team=team, parts=max(parts, 1))
 
 
