@@ -8,6 +8,10 @@ os.environ["MLXPOOL_STRICT"] = "1"
 os.environ["MLX_ENABLE_TF32"] = "0"
 _cache = tempfile.TemporaryDirectory(prefix="mlxpool-tests-")
 os.environ["MLXPOOL_CACHE_DIR"] = _cache.name
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # MLX writes its compiled kernels in place, so a worker could load another's half-written file.
+    os.environ.setdefault("MLX_CPU_CACHE_DIR", f"{_cache.name}/cpu")
+    os.environ.setdefault("MLX_PTX_CACHE_DIR", f"{_cache.name}/ptx")
 
 import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
