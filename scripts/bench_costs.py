@@ -5,6 +5,8 @@
     python scripts/bench_costs.py python latency
 """
 
+import resource
+import sys
 import time
 import timeit
 from collections.abc import Callable
@@ -80,6 +82,22 @@ def training_memory() -> None:
     click.echo(f"{row}: peak {ratio:.3f} times the input, the output and both gradients")
 
 
+def mixed_shapes() -> None:
+    rng = np.random.default_rng(0)
+    for call in range(1, 10_001):
+        shape = (int(rng.integers(1, 5)), 8, *rng.integers(8, 64, 2).tolist())
+        layout = "NCHW" if call % 2 else "NHWC"
+        mx.eval(mlxpool.max_pool2d(mx.zeros(shape, mx.float16), 3, 2, layout=layout))
+        if call % 2500 == 0:
+            mx.synchronize()
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            resident = peak / (2**20 if sys.platform == "darwin" else 2**10)
+            click.echo(
+                f"after {call} calls of mixed shapes: process peak {resident:.0f} MiB, "
+                f"arrays {mx.get_active_memory()} bytes"
+            )
+
+
 def cpu_memory() -> None:
     with mx.stream(mx.cpu):
         x = mx.random.normal((4, 64, 64, 32))
@@ -93,6 +111,7 @@ def cpu_memory() -> None:
 PARTS: dict[str, Callable[[], None]] = {
     "python": python_time,
     "latency": latency,
+    "mixed-shapes": mixed_shapes,
     "cpu-memory": cpu_memory,
     "training-memory": training_memory,
     "growth": growth,

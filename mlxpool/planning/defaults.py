@@ -45,7 +45,7 @@ def _wants_teams(job: Job, table: Table) -> bool:
     if not job.sliding:
         return True
     taps = job.problem.taps
-    scarce = math.prod(job.target_shape) < table.busy_threads // 32
+    scarce = math.prod(job.target_shape) < table.busy_threads // 16
     return (taps > 64 and math.prod(map(_overlap, job.axes)) <= 4) or (taps >= 4096 and scarce)
 
 
@@ -73,8 +73,11 @@ def reduce_choices(job: Job, table: Table) -> Iterator[Choice]:
     lanes = max(to_coalesce, to_fill)
     team = min(1 << (lanes - 1).bit_length(), threadgroup // adjacent)
     # A second launch is worth it only when one would leave most of the GPU idle.
-    parts = min(lanes // team // (4 if wide else 2), MOST_PARTS)
-    yield Choice("reduce", threadgroup, width, 1, 4 if wide else 8, team=team, parts=max(parts, 1))
+    parts = min(lanes // team // (2 if wide else 1), MOST_PARTS)
+    # Loads in flight: narrow ones need more. One SIMD group to a long row needs few, and with the
+    # registers saved more rows run at once.
+    batch = 2 if chunked and team == _SIMD_WIDTH else 4 if wide or row.taps <= 4 else 8
+    yield Choice("reduce", threadgroup, width, 1, batch, team=team, parts=max(parts, 1))
 
 
 def tile_choices(job: Job, table: Table) -> Iterator[Choice]:
@@ -127,7 +130,9 @@ def _vector_tile(job: Job) -> Tile:
         return (2, 4) if "key" in job.inputs else (4, 2)
     if max(down, across) <= 3:
         return 4, 2
-    return (4, 4) if max(down, across) <= 5 or "tags" in job.outputs else (5, 5)
+    # A plain maximum has the cheapest cells, so it gains from a larger tile only later.
+    small = 9 if job.problem.reduction.kind == "max" else 5
+    return (4, 4) if max(down, across) <= small or "tags" in job.outputs else (5, 5)
 
 
 def _chunked_choices(job: Job, table: Table) -> Iterator[Choice]:

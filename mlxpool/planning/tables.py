@@ -13,12 +13,12 @@ class Table(NamedTuple):
 
 # Measured on an H100.
 NVIDIA = Table(
-    threadgroup=128, busy_threads=2**19, stage=24 * 1024, tile_registers=128, longest_tile=20
+    threadgroup=128, busy_threads=2**18, stage=24 * 1024, tile_registers=128, longest_tile=20
 )
 
 # Unmeasured. Apple GPUs have far fewer cores, so fewer threads fill them. Their 12 KB instruction
 # cache favours small unrolled tiles, and half of the 32 KB of threadgroup memory leaves room for a
 # second threadgroup on the core.
 APPLE = Table(
-    threadgroup=128, busy_threads=2**17, stage=16 * 1024, tile_registers=48, longest_tile=4
+    threadgroup=128, busy_threads=2**16, stage=16 * 1024, tile_registers=48, longest_tile=4
 )

@@ -158,8 +158,9 @@ def _describe_tile(
     if chunked:
         builder.define(SHIFT_W=across.shift)
     clamped = not chunked and _can_clamp(job)
-    # A branch for each row keeps its loads from starting early, which only long rows can afford.
-    long_rows = not chunked and min(down.span, across.span) >= 8
+    # A branch for each row keeps its loads from starting early, which only costly rows can afford.
+    shortest = 8 if "tags" in job.outputs or "key" in job.inputs else 16
+    long_rows = not chunked and min(down.span, across.span) >= shortest
     builder.define(CLAMPED=clamped, SKIPS_ROWS=long_rows and not clamped)
 
     if job.backward:
