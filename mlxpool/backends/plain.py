@@ -93,8 +93,10 @@ def _comparable(x: mx.array) -> mx.array:
 
 def _flat_plane(problem: Problem) -> int:
     if problem.plane > limits.MAX_AXIS:
+        unpooling = problem.reduction.kind == "unpool"
+        cause = "output_size, or kernel_size and stride, ask for" if unpooling else "x has"
         raise ValueError(
-            f"x or output_size gives planes of {problem.plane:,} cells; without a GPU kernel, "
+            f"{cause} planes of {problem.plane:,} cells; without a GPU kernel, "
             f"indices reach {limits.MAX_AXIS:,} at most"
         )
     return problem.plane
