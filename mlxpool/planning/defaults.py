@@ -61,6 +61,7 @@ def reduce_choices(job: Job, table: Table) -> Iterator[Choice]:
         and worth_staging
         and not (chunked and aligned)
     ):
+        # The teams' totals take the rest of the table's threadgroup memory.
         yield Choice("reduce", table.threadgroup, tile_w=8, stage=table.stage * 7 // 8)
 
     width, threadgroup = job.chunk if chunked else width, 2 * table.threadgroup
@@ -74,8 +75,7 @@ def reduce_choices(job: Job, table: Table) -> Iterator[Choice]:
     team = min(1 << (lanes - 1).bit_length(), threadgroup // adjacent)
     # A second launch is worth it only when one would leave most of the GPU idle.
     parts = min(lanes // team // (2 if wide else 1), MOST_PARTS)
-    # Loads in flight: narrow ones need more. One SIMD group to a long row needs few, and with the
-    # registers saved more rows run at once.
+    # Loads in flight. Narrow ones need more; a SIMD group that streams a long row needs few.
     batch = 2 if chunked and team == _SIMD_WIDTH else 4 if wide or row.taps <= 4 else 8
     yield Choice("reduce", threadgroup, width, 1, batch, team=team, parts=max(parts, 1))
 
