@@ -117,6 +117,10 @@ def channels_last(layout: str) -> bool:
     return last
 
 
+def layout_name(channels_last: bool) -> str:
+    return "channels_last" if channels_last else "channels_first"
+
+
 def splits_ties(ties: str) -> bool:
     if not isinstance(ties, str) or ties not in ("first", "split"):
         raise ValueError(f"ties must be 'first' or 'split', but got {ties!r}")

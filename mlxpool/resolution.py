@@ -8,7 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlxpool import limits
-from mlxpool.arguments import AxisPadding
+from mlxpool.arguments import AxisPadding, layout_name
 from mlxpool.problem import Problem, Reduction
 from mlxpool.window import Axis, sliding_axis
 
@@ -33,10 +33,6 @@ class Sliding(NamedTuple):
         return math.prod(self.kernel) if uniform else None
 
 
-def _layout_name(channels_last: bool) -> str:
-    return "channels_last" if channels_last else "channels_first"
-
-
 def _spatial(shape: Shape, rank: int, channels_last: bool) -> Shape:
     return shape[-rank - 1 : -1] if channels_last else shape[-rank:]
 
@@ -50,7 +46,7 @@ def _checked_spatial(shape: Shape, rank: int, channels_last: bool) -> Shape:
     spatial = _spatial(shape, rank, channels_last)
     if 0 in spatial:
         raise ValueError(
-            f"x has an empty spatial axis: shape {shape}, layout '{_layout_name(channels_last)}'"
+            f"x has an empty spatial axis: shape {shape}, layout '{layout_name(channels_last)}'"
         )
     return spatial
 
@@ -104,7 +100,7 @@ def sliding(
     if any(axis.out < 1 for axis in axes):
         other = window.over(_spatial(shape, rank, not channels_last))
         fix = (
-            f"it would with layout='{_layout_name(not channels_last)}'"
+            f"it would with layout='{layout_name(not channels_last)}'"
             if all(axis.out >= 1 for axis in other)
             else "use a smaller window or more padding"
         )
@@ -161,7 +157,7 @@ def unpooling(
     if output_size is not None and output_size not in (full, problem.full_shape):
         raise ValueError(
             f"output_size {output_size} differs from x {shape} in batch or channels "
-            f"with layout '{_layout_name(channels_last)}'"
+            f"with layout '{layout_name(channels_last)}'"
         )
     return problem
 

@@ -1,5 +1,6 @@
 """Where the windows lie along one axis. All window arithmetic on the host is here."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import mlx.core as mx
@@ -81,6 +82,11 @@ class Axis(NamedTuple):
 
 
 UNIT_AXIS = Axis(size=1, out=1, kernel=1)
+
+
+def three_axes(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+    """Depth, height and width, with unit axes in front of a pool that has fewer."""
+    return (UNIT_AXIS, UNIT_AXIS, *axes)[-3:]
 
 
 def sliding_axis(

@@ -19,10 +19,11 @@ import onnx
 import onnx2mlx
 
 import mlxpool.onnx
-from mlxpool.cli.onnx_commands import one_line_errors
+from mlxpool.cli.errors import one_line_errors
+from mlxpool.dtypes import to_numpy
 from mlxpool.explanation import recording
 from mlxpool.onnx.crosscheck import largest_error, run_onnxruntime
-from mlxpool.onnx.dtypes import to_mlx, to_numpy
+from mlxpool.onnx.dtypes import to_mlx
 from mlxpool.onnx.inspection import example_input
 from mlxpool.onnx.reading import read_model
 

@@ -7,7 +7,8 @@ import numpy as np
 
 import mlxpool
 from mlxpool import reference
-from mlxpool.parity import mismatch, to_numpy
+from mlxpool.dtypes import dtype_name, to_numpy
+from mlxpool.parity import mismatch
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 INTEGERS = (mx.int8, mx.uint8, mx.int16, mx.uint16, mx.int32, mx.uint32, mx.int64, mx.uint64)
@@ -38,7 +39,7 @@ class Case:
         batch, channels, *spatial = self.shape
         shape = (batch, *spatial, channels) if self.layout == "channels_last" else self.shape
         if self.dtype in INTEGERS:
-            info = np.iinfo(str(self.dtype).rpartition(".")[2])
+            info = np.iinfo(dtype_name(self.dtype))
             few = np.array([info.min, info.min, info.min + 1, 5, info.max - 1], info.dtype)
             return mx.array(rng.choice(few, shape))
         data = rng.normal(size=shape) if self.values == "normal" else rng.integers(-2, 2, shape)

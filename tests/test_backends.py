@@ -9,7 +9,7 @@ import pytest
 
 import mlxpool
 from mlxpool import differentiable, reference
-from mlxpool.parity import to_numpy
+from mlxpool.dtypes import to_numpy
 from tests.cases import Case, assert_close
 from tests.conftest import GPU
 

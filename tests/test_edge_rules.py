@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlxpool
-from mlxpool.parity import to_numpy
+from mlxpool.dtypes import to_numpy
 
 NAN, INF = float("nan"), float("inf")
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool import parity, reference
+from mlxpool.dtypes import dtype_name
 from mlxpool.planning.job import Job
 from mlxpool.planning.launch import Choice, Plan
 from mlxpool.planning.variants import build
@@ -129,7 +130,7 @@ def _sums(job: Job, x: np.ndarray, g: np.ndarray) -> tuple[list[np.ndarray], lis
 def _maxima(job: Job, x: np.ndarray, g: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
     function, options = _reference_call(job.problem, "max")
     if x.dtype.kind == "i":
-        x = x.astype(str(job.problem.dtype).rpartition(".")[2])
+        x = x.astype(dtype_name(job.problem.dtype))
     maxima, indices = function(x, **options, return_indices=True)
     if job.task in ("pool", "indices", "winners"):
         return [x], [{"target": maxima, "tags": indices}[name] for name in job.outputs]

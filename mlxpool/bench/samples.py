@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool import parity, reference
-from mlxpool.bench.comparison import scaled_mismatch
 from mlxpool.bench.workloads import Row, Workload
+from mlxpool.dtypes import to_numpy
 
 _CHECKED_TAPS = 2**21  # in each sample; the reference takes about a second for ten million
 
@@ -47,10 +47,10 @@ class Samples:
         elif self._workload.op.endswith("max"):
             _require(parity.mismatch(actual, self._values, exact=True), "result")
         else:
-            _require(scaled_mismatch(actual, self._values), "result")
+            _require(parity.scaled_mismatch(actual, self._values), "result")
 
     def check_gradient(self, ends: mx.array) -> None:
-        _require(scaled_mismatch(ends[:, self._channels], self._gradient), "gradient")
+        _require(parity.scaled_mismatch(ends[:, self._channels], self._gradient), "gradient")
 
     @cached_property
     def _values(self) -> np.ndarray:
@@ -65,7 +65,7 @@ class Samples:
         return function(*arguments, **self._workload.options, layout="channels_first")
 
     def _checked(self, samples: mx.array) -> np.ndarray:
-        return parity.to_numpy(_first_and_last(samples)[:, self._channels])
+        return to_numpy(_first_and_last(samples)[:, self._channels])
 
 
 def _require(difference: str | None, what: str) -> None:

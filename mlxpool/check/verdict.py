@@ -8,7 +8,6 @@ import numpy as np
 from mlxpool import backends, parity, reference
 from mlxpool.backends import Backend
 from mlxpool.backends.gpu import GpuBackend
-from mlxpool.bench.comparison import scaled_mismatch
 from mlxpool.check.cases import OPS, Case
 
 Differences = Iterator[tuple[str, str | None]]
@@ -53,14 +52,14 @@ def _pooling(case: Case) -> Differences:
     if op.stem == "max":
         yield "values", parity.mismatch(actual, expected, exact=True)
     else:
-        yield "values", scaled_mismatch(actual, expected)
+        yield "values", parity.scaled_mismatch(actual, expected)
     if op.gradient:
         cotangent = _draw(rng, expected.shape)
         if op.stem == "lp":  # its terms carry the result's rounding, so they must not cancel
             cotangent = np.abs(cotangent)
         _, (gradient,) = mx.vjp(case.pool, [array], [mx.array(cotangent).astype(case.dtype)])
         wanted = reference.vjp(oracle, x, cotangent, **case.options)
-        yield "gradient", scaled_mismatch(gradient, wanted)
+        yield "gradient", parity.scaled_mismatch(gradient, wanted)
 
 
 def _unpooling(case: Case) -> Differences:

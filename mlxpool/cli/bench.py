@@ -19,8 +19,8 @@ from mlxpool.bench.saving import save_winner
 from mlxpool.bench.sweep import plan_sweeps, run_sweep
 from mlxpool.bench.workloads import DTYPES, LAYOUTS, WORKLOADS, Row, Sizes
 from mlxpool.cli.bench_options import flag, named_workloads, own_workload, sizes
+from mlxpool.cli.errors import one_line_errors
 from mlxpool.cli.info import device_name
-from mlxpool.cli.onnx_commands import one_line_errors
 from mlxpool.cli.progress import progress
 
 _MIB = 2**20

@@ -11,8 +11,8 @@ from mlxpool.backends.gpu import GpuBackend
 from mlxpool.check.cases import Case
 from mlxpool.check.covering import covering_cases
 from mlxpool.check.verdict import failure_of
+from mlxpool.cli.errors import one_line_errors
 from mlxpool.cli.info import describe_machine
-from mlxpool.cli.onnx_commands import one_line_errors
 from mlxpool.cli.progress import progress
 
 _LINES_OF_A_CAUSE = 12  # a compiler's log can run to hundreds

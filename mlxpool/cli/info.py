@@ -9,7 +9,7 @@ import numpy as np
 
 from mlxpool import __version__, backends
 from mlxpool.backends.gpu import GpuBackend
-from mlxpool.cli.onnx_commands import one_line_errors
+from mlxpool.cli.errors import one_line_errors
 from mlxpool.cuda_fallback import nvrtc
 from mlxpool.planning import tuning
 

@@ -6,14 +6,16 @@ import importlib.util
 import statistics
 import time
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 import mlx.core as mx
 import numpy as np
+
+from mlxpool.cli.errors import one_line_errors
+from mlxpool.dtypes import dtype_name, to_numpy
 
 if TYPE_CHECKING:
     from mlxpool.onnx.graph import Input
@@ -23,15 +25,6 @@ _model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(
 _free_sizes_option = click.option(
     "--free-sizes", is_flag=True, help="Allow other batch and image sizes than the file declares."
 )
-
-
-@contextmanager
-def one_line_errors() -> Iterator[None]:
-    """Show a bad file or input as a message, with no traceback."""
-    try:
-        yield
-    except (OSError, ValueError, TypeError) as error:
-        raise click.ClickException(str(error)) from None
 
 
 @click.command("inspect")
@@ -115,7 +108,6 @@ def run_command(
     """
     from mlxpool.onnx import load
     from mlxpool.onnx.crosscheck import largest_error, run_onnxruntime
-    from mlxpool.onnx.dtypes import dtype_name, to_numpy
     from mlxpool.onnx.inputs import format_shape
     from mlxpool.onnx.reading import read_model, with_free_sizes
 

@@ -1,4 +1,4 @@
-"""Runs a bilinear resize as one GPU kernel. MLX's gather takes several times as long."""
+"""Runs a bilinear resize as one GPU kernel, in place of a gather and a weighted sum."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -33,11 +33,6 @@ def onnx_type_name(code: int) -> str:
     return TensorProto.DataType.Name(code) if known else f"number {code}"
 
 
-def dtype_name(dtype: mx.Dtype | np.dtype) -> str:
-    """The name that NumPy and MLX share for a type, such as ``float32``."""
-    return str(dtype).removeprefix("mlx.core.")
-
-
 def is_floating(dtype: mx.Dtype | np.dtype) -> bool:
     """Whether a NumPy or MLX type is floating point, bfloat16 included."""
     return "float" in str(dtype)
@@ -49,8 +44,3 @@ def to_mlx(array: np.ndarray) -> mx.array:
     if dtype == mx.bfloat16:
         array = array.astype(np.float32)
     return mx.array(np.asarray(array, order="C"), dtype=dtype)
-
-
-def to_numpy(array: mx.array) -> np.ndarray:
-    """Evaluate an MLX array and copy it to the host. bfloat16 widens to float32."""
-    return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)

@@ -6,7 +6,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .dtypes import MLX_DTYPES, dtype_name, to_mlx, to_numpy
+from mlxpool.dtypes import dtype_name, to_numpy
+
+from .dtypes import MLX_DTYPES, to_mlx
 from .graph import Input
 
 

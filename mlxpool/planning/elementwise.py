@@ -4,7 +4,7 @@ import math
 
 from mlxpool.planning.job import Job
 from mlxpool.planning.launch import AXIS_NAMES, Builder, Choice, Launch
-from mlxpool.window import UNIT_AXIS, Axis, ceil_div
+from mlxpool.window import Axis, ceil_div, three_axes
 
 
 def plan_direct(job: Job, choice: Choice) -> list[Launch] | None:
@@ -16,7 +16,7 @@ def plan_direct(job: Job, choice: Choice) -> list[Launch] | None:
         return _plan_runs(job, choice, lanes=1)
     problem = job.problem
     builder = Builder(job, axes=problem.axes if job.sliding else _unmerged_axes(job))
-    builder.items([axis.out for axis in (UNIT_AXIS, UNIT_AXIS, *problem.axes)[-3:]])
+    builder.items([axis.out for axis in three_axes(problem.axes)])
     builder.contiguous_strides(problem.leading[-1] if len(problem.leading) > 1 else None)
     if len(problem.leading) <= 2:
         samples = ["outer", "inner"][: len(problem.leading)]
@@ -32,9 +32,8 @@ def _unmerged_axes(job: Job) -> list[Axis]:
 
 
 def plan_gather(job: Job, choice: Choice) -> list[Launch] | None:
-    if job.task != "spread" or choice._replace(threadgroup=1, width=1, tile_w=1) != Choice(
-        "gather", 1
-    ):
+    only_its_fields = Choice("gather", choice.threadgroup, choice.width, tile_w=choice.tile_w)
+    if job.task != "spread" or choice != only_its_fields:
         return None
     return _plan_runs(job, choice, lanes=math.gcd(choice.width, job.problem.channels))
 

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlxpool import limits
 from mlxpool.problem import Problem
-from mlxpool.window import UNIT_AXIS, Axis
+from mlxpool.window import Axis, three_axes
 
 # "winners" is "indices" with no values, for the backward pass; "ties" gives maxima and counts;
 # "blend" is the ONNX importer's bilinear resize.
@@ -59,7 +59,7 @@ class Job(NamedTuple):
 
     @property
     def dhw(self) -> tuple[Axis, ...]:
-        return (UNIT_AXIS, UNIT_AXIS, *self.axes)[-3:]
+        return three_axes(self.axes)
 
     @property
     def sliding(self) -> bool:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlxpool.dtypes import dtype_name
 from mlxpool.planning.job import Job
-from mlxpool.window import UNIT_AXIS, Axis, ceil_div
+from mlxpool.window import Axis, ceil_div, three_axes
 
 AXIS_NAMES = "dhw"
 
@@ -67,7 +68,7 @@ class Plan(NamedTuple):
 
 
 def type_name(dtype: mx.Dtype) -> str:
-    return "float" if dtype == mx.float32 else f"{str(dtype).rpartition('.')[2]}_t"
+    return "float" if dtype == mx.float32 else f"{dtype_name(dtype)}_t"
 
 
 def _float_bits(value: float) -> int:
@@ -100,7 +101,7 @@ class Builder:
 
         problem, axes = job.problem, axes or job.axes
         self._present = AXIS_NAMES[-len(axes) :]
-        for name, axis in zip(AXIS_NAMES, (UNIT_AXIS, UNIT_AXIS, *axes)[-3:], strict=True):
+        for name, axis in zip(AXIS_NAMES, three_axes(axes), strict=True):
             self._describe_axis(name, axis, fixed_window)
         fixed_channels = fixed_channels or not problem.channels_last
         self.field("samples", problem.samples)

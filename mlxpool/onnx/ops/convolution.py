@@ -9,9 +9,19 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxpool.window import sliding_axis
+
 from ..converter import builtin
 from .indexing import crop
-from .windows import AUTO_PADS, MAX_SPATIAL_AXES, check_window, pad_pairs, per_axis, split_padding
+from .windows import (
+    AUTO_PADS,
+    MAX_SPATIAL_AXES,
+    SAME_PADDING,
+    check_window,
+    pad_pairs,
+    per_axis,
+    split_padding,
+)
 
 
 def _check_convolution(attributes: Mapping[str, Any]) -> Iterator[str]:
@@ -43,9 +53,9 @@ def conv(
     padding = pad_pairs(pads, rank)
     for axis, span in enumerate(_spans(weight, dilations)):
         size, stride = x.shape[axis + 1], strides[axis]
-        if auto_pad.startswith("SAME"):
-            total = max((size - 1) // stride * stride + span - size, 0)
-            padding[axis] = split_padding(total, extra_at_end=auto_pad == "SAME_UPPER")
+        if auto_pad in SAME_PADDING:
+            same = sliding_axis(size, span, stride, 1, SAME_PADDING[auto_pad], ceil_mode=False)
+            padding[axis] = (same.before, same.after)
         if size + sum(padding[axis]) < span:
             raise ValueError(f"a kernel that spans {span} does not fit an axis of size {size}")
 

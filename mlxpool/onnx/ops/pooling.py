@@ -9,12 +9,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool import functional, pooling
+from mlxpool.arguments import layout_name
 from mlxpool.window import sliding_axis
 
 from ..converter import builtin
 from ..dtypes import is_floating
 from ..values import along, in_stored_order, integers, onnx_shape, stored_axis
-from .windows import AUTO_PADS, MAX_SPATIAL_AXES, check_window, pad_pairs, per_axis
+from .windows import AUTO_PADS, MAX_SPATIAL_AXES, SAME_PADDING, check_window, pad_pairs, per_axis
 
 POOLING_OPS = (
     "MaxPool",
@@ -26,7 +27,6 @@ POOLING_OPS = (
     "MaxUnpool",
 )
 
-_SAME_PADDING = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 _FLAG = (0, 1)
 _WINDOW_CHOICES = {"auto_pad": AUTO_PADS, "ceil_mode": _FLAG}
 
@@ -60,7 +60,7 @@ def max_pool(
 ) -> list[mx.array]:
     window = _window(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
     result = pooling.max_pool(
-        x.ndim - 2, x, **window, return_indices=output_count == 2, layout=_layout(channels_last)
+        x.ndim - 2, x, **window, return_indices=output_count == 2, layout=layout_name(channels_last)
     )
     y, indices = result if output_count == 2 else (result, None)
     empty = _empty_windows(x, window, channels_last)
@@ -88,7 +88,7 @@ def average_pool(
 ) -> mx.array:
     window = _window(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
     window["count_include_pad"] = bool(count_include_pad)
-    return pooling.avg_pool(x.ndim - 2, x, **window, layout=_layout(channels_last))
+    return pooling.avg_pool(x.ndim - 2, x, **window, layout=layout_name(channels_last))
 
 
 @pool("LpPool", choices=_WINDOW_CHOICES, check=_check_norm)
@@ -105,7 +105,7 @@ def lp_pool(
     channels_last: bool,
 ) -> mx.array:
     window = _window(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    return pooling.norm_pool(x.ndim - 2, x, p, **window, layout=_layout(channels_last))
+    return pooling.norm_pool(x.ndim - 2, x, p, **window, layout=layout_name(channels_last))
 
 
 @pool("GlobalMaxPool")
@@ -158,10 +158,6 @@ def max_unpool(
     ).reshape(shape)
 
 
-def _layout(channels_last: bool) -> str:
-    return "channels_last" if channels_last else "channels_first"
-
-
 def _spatial_rank(x: mx.array, kernel_shape: Sequence[int]) -> int:
     if x.ndim != len(kernel_shape) + 2:
         raise ValueError(
@@ -185,7 +181,7 @@ def _window(
     return {
         "kernel_size": tuple(kernel_shape),
         "stride": per_axis(strides, rank),
-        "padding": _SAME_PADDING.get(auto_pad) or tuple(pad_pairs(pads, rank)),
+        "padding": SAME_PADDING.get(auto_pad) or tuple(pad_pairs(pads, rank)),
         "dilation": per_axis(dilations, rank),
         # Every auto_pad fixes the output size, whichever way it would be rounded.
         "ceil_mode": bool(ceil_mode) and auto_pad == "NOTSET",
@@ -229,8 +225,8 @@ def _whole_tensor_indices(
 def _pool_globally(function: Callable[..., mx.array], x: mx.array, channels_last: bool) -> mx.array:
     """Pool all spatial axes, merging them into one if there are more than mlxpool takes."""
     if x.ndim - 2 <= MAX_SPATIAL_AXES:
-        return function(x, layout=_layout(channels_last))
+        return function(x, layout=layout_name(channels_last))
     merged = mx.flatten(x, 1, -2) if channels_last else mx.flatten(x, 2, -1)
     shape = [*onnx_shape(x, channels_last)[:2], *(1,) * (x.ndim - 2)]
-    pooled = function(merged, layout=_layout(channels_last))
+    pooled = function(merged, layout=layout_name(channels_last))
     return pooled.reshape(in_stored_order(shape, channels_last))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+SAME_PADDING = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 MAX_SPATIAL_AXES = 3
 
 # For each attribute: how many values it has for one spatial axis, and the smallest allowed.
