@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlxpool.cuda_fallback import nvrtc
 from mlxpool.metal import source
-from mlxpool.planning.launch import Kernel, Launch, type_name
+from mlxpool.schedules.launch import Kernel, Launch, type_name
 
 _ENTRY = "mlxpool_kernel"
 _THREAD = ("blockIdx.x", "blockIdx.y", "gridDim.x", "gridDim.y", "threadIdx.x", "blockDim.x")

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxpool.metal import source
-from mlxpool.planning.launch import Kernel, Launch
+from mlxpool.schedules.launch import Kernel, Launch
 
 # MLX declares an input with fewer elements `constant`, and the kernels take `device` pointers.
 _FEWEST_DEVICE_ELEMENTS = 8

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 
-from mlxpool.planning.launch import Kernel
+from mlxpool.schedules.launch import Kernel
 
 
 @cache

@@ -15,11 +15,8 @@ except ImportError as error:
     ) from None
 
 from mlxpool import nn, reference
-from mlxpool.backends import exportable, use_backend
-from mlxpool.backends.base import Explanation
-from mlxpool.backends.gpu import KernelFailure, KernelWarning
-from mlxpool.explanation import explain
-from mlxpool.functional import (
+from mlxpool.api.explanation import explain
+from mlxpool.api.functional import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
@@ -41,8 +38,11 @@ from mlxpool.functional import (
     max_unpool2d,
     max_unpool3d,
 )
-from mlxpool.patching import patch, unpatch
-from mlxpool.planning.tuning import TuningWarning
+from mlxpool.api.patching import patch, unpatch
+from mlxpool.runtime.backends import exportable, use_backend
+from mlxpool.runtime.base import Explanation
+from mlxpool.runtime.gpu import KernelFailure, KernelWarning
+from mlxpool.runtime.tuning import TuningWarning
 
 __version__ = "0.1.0"
 __all__ = [

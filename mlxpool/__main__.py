@@ -1,3 +1,3 @@
-from mlxpool.cli import main
+from mlxpool.tools.cli import main
 
 main(prog_name="mlxpool")

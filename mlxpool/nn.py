@@ -9,8 +9,9 @@ import mlx.core as mx
 import mlx.nn
 import numpy as np
 
-from mlxpool import arguments, functional
-from mlxpool.arguments import OutputSize, Padding, Size
+from mlxpool.api import functional
+from mlxpool.core import arguments
+from mlxpool.core.arguments import OutputSize, Padding, Size
 
 __all__ = [
     "AdaptiveAvgPool1d",

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 import mlxpool.onnx
-from mlxpool.cli.errors import one_line_errors
+from mlxpool.tools.cli.errors import one_line_errors
 
 # The network was trained on ImageNet's normalisation.
 MEAN = (0.485, 0.456, 0.406)

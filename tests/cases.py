@@ -7,8 +7,8 @@ import numpy as np
 
 import mlxpool
 from mlxpool import reference
-from mlxpool.dtypes import dtype_name, to_numpy
-from mlxpool.parity import mismatch
+from mlxpool.core.dtypes import dtype_name, to_numpy
+from mlxpool.runtime.parity import mismatch
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 INTEGERS = (mx.int8, mx.uint8, mx.int16, mx.uint16, mx.int32, mx.uint32, mx.int64, mx.uint64)

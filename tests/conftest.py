@@ -16,8 +16,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
 
-from mlxpool import backends, differentiable  # noqa: E402
 from mlxpool.metal import launcher as metal_launcher  # noqa: E402
+from mlxpool.runtime import (  # noqa: E402
+    backends,
+    differentiable,
+)
 from tests import emulator  # noqa: E402
 from tests.spy import launches  # noqa: E402
 

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from mlxpool import backends
+from mlxpool.runtime import backends
 
 
 @contextmanager

@@ -22,7 +22,8 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mlxpool
-from mlxpool import limits, reference
+from mlxpool import reference
+from mlxpool.core import limits
 
 FUNCTIONS = [name for name in mlxpool.__all__ if "pool" in name]
 ON_GPU = mx.default_device() == mx.gpu

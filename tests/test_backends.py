@@ -8,8 +8,9 @@ import mlx.core as mx
 import pytest
 
 import mlxpool
-from mlxpool import differentiable, reference
-from mlxpool.dtypes import to_numpy
+from mlxpool import reference
+from mlxpool.core.dtypes import to_numpy
+from mlxpool.runtime import differentiable
 from tests.cases import Case, assert_close
 from tests.conftest import GPU
 

@@ -11,17 +11,16 @@ import pytest
 from click.testing import CliRunner
 
 import mlxpool
-from mlxpool import backends
-from mlxpool.backends import gpu
-from mlxpool.backends.plain import PLAIN
-from mlxpool.bench import sweep
-from mlxpool.bench.calls import Calls
-from mlxpool.bench.peer_results import Result, Results, markdown
-from mlxpool.bench.samples import WrongResult
-from mlxpool.bench.timing import Timing
-from mlxpool.bench.workloads import LAYOUTS, WORKLOADS, Row, Workload
-from mlxpool.cli import bench, main
-from mlxpool.planning import candidates, tuning
+from benchmarks.peer_results import Result, Results, markdown
+from mlxpool.runtime import backends, gpu, tuning
+from mlxpool.runtime.plain import PLAIN
+from mlxpool.schedules import candidates
+from mlxpool.tools.bench import sweep
+from mlxpool.tools.bench.calls import Calls
+from mlxpool.tools.bench.samples import WrongResult
+from mlxpool.tools.bench.timing import Timing
+from mlxpool.tools.bench.workloads import LAYOUTS, WORKLOADS, Row, Workload
+from mlxpool.tools.cli import bench, main
 
 ROOT = Path(__file__).parents[1]
 TINY = ("--shape", "2,6,6,8", "--kernel", "2", "--dtype", "float32")
@@ -170,7 +169,7 @@ def test_plot(no_gpu, tmp_path):
 
 
 def test_plot_names_the_extra(monkeypatch):
-    monkeypatch.delitem(sys.modules, "mlxpool.bench.plot", raising=False)
+    monkeypatch.delitem(sys.modules, "mlxpool.tools.bench.plot", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
     result = run("--plot", "chart.png")
     assert result.exit_code == 1 and "mlxpool[plot]" in result.output
@@ -268,7 +267,7 @@ def test_peer_table_figures():
 
 def test_peers_script_runs_and_rebuilds_its_table(tmp_path):
     def script(*arguments):
-        command = [sys.executable, "-m", "scripts.bench_peers", *map(str, arguments)]
+        command = [sys.executable, "-m", "benchmarks.peers", *map(str, arguments)]
         subprocess.run(command, cwd=ROOT, check=True)
 
     script("--cpu", "--rows", "alexnet-3:first", "--batch-scale", 0.001, "--output", tmp_path / "a")

@@ -9,15 +9,16 @@ import pytest
 from click.testing import CliRunner
 
 import mlxpool
-from mlxpool.check.cases import FLOATS, INTEGERS, OPS
-from mlxpool.check.covering import covering_cases
-from mlxpool.cli import main
 from mlxpool.cuda_fallback import launcher as cuda_launcher
 from mlxpool.metal import launcher as metal_launcher
 from mlxpool.metal import source
-from mlxpool.planning import tables, tuning
-from mlxpool.planning.launch import Choice
-from mlxpool.planning.variants import VARIANTS
+from mlxpool.runtime import tuning
+from mlxpool.schedules import tables
+from mlxpool.schedules.launch import Choice
+from mlxpool.schedules.variants import VARIANTS
+from mlxpool.tools.check.cases import FLOATS, INTEGERS, OPS
+from mlxpool.tools.check.covering import covering_cases
+from mlxpool.tools.cli import main
 
 FORWARD = {"direct", "vector", "tiled chunked", "tiled staged"}
 BACKWARD = {*FORWARD, "gather", "bands"}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlxpool
-from mlxpool.dtypes import to_numpy
+from mlxpool.core.dtypes import to_numpy
 
 NAN, INF = float("nan"), float("inf")
 

@@ -6,12 +6,11 @@ import mlx.core as mx
 import pytest
 
 import mlxpool
-from mlxpool import backends
-from mlxpool.backends import first_use
-from mlxpool.backends.gpu import GpuBackend
 from mlxpool.cuda_fallback import launcher as cuda_launcher
 from mlxpool.metal import launcher, source
-from mlxpool.planning import tables
+from mlxpool.runtime import backends, first_use
+from mlxpool.runtime.gpu import GpuBackend
+from mlxpool.schedules import tables
 from tests.cases import Case, random_case
 from tests.conftest import GPU
 

@@ -8,7 +8,7 @@ import pytest
 
 import mlxpool
 from mlxpool import reference
-from mlxpool.dtypes import to_numpy
+from mlxpool.core.dtypes import to_numpy
 from tests.cases import Case, assert_close
 from tests.conftest import GPU
 from tests.spy import launches

@@ -3,13 +3,13 @@
 import mlx.core as mx
 import pytest
 
+from mlxpool.api.explanation import problem_of
+from mlxpool.core.problem import Problem, Reduction
+from mlxpool.core.windows import Axis
 from mlxpool.cuda_fallback import launcher, nvrtc
-from mlxpool.explanation import problem_of
-from mlxpool.planning.job import job_for
-from mlxpool.planning.launch import Choice
-from mlxpool.planning.variants import build
-from mlxpool.problem import Problem, Reduction
-from mlxpool.window import Axis
+from mlxpool.schedules.job import job_for
+from mlxpool.schedules.launch import Choice
+from mlxpool.schedules.variants import build
 from tests.conftest import missing
 from tests.variant_cases import VARIANTS, variant_case
 

@@ -8,7 +8,7 @@ from sklearn.datasets import load_sample_image
 
 import mlxpool
 from mlxpool import reference
-from mlxpool.dtypes import to_numpy
+from mlxpool.core.dtypes import to_numpy
 from tests.cases import INTEGERS, Case, assert_close, random_case
 from tests.conftest import GPU
 

@@ -10,7 +10,8 @@ import pytest
 from mlx.utils import tree_flatten
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mlxpool import functional, patch, unpatch
+from mlxpool import patch, unpatch
+from mlxpool.api import functional
 
 LAYER_NAMES = [f"{kind}Pool{rank}d" for kind in ("Max", "Avg") for rank in (1, 2, 3)]
 

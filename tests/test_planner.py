@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import mlxpool
-from mlxpool.backends.first_use import miniature
-from mlxpool.explanation import problem_of
-from mlxpool.planning import tables
-from mlxpool.planning.candidates import candidates, variants
-from mlxpool.planning.job import job_for
-from mlxpool.planning.separation import passes
-from mlxpool.planning.variants import build
+from mlxpool.api.explanation import problem_of
+from mlxpool.runtime.first_use import miniature
+from mlxpool.schedules import tables
+from mlxpool.schedules.candidates import candidates, variants
+from mlxpool.schedules.job import job_for
+from mlxpool.schedules.separation import passes
+from mlxpool.schedules.variants import build
 from tests.cases import random_case
 
 pytestmark = pytest.mark.parametrize(

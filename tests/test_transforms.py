@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mlxpool
-from mlxpool.explanation import recording
+from mlxpool.api.explanation import recording
 from tests.conftest import GPU
 
 

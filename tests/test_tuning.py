@@ -7,10 +7,10 @@ import sys
 import pytest
 
 import mlxpool
-from mlxpool.explanation import problem_of
-from mlxpool.planning import tuning
-from mlxpool.planning.job import job_for
-from mlxpool.planning.launch import Choice
+from mlxpool.api.explanation import problem_of
+from mlxpool.runtime import tuning
+from mlxpool.schedules.job import job_for
+from mlxpool.schedules.launch import Choice
 from tests.cases import Case
 from tests.spy import launches
 
@@ -115,7 +115,7 @@ def test_a_bad_entry_warns_and_the_others_stay(file, change):
 
 def test_two_processes_lose_nothing():
     program = (
-        "import sys; from mlxpool.planning import tuning, launch\n"
+        "import sys; from mlxpool.runtime import tuning; from mlxpool.schedules import launch\n"
         "for i in range(25):\n"
         "    tuning.save('a GPU', {f'{sys.argv[1]}{i}': launch.Choice('direct', 1)})"
     )

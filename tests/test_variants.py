@@ -4,9 +4,9 @@ import mlx.core as mx
 import pytest
 
 import mlxpool
-from mlxpool.backends import gpu
-from mlxpool.planning.job import Integers, job_for
-from mlxpool.planning.launch import Choice
+from mlxpool.runtime import gpu
+from mlxpool.schedules.job import Integers, job_for
+from mlxpool.schedules.launch import Choice
 from tests.cases import Case
 from tests.spy import launches
 from tests.variant_cases import EVEN, FIRST, LAST, VARIANTS, variant_case

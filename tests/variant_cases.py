@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlxpool.planning.launch import Choice
+from mlxpool.schedules.launch import Choice
 from tests.cases import Case
 
 FIRST, LAST = "channels_first", "channels_last"

@@ -6,10 +6,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxpool import backends, limits
-from mlxpool.backends.gpu import GpuBackend
-from mlxpool.problem import Problem, Reduction
-from mlxpool.window import Axis
+from mlxpool.core import limits
+from mlxpool.core.problem import Problem, Reduction
+from mlxpool.core.windows import Axis
+from mlxpool.runtime import backends
+from mlxpool.runtime.gpu import GpuBackend
 
 Resize = Callable[[mx.array], mx.array]
 Taps = tuple[np.ndarray, np.ndarray]  # cells and weights, both of shape (2, out)

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.dtypes import to_numpy
+from mlxpool.core.dtypes import to_numpy
 
 from .dtypes import to_mlx
 from .values import ChannelsLast, Value, in_channels_last, in_onnx_order

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.dtypes import dtype_name, to_numpy
+from mlxpool.core.dtypes import dtype_name, to_numpy
 
 from .dtypes import MLX_DTYPES, to_mlx
 from .graph import Input

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from mlxpool import Explanation
-from mlxpool.explanation import recording
+from mlxpool.api.explanation import recording
 
 from .converter import Converter
 from .dtypes import MLX_DTYPES, NUMPY_DTYPES

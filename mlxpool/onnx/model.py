@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxpool import backends
+from mlxpool.runtime import backends
 
 from .converter import Converter
 from .dtypes import is_floating, to_mlx

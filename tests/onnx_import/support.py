@@ -9,8 +9,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import mlxpool.onnx
-from mlxpool.dtypes import dtype_name, to_numpy
-from mlxpool.explanation import recording
+from mlxpool.api.explanation import recording
+from mlxpool.core.dtypes import dtype_name, to_numpy
 from mlxpool.onnx.crosscheck import run_onnxruntime
 from mlxpool.onnx.dtypes import is_floating, to_mlx
 from mlxpool.onnx.execution import run_node

@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 import mlxpool
-from mlxpool.cli.onnx_commands import inspect_command, run_command
 from mlxpool.onnx import CONVERTERS, Converter
 from mlxpool.onnx.crosscheck import largest_error, run_onnxruntime
+from mlxpool.tools.cli.onnx_commands import inspect_command, run_command
 
 from .support import floats, ints, make_model, node, noise, small_cnn
 

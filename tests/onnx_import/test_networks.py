@@ -37,7 +37,7 @@ LIGHT_MODELS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light
 
 
 def run_script(name, *arguments):
-    command = [sys.executable, "-m", f"scripts.{name}", *map(str, arguments)]
+    command = [sys.executable, "-m", name, *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
@@ -153,7 +153,7 @@ def test_remove_background_script(u2netp_path, tmp_path):
     photo.save(tmp_path / "ball.jpg")
     cutout = tmp_path / "cutout.png"
     result = run_script(
-        "remove_background", u2netp_path, tmp_path / "ball.jpg", cutout, "--size=96"
+        "scripts.remove_background", u2netp_path, tmp_path / "ball.jpg", cutout, "--size=96"
     )
     assert result.returncode == 0, result.stderr
     alpha = np.asarray(Image.open(cutout).getchannel("A"))
@@ -165,7 +165,7 @@ def test_remove_background_script(u2netp_path, tmp_path):
 def test_benchmark_script(tmp_path):
     pytest.importorskip("onnx2mlx")
     onnx.save(small_cnn()[0], tmp_path / "model.onnx")
-    result = run_script("bench_onnx", tmp_path / "model.onnx", "--rounds=1", "--calls=1")
+    result = run_script("benchmarks.onnx_model", tmp_path / "model.onnx", "--rounds=1", "--calls=1")
     assert result.returncode == 0, result.stderr
     rows = {line[:16].strip(): line.split() for line in result.stdout.splitlines()}
     assert float(rows["mlxpool"][-1]) < 1e-4

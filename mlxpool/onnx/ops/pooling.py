@@ -8,9 +8,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxpool import functional, pooling
-from mlxpool.arguments import layout_name
-from mlxpool.window import sliding_axis
+from mlxpool.api import functional, pooling
+from mlxpool.core.arguments import layout_name
+from mlxpool.core.windows import sliding_axis
 
 from ..converter import builtin
 from ..dtypes import is_floating

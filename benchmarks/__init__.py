@@ -1,0 +1,1 @@
+"""Benchmarks beside other libraries. Run each from the checkout: python -m benchmarks.NAME."""

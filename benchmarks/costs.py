@@ -1,0 +1,129 @@
+"""Measure what a pooling call costs besides its kernel's time: Python, latency, growth, memory.
+
+\b
+    python -m benchmarks.costs                 # everything; "growth" needs 40 GB
+    python -m benchmarks.costs python latency
+"""
+
+import resource
+import sys
+import time
+import timeit
+from collections.abc import Callable
+from functools import partial
+
+import click
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+import mlxpool
+from mlxpool.tools.bench.calls import Calls
+from mlxpool.tools.bench.timing import Call, measure, measure_in_turns
+from mlxpool.tools.bench.workloads import LAYOUTS, WORKLOADS, Row
+
+
+def python_time() -> None:
+    x = mx.random.normal((2, 32, 32, 16))
+    calls = {
+        "integers": partial(mlxpool.max_pool2d, x, 3, 2),
+        "tuples": partial(mlxpool.avg_pool2d, x, (3, 3), (2, 2), (1, 1)),
+        "a layer": partial(mlxpool.nn.MaxPool2d(3, 2), x),
+        "mlx.nn": partial(nn.MaxPool2d(3, 2), x),
+    }
+    for name, call in calls.items():
+        seconds = min(timeit.repeat(call, number=2000, repeat=5)) / 2000
+        click.echo(f"a repeated call, {name}: {seconds * 1e6:.1f} us in Python")
+    start = time.perf_counter()
+    for length in range(100, 1100):
+        mlxpool.max_pool1d(mx.zeros((1, length, 16)), 3, 2)
+    click.echo(f"a new shape: {(time.perf_counter() - start) * 1e3:.0f} us in Python")
+
+
+def latency() -> None:
+    """u2netp's five pool sizes, at batch 1."""
+    for side in (320, 160, 80, 40, 20):
+        x = mx.random.normal((1, side, side, 64)).astype(mx.float16)
+        calls = [partial(mlxpool.max_pool2d, x, 2, ceil_mode=True), partial(nn.MaxPool2d(2), x)]
+        ours, theirs = (each.median * 1e6 for each in measure_in_turns(calls, 0.2))
+        click.echo(f"{side}x{side}x64: {ours:.1f} us, mlx.nn {theirs:.1f} us")
+
+
+def peak_bytes(call: Call) -> int:
+    """Everything alive during one call, its arguments included."""
+    mx.synchronize()
+    mx.reset_peak_memory()
+    mx.eval(call())
+    mx.synchronize()
+    return mx.get_peak_memory()
+
+
+def growth() -> None:
+    """Each workload at its own batch, and at ten times that."""
+
+    def costs(row: Row) -> np.ndarray:
+        call = Calls(row).checked(row.pool, "forward")
+        return np.array([measure(call, 0.03).median, peak_bytes(call)])
+
+    for workload in WORKLOADS.values():
+        for layout in LAYOUTS:
+            row = Row(workload, layout, "float16")
+            usual = costs(row)
+            seconds, memory = (
+                costs(Row(workload.with_batch(10 * workload.batch), layout, "float16")) / usual
+            )
+            click.echo(f"{row} at 10 times the batch: time {seconds:.2f}x, memory {memory:.2f}x")
+            mx.clear_cache()
+
+
+def training_memory() -> None:
+    row = Row(WORKLOADS["alexnet-1"], "channels_last", "float16")
+    ratio = peak_bytes(Calls(row).checked(row.pool, "train")) / (2 * row.least_bytes())
+    click.echo(f"{row}: peak {ratio:.3f} times the input, the output and both gradients")
+
+
+def mixed_shapes() -> None:
+    rng = np.random.default_rng(0)
+    for call in range(1, 10_001):
+        shape = (int(rng.integers(1, 5)), 8, *rng.integers(8, 64, 2).tolist())
+        layout = "NCHW" if call % 2 else "NHWC"
+        mx.eval(mlxpool.max_pool2d(mx.zeros(shape, mx.float16), 3, 2, layout=layout))
+        if call % 2500 == 0:
+            mx.synchronize()
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            resident = peak / (2**20 if sys.platform == "darwin" else 2**10)
+            click.echo(
+                f"after {call} calls of mixed shapes: process peak {resident:.0f} MiB, "
+                f"arrays {mx.get_active_memory()} bytes"
+            )
+
+
+def cpu_memory() -> None:
+    with mx.stream(mx.cpu):
+        x = mx.random.normal((4, 64, 64, 32))
+        for ties in ("first", "split"):
+            pool = partial(mlxpool.max_pool2d, kernel_size=13, stride=1, padding=6, ties=ties)
+            gradient = mx.grad(lambda x, pool=pool: pool(x).sum())
+            ratio = peak_bytes(partial(gradient, x)) / x.nbytes
+            click.echo(f"13x13 gradient on the CPU, ties={ties}: peak {ratio:.1f} times its input")
+
+
+PARTS: dict[str, Callable[[], None]] = {
+    "python": python_time,
+    "latency": latency,
+    "mixed-shapes": mixed_shapes,
+    "cpu-memory": cpu_memory,
+    "training-memory": training_memory,
+    "growth": growth,
+}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+def main(parts: tuple[str, ...]) -> None:
+    for name in parts or PARTS:
+        PARTS[name]()
+
+
+if __name__ == "__main__":
+    main()

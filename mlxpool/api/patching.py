@@ -1,0 +1,146 @@
+"""Reroute the pooling layers of `mlx.nn` through mlxpool."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, TypeVar, overload
+
+import mlx.core as mx
+import mlx.nn
+
+from mlxpool.api import functional
+from mlxpool.runtime import backends
+
+__all__ = ["patch", "unpatch"]
+
+_Model = TypeVar("_Model", bound=mlx.nn.Module)
+
+_MLX_LAYERS: tuple[Any, ...] = (
+    mlx.nn.MaxPool1d,
+    mlx.nn.MaxPool2d,
+    mlx.nn.MaxPool3d,
+    mlx.nn.AvgPool1d,
+    mlx.nn.AvgPool2d,
+    mlx.nn.AvgPool3d,
+)
+# All six inherit one implementation from a private base class.
+_mlx_call = _MLX_LAYERS[0].__base__.__call__
+
+
+@overload
+def patch() -> None: ...
+@overload
+def patch(model: _Model) -> _Model: ...
+def patch(model: mlx.nn.Module | None = None) -> mlx.nn.Module | None:
+    """Make the max and average pooling layers of `mlx.nn` compute with mlxpool.
+
+    Outputs, gradients (ties are split), parameters and saved weights stay as they were, except
+    that padding never wins a maximum. An input that mlxpool does not take, such as a complex
+    array, still goes to `mlx.nn`. Subclasses that override `__call__` are left alone, and
+    patching twice is harmless. Patch before the first call of a compiled function: `mx.compile`
+    keeps the graph that it has traced.
+
+    Args:
+        model: Reroute the layers that this module holds, in place. Without it, reroute the
+            classes themselves, which also reaches layers built inside a forward pass.
+
+    Returns:
+        `model`.
+    """
+    if model is None:
+        for layer_class in _MLX_LAYERS:
+            if layer_class.__call__ is _mlx_call:
+                layer_class.__call__ = _rerouted_call
+        return None
+    for layer in _pooling_layers(model):
+        if not _is_rerouted(layer) and type(layer).__call__ in (_mlx_call, _rerouted_call):
+            # Changing the class, not the layer, keeps every reference to a shared layer valid.
+            layer.__class__ = _rerouted_class(layer.__class__)
+    return model
+
+
+@overload
+def unpatch() -> None: ...
+@overload
+def unpatch(model: _Model) -> _Model: ...
+def unpatch(model: mlx.nn.Module | None = None) -> mlx.nn.Module | None:
+    """Undo `patch(model)` and return `model`, or undo `patch()`. Neither undoes the other."""
+    if model is None:
+        for layer_class in _MLX_LAYERS:
+            if vars(layer_class).get("__call__") is _rerouted_call:
+                del layer_class.__call__
+        return None
+    for layer in _pooling_layers(model):
+        if _is_rerouted(layer):
+            layer.__class__ = layer._original_class
+    return model
+
+
+def _pooling_layers(model: mlx.nn.Module) -> Iterator[Any]:
+    """Yield each `mlx.nn` pooling layer once. `Module.modules()` would miss those in tuples."""
+    if not isinstance(model, mlx.nn.Module):
+        raise TypeError(f"model must be an mlx.nn.Module, got {type(model).__name__}")
+    pending: list[Any] = [model]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if id(node) in seen or not isinstance(node, dict | list | tuple):
+            continue
+        seen.add(id(node))
+        pending.extend(dict.values(node) if isinstance(node, dict) else node)
+        if isinstance(node, _MLX_LAYERS):
+            yield node
+
+
+def _rerouted_call(self: Any, x: mx.array) -> mx.array:
+    overridden = type(self).__call__ is not _rerouted_call
+    rank = len(self._kernel_size)
+    if overridden or rank > 3 or not isinstance(x, mx.array) or x.ndim != rank + 2:
+        return _mlx_call(self, x)
+
+    # mlx.nn pads only when some axis has leading padding.
+    padded = any(before > 0 for before, _ in self._padding)
+    window = tuple(self._kernel_size), tuple(self._stride), tuple(self._padding) if padded else 0
+    backends.choose()  # a bad MLXPOOL_BACKEND must not pass for a refusal of the input
+    # What mlxpool refuses, mlx.nn answers or refuses in its own way.
+    with contextlib.suppress(TypeError, ValueError):
+        if self._pooling_function is mx.max and self._padding_value == -math.inf:
+            return getattr(functional, f"max_pool{rank}d")(x, *window, ties="split")
+        if self._pooling_function is mx.mean and self._padding_value == 0:
+            floats = x.astype(mx.float32) if mx.issubdtype(x.dtype, mx.integer) else x
+            return getattr(functional, f"avg_pool{rank}d")(floats, *window)
+    return _mlx_call(self, x)
+
+
+def _is_rerouted(layer: Any) -> bool:
+    return "_original_class" in vars(type(layer))
+
+
+@functools.cache
+def _rerouted_class(original: type) -> type:
+    members = {
+        "__module__": __name__,
+        "__call__": _rerouted_call,
+        "__reduce__": _reduce_layer,
+        "_original_class": original,
+    }
+    return type(original.__name__, (original,), members)
+
+
+def _reduce_layer(layer: Any) -> tuple[Any, ...]:
+    """Serve `pickle` and `copy`, which can name neither the class nor an MLX function."""
+    state = dict(vars(layer))
+    reduction = state.pop("_pooling_function")
+    name = getattr(reduction, "__name__", "")
+    if getattr(mx, name, None) is reduction:
+        reduction = name
+    return _new_layer, (layer._original_class, reduction), state, None, iter(layer.items())
+
+
+def _new_layer(original: type, reduction: Any) -> Any:
+    layer: Any = dict.__new__(_rerouted_class(original))
+    layer._pooling_function = getattr(mx, reduction) if isinstance(reduction, str) else reduction
+    return layer

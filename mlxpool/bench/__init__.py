@@ -1,1 +1,0 @@
-"""Checks and times pooling calls, for `mlxpool bench` and scripts/bench_peers.py."""

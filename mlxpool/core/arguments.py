@@ -1,0 +1,148 @@
+"""Turns the caller's arguments into plain hashable values, or says what is wrong with them."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlxpool.core import limits
+
+Size = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+OutputSize = int | Sequence[int | None] | None
+AxisPadding = str | tuple[int, int]
+
+_PADDING_MODES = ("valid", "same", "same_lower")
+_CHANNELS_LAST = {
+    **dict.fromkeys(["channels_last", "nlc", "nwc", "nhwc", "ndhwc"], True),
+    **dict.fromkeys(["channels_first", "ncl", "ncw", "nchw", "ncdhw"], False),
+}
+
+
+def _is_sequence(value: object) -> bool:
+    return isinstance(value, (tuple, list, range)) or (
+        isinstance(value, np.ndarray) and value.ndim > 0
+    )
+
+
+def integer(name: str, value: Any, lowest: int, highest: int) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} takes integers, but got {value!r}")
+        value = int(value)
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name} must be from {lowest} to {highest:,}, but got {value}")
+    return value
+
+
+def _per_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
+    """One entry per spatial axis. As in PyTorch, a single entry serves every axis."""
+    if not _is_sequence(value):
+        return (value,) * rank
+    if len(value) == 1:
+        return (value[0],) * rank
+    if len(value) != rank:
+        raise ValueError(
+            f"{name} needs one value, or one for each of {rank} spatial axes, but got {value!r}"
+        )
+    return value
+
+
+def sizes(name: str, value: Size, rank: int) -> tuple[int, ...]:
+    """A kernel size, stride or dilation."""
+    if type(value) is int and 0 < value <= limits.MAX_WINDOW:
+        return (value,) * rank
+    return tuple([integer(name, v, 1, limits.MAX_WINDOW) for v in _per_axis(name, value, rank)])
+
+
+def strides(value: Size | None, kernel: tuple[int, ...]) -> tuple[int, ...]:
+    return kernel if value is None else sizes("stride", value, len(kernel))
+
+
+def padding(value: Padding, rank: int) -> tuple[AxisPadding, ...]:
+    """For each axis, (before, after), "same" or "same_lower"."""
+    if type(value) is int and 0 <= value <= limits.MAX_PADDING:
+        return ((value, value),) * rank
+    if isinstance(value, str):
+        mode = value.lower()
+        if mode not in _PADDING_MODES:
+            raise ValueError(f"padding must be sizes or one of {_PADDING_MODES}, but got {value!r}")
+        return ((0, 0) if mode == "valid" else mode,) * rank
+    return tuple([_padding_pair(entry) for entry in _per_axis("padding", value, rank)])
+
+
+def _padding_pair(entry: Any) -> tuple[int, int]:
+    pair = entry if _is_sequence(entry) else (entry, entry)
+    if len(pair) != 2:
+        raise ValueError(f"padding takes a size or (before, after) per axis, but got {entry!r}")
+    return (
+        integer("padding", pair[0], 0, limits.MAX_PADDING),
+        integer("padding", pair[1], 0, limits.MAX_PADDING),
+    )
+
+
+def output_size(value: OutputSize, rank: int) -> tuple[int | None, ...]:
+    entries = _per_axis("output_size", value, rank)
+    return tuple(
+        [None if v is None else integer("output_size", v, 1, limits.MAX_WINDOW) for v in entries]
+    )
+
+
+def unpooled_size(value: Any) -> tuple[int, ...]:
+    """Spatial sizes or a whole shape; which of them it is depends on the input."""
+    entries = value if _is_sequence(value) else (value,)
+    if len(entries) > 5:
+        raise ValueError(f"output_size has too many axes: {value!r}")
+    return tuple(integer("output_size", v, 0, limits.MAX_AXIS) for v in entries)
+
+
+def flag(name: str, value: object) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, (np.bool_, numbers.Integral)) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False, but got {value!r}")
+
+
+def channels_last(layout: str) -> bool:
+    if not isinstance(layout, str):
+        raise TypeError(f"layout must be 'channels_last' or 'channels_first', but got {layout!r}")
+    last = _CHANNELS_LAST.get(layout.lower())
+    if last is None:
+        raise ValueError(
+            f"layout must be 'channels_last' (NHWC) or 'channels_first' (NCHW), but got {layout!r}"
+        )
+    return last
+
+
+def layout_name(channels_last: bool) -> str:
+    return "channels_last" if channels_last else "channels_first"
+
+
+def splits_ties(ties: str) -> bool:
+    if not isinstance(ties, str) or ties not in ("first", "split"):
+        raise ValueError(f"ties must be 'first' or 'split', but got {ties!r}")
+    return ties == "split"
+
+
+def divisor_override(value: int | None) -> int | None:
+    if value is None:
+        return None
+    divisor = integer("divisor_override", value, -limits.MAX_DIVISOR, limits.MAX_DIVISOR)
+    if divisor == 0:
+        raise ValueError("divisor_override must not be 0; pass None to divide by the window size")
+    return divisor
+
+
+def norm_type(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"norm_type must be a number, but got {value!r}")
+    number: Any = value
+    if not (1 / limits.MAX_NORM <= number <= limits.MAX_NORM or number == math.inf):
+        raise ValueError(
+            f"norm_type must be from 1/{limits.MAX_NORM:g} to {limits.MAX_NORM:g}, or infinity, "
+            f"but got {value!r}"
+        )
+    return float(number)

@@ -1,0 +1,1 @@
+"""Back ends, caches, tuning files and the first-use check."""

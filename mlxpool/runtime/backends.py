@@ -1,0 +1,94 @@
+"""Chooses the back end for a call."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import TypeVar
+
+import mlx.core as mx
+
+from mlxpool.cuda_fallback import launcher as cuda_launcher
+from mlxpool.metal import launcher as metal_launcher
+from mlxpool.runtime import first_use
+from mlxpool.runtime.base import Backend
+from mlxpool.runtime.gpu import GpuBackend
+from mlxpool.runtime.plain import PLAIN
+from mlxpool.schedules import tables
+
+NAMES = ("metal", "cuda", "mlx")
+
+_requested: ContextVar[Backend | None] = ContextVar("mlxpool_backend", default=None)
+_exporting: ContextVar[bool] = ContextVar("mlxpool_exporting", default=False)
+_Value = TypeVar("_Value")
+
+
+@cache
+def gpu_name() -> str | None:
+    """The GPU back end that this machine has, if any."""
+    if mx.metal.is_available():
+        return "metal"
+    return "cuda" if mx.cuda.is_available() and mx.device_count(mx.gpu) else None
+
+
+@cache
+def gpu_backend(name: str) -> GpuBackend:
+    if name == "metal":
+        return GpuBackend(name, metal_launcher.prepare, tables.APPLE, first_use.check)
+    return GpuBackend(name, cuda_launcher.prepare, tables.NVIDIA)
+
+
+def _available(name: object, source: str) -> Backend:
+    if not isinstance(name, str) or name not in NAMES:
+        raise ValueError(f"{source} must be one of {NAMES}, but got {name!r}")
+    if name == "mlx":
+        return PLAIN
+    if name != gpu_name():
+        raise ValueError(
+            f"{source} asks for {name!r}, but MLX finds no such GPU here; "
+            f"use {gpu_name() or 'mlx'!r}"
+        )
+    return gpu_backend(name)
+
+
+def on_gpu() -> bool:
+    return mx.default_device() == mx.gpu
+
+
+def choose() -> Backend:
+    """The back end for the current stream. A CPU stream always gets plain MLX operations."""
+    backend = _requested.get() or _available(
+        os.environ.get("MLXPOOL_BACKEND") or gpu_name() or "mlx", "MLXPOOL_BACKEND"
+    )
+    return backend if on_gpu() and not _exporting.get() else PLAIN
+
+
+def exporting() -> bool:
+    return _exporting.get()
+
+
+@contextmanager
+def _setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def use_backend(name: str) -> AbstractContextManager[None]:
+    """Context manager: pool on GPU streams with "metal", "cuda" or "mlx" (plain MLX operations).
+
+    It holds for the current thread and overrides the MLXPOOL_BACKEND environment variable.
+    """
+    return using(_available(name, "name"))
+
+
+def using(backend: Backend) -> AbstractContextManager[None]:
+    return _setting(_requested, backend)
+
+
+def exportable() -> AbstractContextManager[None]:
+    """Context manager: pool with plain MLX operations only, which `mx.export_function` can save."""
+    return _setting(_exporting, True)

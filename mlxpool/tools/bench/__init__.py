@@ -1,0 +1,1 @@
+"""Checks and times pooling calls, for `mlxpool bench` and benchmarks/."""

@@ -1,0 +1,49 @@
+"""A row's pool as a user of mlx.nn would write it."""
+
+import math
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxpool.core.windows import Axis, sliding_axis
+from mlxpool.tools.bench.memory import installed_bytes
+from mlxpool.tools.bench.workloads import Pool, Row
+
+
+class Unsupported(ValueError):
+    """A peer cannot run a row."""
+
+
+def is_global(row: Row) -> bool:
+    return all(axis.adaptive and axis.whole for axis in row.problem.axes)
+
+
+def mlx_nn_pool(row: Row, backward: bool = False) -> Pool:
+    """A global pool is a plain reduction. Other channels-first rows go between transposes."""
+    problem = row.problem
+    kind, rank = problem.reduction.kind, len(problem.axes)
+    if is_global(row):
+        axes = tuple(range(len(problem.leading), len(problem.leading) + rank))
+        reduce = mx.max if kind == "max" else mx.mean
+        return lambda x: reduce(x, axes, keepdims=True)
+
+    # mlx.nn may copy out every window, and its gradient holds several such copies.
+    copied = math.prod(problem.pooled_shape) * problem.taps * row.dtype.size
+    needed = copied * (3 if backward else 1)
+    if needed > installed_bytes() / 3:
+        raise Unsupported(f"its copies of the windows would take {needed / 1e9:.0f} GB")
+    kernel, stride, padding = zip(*map(_window, problem.axes), strict=True)
+    layer = getattr(nn, f"{kind.title()}Pool{rank}d")(kernel, stride, padding)
+    if row.channels_last:
+        return layer
+    return lambda x: mx.moveaxis(layer(mx.moveaxis(x, 1, -1)), -1, 1)
+
+
+def _window(axis: Axis) -> tuple[int, int, int]:
+    if axis.adaptive:
+        if axis.size % axis.out:
+            raise Unsupported("it has no adaptive pooling")
+        return axis.span, axis.span, 0
+    if axis != sliding_axis(axis.size, axis.kernel, axis.stride, 1, (axis.before,) * 2, False):
+        raise Unsupported("it has no dilation or ceil_mode")
+    return axis.kernel, axis.stride, axis.before

@@ -1,0 +1,103 @@
+"""A row's data, and the check of its results against the reference."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxpool import reference
+from mlxpool.core.dtypes import to_numpy
+from mlxpool.runtime import parity
+from mlxpool.tools.bench.workloads import Row, Workload
+
+_CHECKED_TAPS = 2**21  # in each sample; the reference takes about a second for ten million
+
+
+class WrongResult(RuntimeError):
+    """A result differs from the reference's."""
+
+
+class Samples:
+    """Three random samples, channels first: a batch's first, its last, and all those between.
+
+    So a batch of any size is built on the device, and every library pools the same values.
+    """
+
+    def __init__(self, workload: Workload, dtype_name: str) -> None:
+        row = Row(workload, "channels_first", dtype_name)
+        problem, rng = row.problem, np.random.default_rng(0)
+
+        def draw(shape: tuple[int, ...]) -> mx.array:
+            values = rng.standard_normal((min(workload.batch, 3), *shape[1:]), np.float32)
+            return mx.array(values).astype(row.dtype)
+
+        self.x, self.cotangent = draw(problem.full_shape), draw(problem.pooled_shape)
+        self._workload = workload
+        taps = math.prod(problem.pooled_shape[1:]) * problem.taps
+        # An odd step comes to every lane of a vector.
+        self._channels = slice(None, None, taps // _CHECKED_TAPS | 1)
+
+    def check_values(self, ends: mx.array, peer: bool = False) -> None:
+        """`ends` holds a result's first and last samples, channels first."""
+        actual = ends[:, self._channels]
+        if peer:  # it may sum in the input's type, and that should not disqualify it
+            _require(parity.mismatch(actual.astype(mx.bfloat16), self._values), "result")
+        elif self._workload.op.endswith("max"):
+            _require(parity.mismatch(actual, self._values, exact=True), "result")
+        else:
+            _require(parity.scaled_mismatch(actual, self._values), "result")
+
+    def check_gradient(self, ends: mx.array) -> None:
+        _require(parity.scaled_mismatch(ends[:, self._channels], self._gradient), "gradient")
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        return self._reference(self._workload.function(reference), self._checked(self.x))
+
+    @cached_property
+    def _gradient(self) -> np.ndarray:
+        arrays = map(self._checked, (self.x, self.cotangent))
+        return self._reference(reference.vjp, self._workload.function(reference), *arrays)
+
+    def _reference(self, function: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray:
+        return function(*arguments, **self._workload.options, layout="channels_first")
+
+    def _checked(self, samples: mx.array) -> np.ndarray:
+        return to_numpy(_first_and_last(samples)[:, self._channels])
+
+
+def _require(difference: str | None, what: str) -> None:
+    if difference:
+        raise WrongResult(f"wrong {what}: {difference}")
+
+
+_last_samples = lru_cache(maxsize=1)(Samples)
+
+
+def samples_for(row: Row) -> Samples:
+    """A workload's two layouts share them, and so share the reference's work."""
+    return _last_samples(row.workload, row.dtype_name)
+
+
+def whole_batch(row: Row, samples: mx.array) -> mx.array:
+    """The samples as an evaluated, contiguous batch in the row's layout."""
+    batch = mx.moveaxis(samples, 1, -1) if row.channels_last else samples
+    if row.workload.batch > len(samples):
+        between = mx.broadcast_to(batch[1], (row.workload.batch - 2, *batch.shape[1:]))
+        batch = mx.concatenate([batch[:1], between, batch[2:]])
+    batch = mx.contiguous(batch)
+    mx.eval(batch)
+    return batch
+
+
+def _first_and_last(batch: mx.array) -> mx.array:
+    return mx.concatenate([batch[:1], batch[-1:]])
+
+
+def ends_of(row: Row, result: mx.array) -> mx.array:
+    """The first and last samples, channels first."""
+    ends = _first_and_last(result)
+    return mx.moveaxis(ends, -1, 1) if row.channels_last else ends
