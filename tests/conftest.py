@@ -17,10 +17,7 @@ import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
 
 from mlxpool.metal import launcher as metal_launcher  # noqa: E402
-from mlxpool.runtime import (  # noqa: E402
-    backends,
-    differentiable,
-)
+from mlxpool.runtime import backends  # noqa: E402
 from tests import emulator  # noqa: E402
 from tests.spy import launches  # noqa: E402
 
@@ -44,8 +41,6 @@ def emulated_metal(monkeypatch):
     monkeypatch.setattr(mx.fast, "metal_kernel", emulator.metal_kernel)
     monkeypatch.setattr(backends, "gpu_name", lambda: "metal")
     monkeypatch.setattr(backends, "on_gpu", lambda: True)
-    # The emulator runs at the call, so it needs real arrays and not mx.compile's placeholders.
-    monkeypatch.setattr(differentiable, "replayed", lambda function, bare, like: function)
     metal_launcher.compiled.cache_clear()
     backends.gpu_backend.cache_clear()
     yield backends.gpu_backend("metal")

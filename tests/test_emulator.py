@@ -1,18 +1,12 @@
 """The emulator runs correct kernels as a Mac would, and names the fault in broken ones."""
 
+import re
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from tests.emulator import (
-    CompileError,
-    LintError,
-    RunError,
-    build,
-    metal_kernel,
-    runner,
-    toolchain,
-)
+from tests.emulator import build, metal_kernel, runner, toolchain
 
 pytestmark = pytest.mark.emulated
 
@@ -22,7 +16,7 @@ BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 LANES = "template <typename E, int N> struct lanes { E lane[N]; };"
 
 
-def launch(body, x=None, *, header="", dtype=mx.float32, size=64, contiguous=True, **overrides):
+def lazy(body, x=None, *, header="", dtype=mx.float32, size=64, contiguous=True, **overrides):
     """Run `body` with one thread `i` for each element of `x`, writing `y` of the same type `T`."""
     x = mx.arange(size).astype(dtype) if x is None else x
     source = f"uint i = thread_position_in_grid.x;\n{body}"
@@ -36,6 +30,16 @@ def launch(body, x=None, *, header="", dtype=mx.float32, size=64, contiguous=Tru
         "threadgroup": (64, 1, 1),
     }
     return kernel(**arguments | overrides)[0]
+
+
+def launch(*arguments, **options):
+    y = lazy(*arguments, **options)
+    mx.eval(y)
+    return y
+
+
+def fault(kind, cause):
+    return pytest.raises(RuntimeError, match=f"(?s)^{kind}: .*{cause}")
 
 
 def case(name, body, cause=None, **options):
@@ -226,17 +230,44 @@ def test_init_value_fills_what_is_not_written(dtype):
 def test_runs_inside_transformations():
     @mx.custom_function
     def square(x):
-        return launch("y[i] = x[i] * x[i];", x, template=None)
+        return lazy("y[i] = x[i] * x[i];", x, template=None)
 
     @square.vjp
     def square_vjp(x, cotangent, _):
-        return launch("y[i] = 2 * x[i];", x, template=None) * cotangent
+        return lazy("y[i] = 2 * x[i];", x, template=None) * cotangent
 
     x = mx.arange(8.0)
     assert mx.grad(lambda x: square(x + 1).sum())(x).tolist() == (2 * (x + 1)).tolist()
     assert mx.compile(lambda other: other + square(x))(-x).tolist() == (x * x - x).tolist()
-    with pytest.raises(ValueError, match="Attempting to eval"):
-        mx.compile(lambda traced: square(traced))(x)
+    compiled = mx.compile(lambda traced: square(square(traced) + 1))
+    for operand in (x, x + 1):
+        assert compiled(operand).tolist() == ((operand**2 + 1) ** 2).tolist()
+    square.vmap(lambda batch, axis: (square(batch.flatten()).reshape(batch.shape), axis))
+    assert mx.vmap(square)(mx.stack([x, x + 1])).tolist() == (mx.stack([x, x + 1]) ** 2).tolist()
+
+
+def test_export_tracing_sees_a_custom_kernel():
+    events = []
+    mx.export_function(events.append, lambda x: lazy("y[i] = x[i];", x), mx.arange(64.0))
+    (kernel,) = (event for event in events if event.get("name") == "CustomKernel")
+    assert "y[i] = x[i];" in kernel["arguments"][1]
+
+
+def test_waits_for_inputs_from_any_stream():
+    first, second = mx.new_stream(mx.cpu), mx.new_stream(mx.cpu)
+    x = mx.matmul(mx.ones((64, 4096)), mx.ones(4096), stream=first)
+    y = lazy("y[i] = x[i];", lazy("y[i] = x[i];", x, stream=second), stream=first)
+    mx.async_eval(y)
+    assert y.tolist() == [4096] * 64
+
+
+@pytest.mark.parametrize(
+    "read", [mx.eval, mx.async_eval, mx.array.tolist], ids=lambda f: f.__name__
+)
+def test_a_fault_waits_for_evaluation(read):
+    y = mx.compile(lambda x: lazy("y[i] = x[i + 1];", x))(mx.arange(64.0))
+    with fault("RunError", "heap-buffer-overflow"):
+        read(y)
 
 
 def test_builds_are_reused(monkeypatch):
@@ -283,7 +314,7 @@ def test_missing_compiler_is_explained(monkeypatch):
     ],
 )
 def test_lint_faults(body, cause, options):
-    with pytest.raises(LintError, match=cause):
+    with fault("LintError", cause):
         launch(body, **options)
 
 
@@ -312,7 +343,7 @@ def test_lint_faults(body, cause, options):
     ],
 )
 def test_compile_faults(body, cause, options):
-    with pytest.raises(CompileError, match=cause):
+    with fault("CompileError", cause):
         launch(body, **options)
 
 
@@ -350,24 +381,24 @@ def test_compile_faults(body, cause, options):
     ],
 )
 def test_run_faults(body, cause, options):
-    with pytest.raises(RunError, match=cause):
+    with fault("RunError", cause):
         launch(body, **options)
     assert launch("y[i] = x[i];").tolist() == list(range(64)), "the runner must recover"
 
 
 def test_endless_loop_is_stopped(monkeypatch):
     monkeypatch.setattr(runner, "CPU_SECONDS", 1)
-    with pytest.raises(RunError, match="endless loop"):
+    with fault("RunError", "endless loop"):
         launch("while (x[0] == 0) {}")
 
 
 @pytest.mark.parametrize(
     ("error", "line"),
     [
-        (LintError, "double a = 0; return a;"),
-        (CompileError, "return undeclared;"),
-        (RunError, "return p[64];"),
-        (RunError, "return 1 / int(p[0]);"),
+        ("LintError", "double a = 0; return a;"),
+        ("CompileError", "return undeclared;"),
+        ("RunError", "return p[64];"),
+        ("RunError", "return 1 / int(p[0]);"),
     ],
 )
 def test_errors_quote_the_offending_line(error, line):
@@ -377,6 +408,5 @@ def test_errors_quote_the_offending_line(error, line):
         UNROLL for (int j = 0; j < 2; j++) {{}}
         {line}
     }}"""
-    with pytest.raises(error) as caught:
+    with fault(error, re.escape(f"| {line}")):
         launch("y[i] = f(x);", header=header)
-    assert f"| {line}" in str(caught.value)

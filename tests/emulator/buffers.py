@@ -1,17 +1,28 @@
-"""Convert between MLX arrays and the bytes that Metal would bind."""
+"""Lay arrays out as Metal would bind them."""
 
-import contextlib
 import ctypes
-import functools
 import math
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from .node import Memory
+
 # The widest load. Metal's allocations are aligned to at least this.
 ALIGNMENT = 16
+
+
+class Operand(NamedTuple):
+    """What is known of an input or an output before it is evaluated."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class Buffer(NamedTuple):
@@ -23,88 +34,45 @@ class Buffer(NamedTuple):
     is_output: bool = False
 
 
-class _PyBuffer(ctypes.Structure):
-    """CPython's `Py_buffer`. NumPy would show an array's address too, but not for bfloat16."""
-
-    _fields_ = (
-        ("buf", ctypes.c_void_p),
-        ("obj", ctypes.c_void_p),
-        ("len", ctypes.c_ssize_t),
-        ("itemsize", ctypes.c_ssize_t),
-        ("readonly", ctypes.c_int),
-        ("ndim", ctypes.c_int),
-        ("format", ctypes.c_char_p),
-        ("shape", ctypes.POINTER(ctypes.c_ssize_t)),
-        ("strides", ctypes.POINTER(ctypes.c_ssize_t)),
-        ("suboffsets", ctypes.c_void_p),
-        ("internal", ctypes.c_void_p),
-    )
-
-
-@contextlib.contextmanager
-def _memory_of(array: mx.array) -> Iterator[tuple[int, list[int]]]:
-    """Evaluate `array` and yield its address and its strides in elements."""
-    # An error raised inside the buffer protocol would abort the interpreter.
-    mx.eval(array)
-    view, with_strides = _PyBuffer(), 0x18
-    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(array), ctypes.byref(view), with_strides)
-    try:
-        yield view.buf or 0, [view.strides[axis] // array.itemsize for axis in range(array.ndim)]
-    finally:
-        ctypes.pythonapi.PyBuffer_Release(ctypes.byref(view))
-
-
-@functools.cache
-def _allocator_offset() -> int:
-    """MLX's CPU allocator puts a header ahead of each buffer; Metal's does not."""
-    with _memory_of(mx.array([0] * ALIGNMENT)) as (address, _):
-        return address % ALIGNMENT
-
-
-def bind_input(name: str, array: mx.array, ensure_row_contiguous: bool) -> dict[str, Buffer]:
+def bind_input(operand: Operand, memory: Memory, ensure_row_contiguous: bool) -> dict[str, Buffer]:
     """Return the buffers that a kernel may ask for with this input, by parameter name."""
-    row_strides = [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
-    with _memory_of(array) as (address, strides):
-        data = _span(array, address, strides) if array.size else Buffer(b"")
-    axes = zip(array.shape, strides, row_strides, strict=True)
+    name, shape, dtype = operand
+    strides = memory.strides[: len(shape)]
+    row_strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    data = _span(operand, memory, strides) if operand.size else Buffer(b"")
+    axes = zip(shape, strides, row_strides, strict=True)
     is_row_contiguous = all(size == 1 or stride == row for size, stride, row in axes)
-    if ensure_row_contiguous and array.size and not is_row_contiguous:
-        byte_strides = [stride * array.itemsize for stride in strides]
-        view = np.ndarray(
-            array.shape, f"u{array.itemsize}", data.contents, data.origin, byte_strides
-        )
+    if ensure_row_contiguous and operand.size and not is_row_contiguous:
+        byte_strides = [stride * dtype.size for stride in strides]
+        view = np.ndarray(shape, f"u{dtype.size}", data.contents, data.origin, byte_strides)
         data, strides = Buffer(view.tobytes()), row_strides
     return {
         name: data,
-        f"{name}_shape": Buffer(np.array(array.shape, np.int32).tobytes()),
+        f"{name}_shape": Buffer(np.array(shape, np.int32).tobytes()),
         f"{name}_strides": Buffer(np.array(strides, np.int64).tobytes()),
-        f"{name}_ndim": Buffer(np.int32(array.ndim).tobytes()),
+        f"{name}_ndim": Buffer(np.int32(len(shape)).tobytes()),
     }
 
 
-def _span(array: mx.array, address: int, strides: list[int]) -> Buffer:
+def _span(operand: Operand, memory: Memory, strides: list[int]) -> Buffer:
     """Copy the memory from a view's lowest element to its highest, keeping its alignment."""
-    axes = zip(array.shape, strides, strict=True)
-    reaches = [(size - 1) * stride * array.itemsize for size, stride in axes]
+    axes = zip(operand.shape, strides, strict=True)
+    reaches = [(size - 1) * stride * operand.dtype.size for size, stride in axes]
     below = -sum(reach for reach in reaches if reach < 0)
-    above = sum(reach for reach in reaches if reach > 0) + array.itemsize
-    start = address - below
-    padding = (start - _allocator_offset()) % ALIGNMENT
-    return Buffer(ctypes.string_at(start, below + above), padding, origin=below)
+    above = sum(reach for reach in reaches if reach > 0) + operand.dtype.size
+    contents = ctypes.string_at(memory.address - below, below + above)
+    return Buffer(contents, padding=(memory.offset - below) % ALIGNMENT, origin=below)
 
 
-def bind_output(size: int, dtype: mx.Dtype, init_value: float | None, poison: int) -> Buffer:
-    if init_value is None:
-        element = bytes([poison]) * dtype.size
-    else:
-        # MLX passes the value as a float.
-        value = mx.array(float(init_value)).astype(dtype)
-        with _memory_of(value) as (address, _):
-            element = ctypes.string_at(address, dtype.size)
-    return Buffer(element * size, is_output=True)
+def bind_output(operand: Operand, init_value: float | None, poison: int) -> Buffer:
+    element = (
+        bytes([poison]) * operand.dtype.size
+        if init_value is None
+        else _element(init_value, operand.dtype)
+    )
+    return Buffer(element * operand.size, is_output=True)
 
 
-def to_array(contents: bytes, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
-    if not contents:
-        return mx.zeros(shape, dtype)
-    return mx.array(np.frombuffer(contents, f"u{dtype.size}")).view(dtype).reshape(shape)
+def _element(value: float, dtype: mx.Dtype) -> bytes:
+    """`value` as MLX stores it, having passed it as a float. Making an array evaluates nothing."""
+    return bytes(memoryview(mx.array([float(np.float32(value))], dtype)))

@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 
 from . import lint
-from .cache import cached
+from .cache import cached, text_of
 from .errors import SOURCE_NAME, KernelError, quote_source
 from .toolchain import run_clang, run_tool
 from .translate import to_cpp
 
+_BUILD_FILES = ("build.py", "lint.py", "tokens.py", "translate.py", "metal_shim.h", "interface.h")
 SANITIZERS = "-fsanitize=address,undefined"
 
 PREPROCESS_FLAGS = [
@@ -46,7 +47,9 @@ COMPILE_FLAGS = [
 def build_kernel(name: str, source: str) -> Path:
     """Return the library for `source`. One exists only if the source passed every check."""
     try:
-        return cached(source, lambda library: _build(name, source, library))
+        return cached(
+            text_of(*_BUILD_FILES) + source, lambda library: _build(name, source, library)
+        )
     except KernelError as error:
         raise type(error)(f"{name}:\n{quote_source(str(error), source)}") from None
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from .toolchain import run_clang
 
 # Every edit to a kernel orphans all its variants, so the least recently used files must go.
-MAX_FILES = 3000
+MAX_FILES = 8000
 
 
 @functools.cache
@@ -29,18 +29,19 @@ def directory() -> Path:
 
 
 @functools.cache
-def _emulator_digest() -> bytes:
-    """Hash the compiler's version and this package, which holds the shim, flags and lint."""
-    digest = hashlib.sha256(run_clang("--version").encode())
-    for file in sorted(Path(__file__).parent.iterdir()):
-        if file.suffix in (".py", ".h", ".cpp"):
-            digest.update(file.read_bytes())
-    return digest.digest()
+def _compiler_version() -> str:
+    return run_clang("--version")
+
+
+@functools.cache
+def text_of(*names: str) -> str:
+    """Return these files of the emulator, for the key of a product that depends on them."""
+    return "".join(Path(__file__).with_name(name).read_text() for name in names)
 
 
 def cached(key: str, produce: Callable[[Path], object]) -> Path:
     """Return the file for `key`, calling `produce(path)` in a scratch folder if there is none."""
-    digest = hashlib.sha256(_emulator_digest() + key.encode()).hexdigest()
+    digest = hashlib.sha256(f"{_compiler_version()}{key}".encode()).hexdigest()
     path = directory() / f"{digest[:32]}.built"
     try:
         os.utime(path)

@@ -1,5 +1,7 @@
 """The stand-in for `mx.fast.metal_kernel`."""
 
+import ctypes
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +10,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from .buffers import bind_input, bind_output, to_array
+from . import node
+from .buffers import Buffer, Operand, bind_input, bind_output
 from .build import build_kernel
 from .errors import RunError, quote_source
 from .runner import Runner
@@ -35,15 +38,53 @@ class _Pass(NamedTuple):
 _PASSES = (_Pass(False, 0xFF, 0xFF), _Pass(True, 0x7B, 0x7A))
 
 
-class _Variant(NamedTuple):
-    name: str
-    source: str
-    buffer_names: list[str]
-    library: Path
+class _Variant:
+    """One source that MLX generated. Like Metal, the emulator compiles it when it first runs."""
+
+    def __init__(self, name: str, source: str) -> None:
+        self.name, self.source = name, source
+        self.buffer_names = [item.name for item in parameters(source) if item.is_buffer]
+
+    @functools.cached_property
+    def library(self) -> Path:
+        return build_kernel(self.name, self.source)
+
+
+class _Launch(NamedTuple):
+    variant: _Variant
+    inputs: list[Operand]
+    outputs: list[Operand]
+    grid: tuple[int, ...]
+    threadgroup: tuple[int, ...]
+    init_value: float | None
+    ensure_row_contiguous: bool
+
+    def run(self, memory: Sequence[node.Memory]) -> None:
+        bound = {}
+        for index, operand in enumerate(self.inputs):
+            bound |= bind_input(operand, memory[index], self.ensure_row_contiguous)
+        try:
+            _check_limits(self.grid, self.threadgroup, len(self.variant.buffer_names))
+            results = [self._run_pass(bound, *settings) for settings in _PASSES]
+            for output, first, second in zip(self.outputs, *results, strict=True):
+                _check_agreement(first, second, *output)
+        except RunError as error:
+            where = f"{self.variant.name}, grid {self.grid}, threadgroup {self.threadgroup}"
+            raise RunError(f"{where}:\n{quote_source(str(error), self.variant.source)}") from None
+        for index, contents in enumerate(results[0], start=len(self.inputs)):
+            ctypes.memmove(memory[index].address, contents, len(contents))
+
+    def _run_pass(
+        self, inputs: dict[str, Buffer], backwards: bool, output_poison: int, poison: int
+    ) -> list[bytes]:
+        outputs = {y.name: bind_output(y, self.init_value, output_poison) for y in self.outputs}
+        buffers = [(inputs | outputs)[name] for name in self.variant.buffer_names]
+        launch = (self.variant.library, buffers, self.grid, self.threadgroup)
+        return _runner.run(*launch, backwards=backwards, poison=poison)
 
 
 class EmulatedKernel:
-    """Takes the arguments of `mx.fast.metal_kernel`; a call runs eagerly, on the CPU."""
+    """Takes the arguments of `mx.fast.metal_kernel`. A call is a lazy node on a CPU stream."""
 
     def __init__(
         self,
@@ -82,32 +123,28 @@ class EmulatedKernel:
         template: Sequence[tuple[str, bool | int | mx.Dtype]] | None = None,
         init_value: float | None = None,
         verbose: bool = False,
-        stream: object = None,
+        stream: mx.Stream | mx.Device | None = None,
     ) -> list[mx.array]:
         arrays = [item if isinstance(item, mx.array) else mx.array(item) for item in inputs]
         variant = self._variant(arrays, output_shapes, output_dtypes, template)
         if verbose:
             print(variant.source)
 
-        bound = {}
-        for name, array in zip(self._input_names, arrays, strict=True):
-            bound |= bind_input(name, array, self._ensure_row_contiguous)
-        outputs = list(zip(self._output_names, output_shapes, output_dtypes, strict=True))
-        try:
-            _check_limits(grid, threadgroup, len(variant.buffer_names))
-            results = []
-            for backwards, output_poison, threadgroup_poison in _PASSES:
-                for name, shape, dtype in outputs:
-                    bound[name] = bind_output(math.prod(shape), dtype, init_value, output_poison)
-                buffers = [bound[name] for name in variant.buffer_names]
-                launch = (variant.library, buffers, grid, threadgroup)
-                results.append(_runner.run(*launch, backwards=backwards, poison=threadgroup_poison))
-            for output, first, second in zip(outputs, *results, strict=True):
-                _check_agreement(first, second, *output)
-        except RunError as error:
-            where = f"{variant.name}, grid {tuple(grid)}, threadgroup {tuple(threadgroup)}"
-            raise RunError(f"{where}:\n{quote_source(str(error), variant.source)}") from None
-        return list(map(to_array, results[0], output_shapes, output_dtypes))
+        outputs = [
+            mx.zeros(shape, dtype, stream=stream)
+            for shape, dtype in zip(output_shapes, output_dtypes, strict=True)
+        ]
+        launch = _Launch(
+            variant,
+            _operands(self._input_names, arrays),
+            _operands(self._output_names, outputs),
+            tuple(grid),
+            tuple(threadgroup),
+            init_value,
+            self._ensure_row_contiguous,
+        )
+        node.attach(launch.run, variant.name, variant.source, arrays, outputs)
+        return outputs
 
     def _variant(
         self,
@@ -116,16 +153,14 @@ class EmulatedKernel:
         output_dtypes: Sequence[mx.Dtype],
         template: Sequence[tuple[str, bool | int | mx.Dtype]] | None,
     ) -> _Variant:
-        """Return the build for these arguments. The key holds all that MLX's source depends on."""
+        """Return the source for these arguments. The key holds all that it depends on."""
         input_kinds = tuple((x.dtype, x.ndim == 0, x.size < CONSTANT_INPUT_LIMIT) for x in inputs)
         key = (input_kinds, tuple(output_dtypes), repr(template))
         if key not in self._variants:
             name, source = self._generated_source(
                 inputs, output_shapes=output_shapes, output_dtypes=output_dtypes, template=template
             )
-            library = build_kernel(name, source)
-            buffer_names = [item.name for item in parameters(source) if item.is_buffer]
-            self._variants[key] = _Variant(name, source, buffer_names, library)
+            self._variants[key] = _Variant(name, source)
         return self._variants[key]
 
     def _generated_source(self, inputs: list[mx.array], **arguments: Any) -> tuple[str, str]:
@@ -144,6 +179,10 @@ class EmulatedKernel:
 
 
 metal_kernel = EmulatedKernel
+
+
+def _operands(names: Sequence[str], arrays: Sequence[mx.array]) -> list[Operand]:
+    return [Operand(name, x.shape, x.dtype) for name, x in zip(names, arrays, strict=True)]
 
 
 def _check_limits(grid: Sequence[int], threadgroup: Sequence[int], buffer_count: int) -> None:

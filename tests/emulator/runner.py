@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .buffers import Buffer
 from .build import SANITIZERS
-from .cache import cached
+from .cache import cached, text_of
 from .errors import SOURCE_NAME, RunError
 from .toolchain import run_clang, run_tool
 
@@ -79,7 +79,9 @@ class Runner:
         return outputs
 
     def _start(self) -> subprocess.Popen[bytes]:
-        program = cached("runner", _compile_runner)
+        program = cached(
+            text_of("runner.py", "runner.cpp", "fiber.h", "interface.h"), _compile_runner
+        )
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed in _stop)
         self._process = subprocess.Popen(
             [program],
