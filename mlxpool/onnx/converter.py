@@ -9,12 +9,9 @@ from typing import Any, Literal, TypeVar
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.dtypes import to_numpy
+from .values import ChannelsLast, Value, in_channels_last, in_onnx_order, on_device, on_host
 
-from .dtypes import to_mlx
-from .values import ChannelsLast, Value, in_channels_last, in_onnx_order
-
-OLDEST_OPSET = 9
+OLDEST_OPSET = 1
 NEWEST_OPSET = 29
 
 # Keyword arguments that the importer supplies to a function that asks for them.
@@ -37,8 +34,10 @@ class Converter:
         function: Takes inputs by position and attributes by name.
         layout: The axis order that `function` works in. ``"onnx"``: ONNX's. ``"first_input"``:
             whichever its first input is stored in. ``"broadcast"``: one order for all inputs,
-            channels-last if any is. ``"channels_last"``: always that.
-        host_inputs: Inputs that decide a shape. They arrive as NumPy arrays.
+            channels-last if any is. ``"channels_last"``: always that. ``"own"``, for
+            built-in ops: values come and go in whichever form the importer holds them.
+        host_inputs: Inputs that decide a shape. They arrive as NumPy arrays, which means
+            waiting for the device if they follow from tensor data.
         host_if_known: Inputs that arrive as NumPy arrays when the host knows them.
         folds: Whether `function` also works on NumPy arrays, for shape arithmetic.
         max_outputs: How many outputs a node may ask for; None for any number.
@@ -48,7 +47,7 @@ class Converter:
 
     op_type: str
     function: Callable[..., Any]
-    layout: Literal["onnx", "first_input", "broadcast", "channels_last"] = "onnx"
+    layout: Literal["onnx", "first_input", "broadcast", "channels_last", "own"] = "onnx"
     host_inputs: Collection[str] = ()
     host_if_known: Collection[str] = ()
     folds: bool = False
@@ -61,14 +60,31 @@ class Converter:
     ) -> list[mx.array]:
         attributes = {name: decode_text(value) for name, value in attributes.items()}
         values = [
-            to_numpy(value) if index in self.host_slots and isinstance(value, mx.array) else value
+            on_host(value) if index in self.host_slots else value
             for index, value in enumerate(inputs)
         ]
         problems = list(self.problems(values, attributes, output_count))
         if problems:
             raise ValueError(f"{self.op_type}: {'; '.join(problems)}")
         outputs = self.apply(values, attributes, opset, output_count)
-        return [in_onnx_order(_on_device(output)) for output in outputs]
+        return [in_onnx_order(on_device(output)) for output in outputs]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Many built-in functions are closures, which pickle cannot name.
+        return (
+            (_builtin_named, (self.op_type,))
+            if self.is_builtin
+            else super().__reduce_ex__(protocol)
+        )
+
+    @property
+    def is_builtin(self) -> bool:
+        return BUILTINS.get(self.op_type) is self
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether this only stands in for an op that has no converter."""
+        return self.function is _missing
 
     @cached_property
     def host_slots(self) -> frozenset[int]:
@@ -79,6 +95,9 @@ class Converter:
         self, inputs: Sequence[Any], attributes: Mapping[str, Any], output_count: int
     ) -> Iterator[str]:
         """Why a node cannot be converted. An input is None if absent, NumPy if constant."""
+        if self.is_missing:
+            yield "this op is not supported"
+            return
         kinds = {parameter.kind for parameter in self._parameters.values()}
         named_inputs = zip(self._input_names, inputs, strict=False)
         given = {name: value for name, value in named_inputs if value is not None}
@@ -114,37 +133,45 @@ class Converter:
         output_count: int,
     ) -> list[Value]:
         """Run a checked node, on the host if it can be, and keep channels last if they are."""
-        operands = {
-            index: value
+        arguments = [
+            on_host(value) if index in self.host_slots else value
             for index, value in enumerate(inputs)
-            if value is not None and index not in self.host_slots
-        }
-        if not (self.folds and all(isinstance(x, np.ndarray) for x in operands.values())):
-            operands = {
-                index: value if index in self._host_if_known_slots else _on_device(value)
-                for index, value in operands.items()
-            }
-        moved, ndim = self._channels_last_operands(operands)
-        arguments = list(inputs)
-        for index, value in operands.items():
-            arguments[index] = (
-                in_channels_last(value, ndim) if index in moved else in_onnx_order(value)
-            )
-        context = zip(_CONTEXT, (opset, output_count, bool(moved)), strict=True)
+        ]
+        ndim = None if self.layout == "own" else self._arrange(arguments)
+        context = zip(_CONTEXT, (opset, output_count, ndim is not None), strict=True)
         wanted = {name: value for name, value in context if name in self._parameters}
         with np.errstate(all="ignore"):
             result = self.function(*arguments, **attributes, **wanted)
 
         outputs: list[Value] = []
         for output in result if isinstance(result, list | tuple) else [result]:
-            if not isinstance(output, mx.array):
-                outputs.append(np.asarray(output))
-            else:
+            if isinstance(output, mx.array):
                 # An op that drops axes returns what is left in ONNX's order.
-                outputs.append(ChannelsLast(output) if moved and output.ndim == ndim else output)
+                outputs.append(ChannelsLast(output) if output.ndim == ndim else output)
+            else:
+                outputs.append(np.asarray(output) if np.isscalar(output) else output)
         if len(outputs) < output_count:
             raise ValueError(f"the node has {output_count} outputs and got {len(outputs)}")
         return outputs
+
+    def _arrange(self, arguments: list[Any]) -> int | None:
+        """Put the operands in the function's layout. Returns their rank if it is channels-last."""
+        operands = {
+            index: value
+            for index, value in enumerate(arguments)
+            if value is not None and index not in self.host_slots
+        }
+        if not (self.folds and all(isinstance(x, np.ndarray) for x in operands.values())):
+            operands = {
+                index: value if index in self._host_if_known_slots else on_device(value)
+                for index, value in operands.items()
+            }
+        moved, ndim = self._channels_last_operands(operands)
+        for index, value in operands.items():
+            arguments[index] = (
+                in_channels_last(value, ndim) if index in moved else in_onnx_order(value)
+            )
+        return ndim if moved else None
 
     def _channels_last_operands(self, operands: Mapping[int, Value]) -> tuple[Collection[int], int]:
         """Which operands the function gets channels-last, and with how many axes."""
@@ -188,6 +215,14 @@ class Converter:
 
 CONVERTERS: dict[str, Converter] = {}
 
+# This package's own ops, whatever users register, and the internal ones that rewrites introduce.
+BUILTINS: dict[str, Converter] = {}
+
+
+def converter_for(op_type: str) -> Converter:
+    """The converter of an op in a file, or a stand-in that refuses every node."""
+    return CONVERTERS.get(op_type) or Converter(op_type, _missing)
+
 
 def register(op_type: str, **options: Any) -> Callable[[Function], Function]:
     """Return a decorator that adds a function to `CONVERTERS`, or replaces the one there.
@@ -196,9 +231,9 @@ def register(op_type: str, **options: Any) -> Callable[[Function], Function]:
     attributes by name. It returns one array or a list. A node with an attribute that the function
     does not name is refused. It may also ask for the keywords `opset` and `output_count`::
 
-        @mlxpool.onnx.register("Elu", layout="broadcast")
-        def elu(x, *, alpha=1.0):
-            return mlx.nn.elu(x, alpha)
+        @mlxpool.onnx.register("com.example.Snake", layout="broadcast")
+        def snake(x, *, alpha=1.0):
+            return x + mx.sin(alpha * x) ** 2 / alpha
 
     Args:
         op_type: The op's name, as ``"domain.Name"`` outside the default domain.
@@ -214,15 +249,30 @@ def register(op_type: str, **options: Any) -> Callable[[Function], Function]:
     return add
 
 
-def builtin(op_type: str, *, max_outputs: int | None = 1, **options: Any) -> Callable[..., Any]:
-    """`register` for the ops of this package, most of which have one output."""
-    return register(op_type, max_outputs=max_outputs, **options)
+def builtin(
+    op_type: str, *, max_outputs: int | None = 1, internal: bool = False, **options: Any
+) -> Callable[[Function], Function]:
+    """`register` for the ops of this package. No file can ask for an `internal` one."""
+
+    def add(function: Function) -> Function:
+        BUILTINS[op_type] = Converter(op_type, function, max_outputs=max_outputs, **options)
+        if not internal:
+            CONVERTERS[op_type] = BUILTINS[op_type]
+        return function
+
+    return add
 
 
 def decode_text(value: Any) -> Any:
-    """Turn the bytes of a string attribute into text, and leave any other value alone."""
+    """Turn the bytes in a string attribute into text, and leave any other value alone."""
+    if isinstance(value, list):
+        return list(map(decode_text, value))
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _on_device(value: Value) -> Value:
-    return to_mlx(value) if isinstance(value, np.ndarray) else value
+def _builtin_named(op_type: str) -> Converter:
+    return BUILTINS[op_type]
+
+
+def _missing(*inputs: Any, **attributes: Any) -> None:
+    raise ValueError("this op is not supported")

@@ -1,20 +1,67 @@
-"""Running one node."""
+"""Running nodes."""
 
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from functools import partial
 
-from .converter import Converter
-from .graph import Node
+from .graph import Node, Subgraph
 from .values import Value
 
+Values = MutableMapping[str, Value]
+Runner = Callable[[Node, Mapping[str, Value]], dict[str, Value]]
 
-def run_node(node: Node, converter: Converter, values: Mapping[str, Value]) -> dict[str, Value]:
+
+def run_node(node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
     """The node's outputs by name. An error names the node and the shapes it was given."""
-    inputs = [values[name] if name else None for name in node.inputs]
+    inputs = [values.get(name) for name in node.inputs]
     try:
-        outputs = converter.apply(inputs, node.attributes, node.opset, len(node.outputs))
+        outputs = node.converter.apply(inputs, node.attributes, node.opset, len(node.outputs))
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:
-        shapes = ", ".join(str(tuple(value.shape)) for value in inputs if value is not None)
+        shapes = ", ".join(
+            str(shape) for x in inputs if (shape := getattr(x, "shape", None)) is not None
+        )
         kind = TypeError if isinstance(error, TypeError) else ValueError
         cause = " ".join(str(error).split())
         raise kind(f"{node}, with inputs of shape {shapes}: {cause}") from error
     return {name: output for name, output in zip(node.outputs, outputs, strict=False) if name}
+
+
+def run_nodes(
+    nodes: Iterable[Node],
+    values: Values,
+    runner: Runner = run_node,
+    last_reads: Mapping[Node, Sequence[str]] | None = None,
+) -> None:
+    """Add the nodes' outputs to `values`. A tensor that is there already keeps its value.
+
+    `last_reads` says which tensors to let go after each node. Otherwise a graph that is evaluated
+    midway would hold every activation before that point.
+    """
+    for node in nodes:
+        for name, output in runner(_with_callable_subgraphs(node, values, runner), values).items():
+            values.setdefault(name, output)
+        for name in last_reads.get(node, ()) if last_reads else ():
+            values.pop(name, None)
+
+
+def find_last_reads(nodes: Sequence[Node], outputs: Iterable[str]) -> dict[Node, list[str]]:
+    """For each node, the tensors that nothing after it needs."""
+    needed, last_reads = set(outputs), {}
+    for node in reversed(nodes):
+        last_reads[node] = list(set(node.reads) - needed)
+        needed.update(node.reads)
+    return last_reads
+
+
+def _with_callable_subgraphs(node: Node, values: Values, runner: Runner) -> Node:
+    if not node.subgraphs:
+        return node
+    calls = {name: partial(_call, x, values, runner) for name, x in node.subgraphs.items()}
+    return replace(node, attributes={**node.attributes, **calls})
+
+
+def _call(subgraph: Subgraph, outer: Values, runner: Runner, *inputs: Value) -> list[Value]:
+    values = ChainMap(dict(zip(subgraph.inputs, inputs, strict=True)), outer)
+    run_nodes(subgraph.nodes, values, runner)
+    return [values[name] for name in subgraph.outputs]

@@ -1,25 +1,21 @@
 """An ONNX graph as plain Python objects."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
-from .converter import CONVERTERS, Converter, decode_text
-from .dtypes import onnx_type_name
-
-_DEFAULT_DOMAINS = ("", "ai.onnx")
+from .converter import BUILTINS, Converter
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Node:
     """One operation. An optional input or output that is left out has the name ``""``."""
 
-    op_type: str
+    converter: Converter
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -27,12 +23,51 @@ class Node:
     opset: int
 
     @property
-    def converter(self) -> Converter:
-        return CONVERTERS[self.op_type]
+    def op_type(self) -> str:
+        return self.converter.op_type
+
+    @property
+    def kind(self) -> str:
+        """What rewrites match: the op type, or nothing if a user has replaced that op."""
+        return self.op_type if self.converter.is_builtin else ""
+
+    @cached_property
+    def subgraphs(self) -> dict[str, "Subgraph"]:
+        return {name: x for name, x in self.attributes.items() if isinstance(x, Subgraph)}
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        """The inputs that are given, and the outer tensors that the subgraphs use."""
+        captured = (name for subgraph in self.subgraphs.values() for name in subgraph.captures())
+        return (*filter(None, self.inputs), *captured)
+
+    def becomes(
+        self,
+        op_type: str,
+        inputs: Iterable[str],
+        outputs: Iterable[str] | None = None,
+        **attributes: Any,
+    ) -> "Node":
+        """A node of a built-in op that does this node's work, or part of it, under its name."""
+        outputs = self.outputs if outputs is None else tuple(outputs)
+        return Node(BUILTINS[op_type], self.name, tuple(inputs), outputs, attributes, self.opset)
 
     def __str__(self) -> str:
-        op_type = self.op_type if self.op_type.isprintable() else repr(self.op_type)
-        return f"{op_type} node {self.name!r}"
+        return f"{printable(self.op_type)} node {self.name!r}"
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A branch or a loop body. No tensor of it shares a name with one outside."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+
+    def captures(self) -> list[str]:
+        own = {*self.inputs, *(name for node in self.nodes for name in node.outputs)}
+        used = [*(name for node in self.nodes for name in node.reads), *self.outputs]
+        return [name for name in used if name not in own]
 
 
 @dataclass(frozen=True)
@@ -42,105 +77,78 @@ class Input:
     name: str
     element_type: int
     shape: tuple[int | str, ...] | None
+    optional: bool = False
 
 
 @dataclass
 class Graph:
-    """Nodes in running order, with the constants and inputs that they start from."""
+    """Nodes in running order, with the constants and inputs that they start from.
+
+    `overridable` are the constants that the file also lists as inputs.
+    """
 
     inputs: list[Input]
     outputs: list[str]
     nodes: list[Node]
     constants: dict[str, np.ndarray]
+    overridable: list[Input] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
+    _name_clashes: Counter[str] = field(default_factory=Counter)
 
     def use_counts(self) -> Counter[str]:
         """How many times each tensor is read. Being a graph output counts as once."""
-        return Counter([*self.outputs, *(name for node in self.nodes for name in node.inputs)])
+        return Counter([*self.outputs, *(name for node in self.nodes for name in node.reads)])
 
-    def unused_name(self, wanted: str) -> str:
-        """`wanted`, with underscores added until no tensor has that name."""
-        taken = {*self.constants, *(value.name for value in self.inputs)}
-        taken.update(name for node in self.nodes for name in node.outputs)
-        while wanted in taken:
-            wanted += "_"
-        return wanted
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
 
+    def sole_readers(self) -> dict[str, Node]:
+        """For each tensor that one node uses, as an input, and nothing else does: that node."""
+        uses = self.use_counts()
+        return {
+            name: node
+            for node in self.nodes
+            for name, count in Counter(node.inputs).items()
+            if uses[name] == count
+        }
 
-def default_opset(model: onnx.ModelProto) -> int | None:
-    """The version of the standard op set that the model uses, if it uses it."""
-    versions = (entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS)
-    return next(versions, None)
+    def fresh_name(self, wanted: str) -> str:
+        """Take `wanted` for a new tensor, with underscores added if it is in use."""
+        while (name := wanted + "_" * self._name_clashes[wanted]) in self.names:
+            self._name_clashes[wanted] += 1
+        self.names.add(name)
+        return name
 
+    def substitute(self, replacements: Mapping[Node, Sequence[Node]]) -> None:
+        """Put nodes in the place of others, and drop whatever no output then depends on."""
+        nodes = [new for node in self.nodes for new in replacements.get(node, [node])]
+        self.nodes = needed_for(self.outputs, nodes)
 
-def input_names(model: onnx.ModelProto) -> list[str]:
-    """The inputs that a caller supplies. Older files list their weights as inputs too."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return [value.name for value in model.graph.input if value.name not in weights]
-
-
-def parse_graph(model: onnx.ModelProto) -> Graph:
-    """The model's graph. Raises `ValueError` if a tensor is damaged or never produced."""
-    opsets = {entry.domain: entry.version for entry in model.opset_import}
-    opsets.update(dict.fromkeys(_DEFAULT_DOMAINS, default_opset(model) or 0))
-    constants = {tensor.name: _parse_tensor(tensor) for tensor in model.graph.initializer}
-    graph = Graph(
-        inputs=[parse_input(value) for value in model.graph.input if value.name not in constants],
-        outputs=[value.name for value in model.graph.output],
-        nodes=[_parse_node(node, opsets.get(node.domain, 0)) for node in model.graph.node],
-        constants=constants,
-    )
-    known = {"", *constants, *(value.name for value in graph.inputs)}
-    known.update(sparse.values.name for sparse in model.graph.sparse_initializer)
-    for node in graph.nodes:
-        for name in node.inputs:
-            if name not in known:
-                raise ValueError(f"{node} reads {name!r}, which nothing before it produces")
-        known.update(node.outputs)
-    for name in graph.outputs:
-        if name not in known:
-            raise ValueError(f"no node produces the output {name!r}")
-    return graph
+    def drop_unused(self) -> None:
+        """Remove the nodes and constants that no output depends on."""
+        self.nodes = needed_for(self.outputs, self.nodes)
+        uses = self.use_counts()
+        self.constants = {name: x for name, x in self.constants.items() if name in uses}
 
 
-def parse_input(value: onnx.ValueInfoProto) -> Input:
-    """The declared type and shape of a tensor."""
-    declared = value.type.tensor_type
-    # Some exporters write a free size as -1.
-    shape = tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
-        for dim in declared.shape.dim
-    )
-    return Input(value.name, declared.elem_type, shape if declared.HasField("shape") else None)
+def needed_for(outputs: Iterable[str], nodes: Sequence[Node]) -> list[Node]:
+    """Those of `nodes` that the outputs depend on."""
+    live, kept = set(outputs), []
+    for node in reversed(nodes):
+        if live.intersection(node.outputs):
+            kept.append(node)
+            live.update(node.reads)
+    return kept[::-1]
 
 
-def _parse_node(node: onnx.NodeProto, opset: int) -> Node:
-    standard = node.domain in _DEFAULT_DOMAINS
-    return Node(
-        op_type=node.op_type if standard else f"{node.domain}.{node.op_type}",
-        name=node.name or next(iter(node.output), ""),
-        inputs=_without_trailing_blanks(list(node.input)),
-        outputs=_without_trailing_blanks(list(node.output)),
-        attributes={attribute.name: _parse_attribute(attribute) for attribute in node.attribute},
-        opset=opset,
-    )
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Every node, with those of a subgraph before the node that holds it."""
+    for node in nodes:
+        for subgraph in node.subgraphs.values():
+            yield from walk(subgraph.nodes)
+        yield node
 
 
-def _without_trailing_blanks(names: list[str]) -> tuple[str, ...]:
-    while names and not names[-1]:
-        names.pop()
-    return tuple(names)
-
-
-def _parse_attribute(attribute: onnx.AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
-    return _parse_tensor(value) if isinstance(value, onnx.TensorProto) else decode_text(value)
-
-
-def _parse_tensor(tensor: onnx.TensorProto) -> np.ndarray:
-    try:
-        return numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, KeyError):
-        raise ValueError(
-            f"tensor {tensor.name!r} is truncated or damaged: its data is not "
-            f"{onnx_type_name(tensor.data_type)} of shape {tuple(tensor.dims)}"
-        ) from None
+def printable(text: object) -> str:
+    """Text from a file as it can be shown: quoted and escaped if it has control characters."""
+    return str(text) if str(text).isprintable() else repr(str(text))

@@ -9,28 +9,37 @@ import numpy as np
 from mlxpool.core.dtypes import dtype_name, to_numpy
 
 from .dtypes import MLX_DTYPES, to_mlx
-from .graph import Input
+from .graph import Input, printable
 
 
 def bind_inputs(
-    declared: Sequence[Input], positional: Sequence[Any], named: Mapping[str, Any]
-) -> dict[str, Any]:
-    """One argument for each declared input, by name."""
+    declared: Sequence[Input],
+    positional: Sequence[Any],
+    named: Mapping[str, Any],
+    only_by_name: Sequence[Input] = (),
+) -> dict[Input, Any]:
+    """The argument for each input that is given."""
     names = [value.name for value in declared]
     expected = describe_inputs(names)
     if len(positional) > len(names):
         raise TypeError(f"got {len(positional)} inputs, but {expected}")
-    bound = dict(zip(names, positional, strict=False))
+    bound = dict(zip(declared, positional, strict=False))
+    known = {value.name: value for value in (*declared, *only_by_name)} if named else {}
     for name, argument in named.items():
-        if name not in names:
+        if name not in known:
             raise TypeError(f"unknown input {name!r}: {expected}")
-        if name in bound:
+        if known[name] in bound:
             raise TypeError(f"input {name!r} is given both by position and by name")
-        bound[name] = argument
-    for name in names:
-        if name not in bound:
-            raise TypeError(f"input {name!r} is missing: {expected}")
-    return bound
+        bound[known[name]] = argument
+    for value in declared:
+        if value not in bound and not value.optional:
+            raise TypeError(f"input {value.name!r} is missing: {expected}")
+    return {
+        value: argument
+        for value, argument in bound.items()
+        # An input of a type that MLX lacks is one that no node reads.
+        if not value.optional or (argument is not None and value.element_type in MLX_DTYPES)
+    }
 
 
 def describe_inputs(names: Sequence[str]) -> str:
@@ -74,8 +83,7 @@ def checked_input(
 
 def format_shape(shape: Sequence[int | str]) -> str:
     """A shape whose free sizes appear by name, such as ``(batch, 3, 224, 224)``."""
-    sizes = (str(size) if str(size).isprintable() else repr(size) for size in shape)
-    return f"({', '.join(sizes)})"
+    return f"({', '.join(map(printable, shape))})"
 
 
 def _check_shape(label: str, declared: Sequence[int | str] | None, shape: Sequence[int]) -> None:

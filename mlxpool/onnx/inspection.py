@@ -10,14 +10,14 @@ import onnx
 from mlxpool import Explanation
 from mlxpool.api.explanation import recording
 
-from .converter import Converter
 from .dtypes import MLX_DTYPES, NUMPY_DTYPES
 from .execution import run_node
-from .graph import Graph, Input, Node, parse_graph, parse_input
+from .graph import Graph, Input, Node
 from .inputs import bind_inputs
 from .model import load
 from .ops.pooling import POOLING_OPS
-from .placement import host_input_names
+from .parsing import parse_graph, parse_input
+from .placement import place
 from .support import find_problems
 from .values import ChannelsLast, Value
 
@@ -50,9 +50,9 @@ def inspect_model(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -
     graph = parse_graph(model)
     examples = {value.name: example_shape(value) for value in graph.inputs}
     bound = bind_inputs(graph.inputs, (), {**examples, **shapes})
-    input_shapes = {name: tuple(shape) for name, shape in bound.items()}
+    input_shapes = {x.name: tuple(shape) for x, shape in bound.items()}
     problems = find_problems(model, graph)
-    if problems or host_input_names(graph):
+    if problems or place(graph).on_host.intersection(input_shapes):
         pools = _pools_one_by_one(model, graph, input_shapes)
     else:
         pools = _pools_of_a_call(model, graph, input_shapes)
@@ -73,11 +73,9 @@ def example_input(declared: Input, seed: int = 0) -> np.ndarray:
     return np.asarray(values).astype(NUMPY_DTYPES[declared.element_type])
 
 
-def _run_and_report(
-    node: Node, converter: Converter, values: Mapping[str, Value]
-) -> tuple[dict[str, Value], PoolReport]:
+def _run_and_report(node: Node, values: Mapping[str, Value]) -> tuple[dict[str, Value], PoolReport]:
     with recording() as log:
-        outputs = run_node(node, converter, values)
+        outputs = run_node(node, values)
     x, y = values[node.inputs[0]], next(iter(outputs.values()))
     channels_last = isinstance(y, ChannelsLast)
     return outputs, PoolReport(node, x.shape, y.shape, channels_last, next(iter(log), None))
@@ -88,10 +86,10 @@ def _pools_of_a_call(
 ) -> list[PoolReport]:
     reports = []
 
-    def watch(node: Node, converter: Converter, values: dict[str, Value]) -> dict[str, Value]:
+    def watch(node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
         if node.op_type not in POOLING_OPS:
-            return run_node(node, converter, values)
-        outputs, report = _run_and_report(node, converter, values)
+            return run_node(node, values)
+        outputs, report = _run_and_report(node, values)
         reports.append(report)
         return outputs
 
@@ -110,7 +108,7 @@ def _pools_one_by_one(
         if node.op_type in POOLING_OPS:
             report = PoolReport(node)
             if _can_run(node, values):
-                report = _run_and_report(node, node.converter, values)[1]
+                report = _run_and_report(node, values)[1]
             reports.append(report)
     return reports
 

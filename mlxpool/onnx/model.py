@@ -1,8 +1,8 @@
 """An ONNX graph as an `mlx.nn.Module`."""
 
-import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -11,67 +11,50 @@ import numpy as np
 
 from mlxpool.runtime import backends
 
-from .converter import Converter
-from .dtypes import is_floating, to_mlx
-from .execution import run_node
-from .graph import Graph, Input, Node, parse_graph
+from .dtypes import MLX_DTYPE_OF, to_mlx
+from .execution import Runner, run_node, run_nodes
+from .graph import Input, Node
 from .inputs import bind_inputs, checked_input
-from .placement import host_input_names, needed_on_host
+from .parameters import Parameter
+from .parsing import parse_graph
+from .program import Program, build_program
 from .reading import ModelSource, read_model, with_free_sizes
-from .rewrites import simplify
 from .support import UnsupportedModelError, find_problems
-from .values import ChannelsLast, Value, in_onnx_order
+from .values import ChannelsLast, Value, in_onnx_order, on_device, stored_arrays
+from .weights import FrozenKeys, Weights
 
-NodeRunner = Callable[[Node, Converter, dict[str, Value]], dict[str, Value]]
+Casts = Mapping[mx.Dtype, mx.Dtype]
+Keys = str | list[str] | None
 
 
-def load(model: ModelSource, *, free_sizes: bool = False) -> "Model":
+def load(
+    model: ModelSource, *, free_sizes: bool = False, outputs: Sequence[str] | None = None
+) -> "Model":
     """Import an ONNX model as an `mlx.nn.Module`.
 
     Args:
         model: The path of an ``.onnx`` file, or an `onnx.ModelProto`, which is left unchanged.
         free_sizes: Accept any batch and spatial sizes, even where the file declares fixed ones.
+        outputs: The names of the values to return, in place of the file's outputs. What they do
+            not depend on is left out, and need not be supported.
 
     Raises:
         UnsupportedModelError: Lists every op, attribute, mode and type that is not implemented.
         FileNotFoundError: The model file or one of its weight files is missing.
         ValueError: A file is damaged, or a weight file lies outside the model's folder.
     """
+    if outputs is not None:
+        outputs = [outputs] if isinstance(outputs, str) else list(outputs)
+        if not outputs or not all(isinstance(name, str) for name in outputs):
+            raise TypeError(f"outputs must list the names of one or more values, got {outputs!r}")
     proto = read_model(model)
     if free_sizes:
         proto = with_free_sizes(proto)
-    graph = parse_graph(proto)
+    graph = parse_graph(proto, outputs)
     problems = find_problems(proto, graph)
     if problems:
         raise UnsupportedModelError(problems)
-    simplify(graph)
-    return Model(graph)
-
-
-@dataclass(frozen=True)
-class _Parameter:
-    """Where the module keeps one of the graph's tensors, and the type it had in the file."""
-
-    group: str
-    key: str
-    channels_last: bool
-    dtype: mx.Dtype
-
-
-@dataclass(frozen=True)
-class _Program:
-    """All but the parameters, in one object so that `mlx.nn.Module` does not take it for state."""
-
-    inputs: list[Input]
-    host_inputs: set[str]
-    outputs: list[str]
-    steps: list[tuple[Node, Converter]]
-    constants: dict[str, np.ndarray]
-    parameters: dict[str, _Parameter]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Program":
-        # Nothing here changes after loading, so copies of a model share it.
-        return self
+    return Model(*build_program(graph))
 
 
 class Model(nn.Module):
@@ -81,115 +64,144 @@ class Model(nn.Module):
     order. The call is lazy, and works under `mx.compile` and `mlx.nn.value_and_grad`.
 
     Attributes:
-        weights: The trainable parameters. Convolution weights are stored channels-last.
+        weights: The parameters by key. Convolution weights are stored channels-last.
         statistics: The frozen means and variances of batch norms that were not folded.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, program: Program, values: Mapping[str, np.ndarray]) -> None:
         super().__init__()
-        self.weights: dict[str, mx.array] = {}
-        self.statistics: dict[str, mx.array] = {}
-        on_host = needed_on_host(graph)
-        filters = _inputs_of(graph, ("Conv", "ConvTranspose"), slice(1, 2))
-        statistics = _inputs_of(graph, ("BatchNormalization",), slice(3, 5))
-        constants, parameters = {}, {}
-        for name, value in graph.constants.items():
-            # Scalars are a formula's own numbers, such as the 6 of ReLU6, and must not be trained.
-            if name in on_host or value.ndim == 0 or not is_floating(value.dtype):
-                constants[name] = value
-                continue
-            group = "statistics" if name in statistics else "weights"
-            key = _parameter_key(name, self[group])
-            channels_last = name in filters and value.ndim >= 3
-            self[group][key] = to_mlx(np.moveaxis(value, 1, -1) if channels_last else value)
-            parameters[name] = _Parameter(group, key, channels_last, self[group][key].dtype)
+        self.program = program
+        entries = {name: program.parameters[name] for name in values}
+        arrays: dict[str, dict[str, mx.array]] = {"weights": {}, "statistics": {}}
+        for name, entry in entries.items():
+            stored = np.moveaxis(values[name], 1, -1) if entry.channels_last else values[name]
+            arrays[entry.group][entry.key] = to_mlx(stored)
+        self.weights = Weights(
+            arrays["weights"],
+            [entry.key for entry in entries.values() if entry.buffer and entry.group == "weights"],
+            {entries[name].key: use for name, use in program.matrices.items()},
+        )
+        self.statistics = arrays["statistics"]
+        self._no_grad = FrozenKeys.always(["statistics"])
         if backends.on_gpu() and backends.gpu_name() == "cuda":
             # An array made on the host stays in managed memory, which kernels read more slowly.
             mx.eval(self.apply(lambda weight: weight * 1).parameters())
-        steps = [(node, node.converter) for node in graph.nodes]
-        self._program = _Program(
-            graph.inputs, host_input_names(graph), graph.outputs, steps, constants, parameters
-        )
-        self.freeze(keys="statistics", recurse=False)
 
     @property
     def declared_inputs(self) -> list[Input]:
-        """Each input's name, ONNX element type and shape."""
-        return list(self._program.inputs)
+        """Each input's name, ONNX element type and shape, and whether it may be left out."""
+        return list(self.program.inputs)
 
     @property
     def input_names(self) -> list[str]:
         """The names of the inputs, in the order the call takes them."""
-        return [value.name for value in self._program.inputs]
+        return [value.name for value in self.program.inputs]
 
     @property
     def output_names(self) -> list[str]:
         """The names of the outputs, in the order the call returns them."""
-        return list(self._program.outputs)
+        return list(self.program.outputs)
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> list[mx.array]:
         return self.run_with(run_node, *inputs, **named_inputs)
 
     def checked_inputs(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, Value]:
         """A call's inputs by name: NumPy arrays where they decide a shape, otherwise MLX arrays."""
-        program, casts = self._program, self._casts()
-        arguments = bind_inputs(program.inputs, inputs, named_inputs)
+        program, casts = self.program, self._casts()
+        arguments = bind_inputs(program.inputs, inputs, named_inputs, program.named_inputs)
         return {
-            x.name: checked_input(x, arguments[x.name], x.name in program.host_inputs, casts)
-            for x in program.inputs
+            x.name: checked_input(x, argument, x.name in program.placement.on_host, casts)
+            for x, argument in arguments.items()
         }
 
-    def run_with(self, runner: NodeRunner, /, *inputs: Any, **named_inputs: Any) -> list[mx.array]:
+    def run_with(self, runner: Runner, /, *inputs: Any, **named_inputs: Any) -> list[mx.array]:
         """Call the model with `runner` in charge of each node, to watch the nodes as they run."""
-        program, casts = self._program, self._casts()
+        program, casts = self.program, self._casts()
+        arguments = self.checked_inputs(*inputs, **named_inputs)
+        if casts:
+            runner = partial(_run_and_recast, runner, casts)
         values: dict[str, Value] = dict(program.constants)
-        for name, parameter in program.parameters.items():
-            array = self[parameter.group][parameter.key]
-            values[name] = ChannelsLast(array) if parameter.channels_last else array
-        for name, value in self.checked_inputs(*inputs, **named_inputs).items():
-            values[name] = _recast(value, casts)
-        for node, converter in program.steps:
-            for name, output in runner(node, converter, values).items():
-                values[name] = _recast(output, casts)
-        outputs = (in_onnx_order(values[name]) for name in program.outputs)
-        return [to_mlx(output) if isinstance(output, np.ndarray) else output for output in outputs]
+        for name, entry in self._held_parameters().items():
+            array = self[entry.group][entry.key]
+            values[name] = ChannelsLast(array) if entry.channels_last else array
+        values.update({name: _recast(x, casts) for name, x in arguments.items()})
+        run_nodes(program.preparation, values, runner)
+        # Once evaluated, these are constants to mx.compile, which would otherwise repeat their
+        # making in every call. MLX refuses if a transformation is tracing the parameters.
+        with suppress(ValueError):
+            mx.async_eval(stored_arrays(x for name, x in values.items() if name not in arguments))
+        run_nodes(program.nodes, values, runner, program.last_reads)
+        return [in_onnx_order(on_device(values[name])) for name in program.outputs]
 
-    def unfreeze(self, *args: Any, **kwargs: Any) -> "Model":
-        """Unfreeze parameters as any module does, except for the batch norm statistics."""
-        super().unfreeze(*args, **kwargs)
-        self.freeze(keys="statistics", recurse=False)
+    def freeze(self, *, recurse: bool = True, keys: Keys = None, strict: bool = False) -> "Model":
+        """Freeze parameters as any module does. A key may start with ``weights.``."""
+        return self._set_frozen(nn.Module.freeze, keys, strict)
+
+    def unfreeze(self, *, recurse: bool = True, keys: Keys = None, strict: bool = False) -> "Model":
+        """Unfreeze parameters as any module does. A buffer stays frozen unless it is named."""
+        return self._set_frozen(nn.Module.unfreeze, keys, strict)
+
+    def load_weights(
+        self, file_or_weights: str | list[tuple[str, mx.array]], strict: bool = True
+    ) -> "Model":
+        """Load weights as any module does, also those saved with a tied weight's forms apart."""
+        is_file = isinstance(file_or_weights, str)
+        saved = dict(mx.load(file_or_weights) if is_file else file_or_weights)  # type: ignore
+        held = self._held_parameters()
+        untied = [
+            entry
+            for name, entry in self.program.parameters.items()
+            if name not in held and entry.path in saved
+        ]
+        for entry in held.values():
+            if entry.copy_of in saved:
+                saved.setdefault(entry.path, saved[entry.copy_of])
+            elif untied and entry.only_if_tied:
+                saved.setdefault(entry.path, self[entry.group][entry.key])
+        for entry in untied:
+            self[entry.group][entry.key] = mx.zeros(entry.shape)
+        try:
+            super().load_weights(list(saved.items()), strict)
+        except ValueError:
+            for entry in untied:
+                del self[entry.group][entry.key]
+            raise
         return self
 
-    def _casts(self) -> dict[mx.Dtype, mx.Dtype]:
+    def _set_frozen(self, change: Any, keys: Keys, strict: bool) -> "Model":
+        """`weights` is a module only to take part in MLX's machinery, so this always recurses."""
+        if keys is not None:
+            keys = [
+                key.removeprefix("weights.") for key in ([keys] if isinstance(keys, str) else keys)
+            ]
+        change(self, keys=keys, strict=strict)
+        return self
+
+    def _held_parameters(self) -> dict[str, Parameter]:
+        entries = self.program.parameters.items()
+        return {name: entry for name, entry in entries if entry.key in self[entry.group]}
+
+    def _casts(self) -> Casts:
         """The type that `set_dtype` has put in place of each type of the file."""
-        parameters = self._program.parameters.values()
-        pairs = ((entry.dtype, self[entry.group][entry.key].dtype) for entry in parameters)
-        return {original: current for original, current in pairs if current != original}
+        pairs = ((x.dtype, self[x.group].get(x.key)) for x in self.program.parameters.values())
+        types = {dtype: array.dtype for dtype, array in pairs if isinstance(array, mx.array)}
+        return {MLX_DTYPE_OF[old]: new for old, new in types.items() if MLX_DTYPE_OF[old] != new}
 
     def _extra_repr(self) -> str:
-        nodes = len(self._program.steps)
+        nodes = len(self.program.nodes)
         return f"inputs={self.input_names}, outputs={self.output_names}, nodes={nodes}"
 
 
-def _inputs_of(graph: Graph, op_types: Collection[str], positions: slice) -> set[str]:
-    nodes = (node for node in graph.nodes if node.op_type in op_types)
-    return {name for node in nodes for name in node.inputs[positions]}
+def _run_and_recast(
+    runner: Runner, casts: Casts, node: Node, values: Mapping[str, Value]
+) -> dict[str, Value]:
+    return {name: _recast(output, casts) for name, output in runner(node, values).items()}
 
 
-def _parameter_key(name: str, taken: Collection[str]) -> str:
-    """MLX reads a dot as nesting, a number as a list index and a leading underscore as private."""
-    key = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
-    if not key[:1].isalpha():
-        key = f"w{key}"
-    while key in taken:
-        key += "_"
-    return key
-
-
-def _recast(value: Value, casts: dict[mx.Dtype, mx.Dtype]) -> Value:
+def _recast(value: Value, casts: Casts) -> Value:
     """After `set_dtype`, keep activations in the type of the weights."""
-    if not casts or isinstance(value, np.ndarray) or value.dtype not in casts:
-        return value
-    if isinstance(value, ChannelsLast):
+    if isinstance(value, ChannelsLast) and value.dtype in casts:
         return ChannelsLast(value.stored.astype(casts[value.dtype]))
-    return value.astype(casts[value.dtype])
+    if isinstance(value, mx.array) and value.dtype in casts:
+        return value.astype(casts[value.dtype])
+    return value

@@ -1,39 +1,71 @@
-"""Which tensors the host can know, and which it has to know because they decide a shape."""
+"""Which tensors the host can know, which it has to know, and where it must wait for the GPU."""
 
-from .converter import CONVERTERS
-from .graph import Graph
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .graph import Graph, Node, Subgraph, walk
+
+# These read a tensor's shape, or whether it was given, and never its values.
+_SHAPE_READERS = ("Shape", "Size", "SequenceLength", "OptionalHasElement")
 
 
-def computable_on_host(graph: Graph, roots: set[str]) -> set[str]:
-    """The tensors that follow from `roots` and from shapes by ops that fold."""
-    known = {"", *roots}
-    for node in graph.nodes:
-        # An unknown op is refused for itself, so its outputs raise no second complaint.
-        folds = node.op_type not in CONVERTERS or node.converter.folds
-        if node.op_type == "Shape" or (folds and known.issuperset(node.inputs)):
+@dataclass(frozen=True)
+class Placement:
+    """What running a graph asks of the host.
+
+    Attributes:
+        on_host: The tensors that decide a shape or a branch, and that follow from shapes,
+            constants and inputs of at most one axis. They stay NumPy arrays.
+        syncs: The nodes that must read a tensor back from the device, with that tensor.
+    """
+
+    on_host: set[str]
+    syncs: list[tuple[Node, str]]
+
+
+def place(graph: Graph) -> Placement:
+    nodes = list(walk(graph.nodes))
+    small_inputs = (x.name for x in graph.inputs if x.shape is None or len(x.shape) <= 1)
+    known = _computable_on_host(nodes, [*graph.constants, *small_inputs])
+    on_host: set[str] = set()
+    for node in reversed(nodes):
+        if node.op_type not in _SHAPE_READERS and on_host.intersection(node.outputs):
+            on_host.update(known.intersection(_operands(node)))
+        on_host.update(known.intersection(_host_reads(node)))
+    syncs: dict[str, Node] = {}
+    for node in nodes:
+        for name in _host_reads(node):
+            if name not in known:
+                syncs.setdefault(name, node)
+    return Placement(on_host, [(node, name) for name, node in syncs.items()])
+
+
+def _computable_on_host(nodes: Iterable[Node], roots: Iterable[str]) -> set[str]:
+    nodes, known = list(nodes), set(roots)
+    # A loop's body is handed its count and its condition by the host.
+    known.update(name for node in nodes if node.kind == "Loop" for name in _body(node).inputs[:2])
+    for node in nodes:
+        folds = node.converter.folds or node.kind == "If"
+        if node.op_type in _SHAPE_READERS or (folds and known.issuperset(_operands(node))):
             known.update(node.outputs)
     return known
 
 
-def needed_on_host(graph: Graph) -> set[str]:
-    """The tensors whose values, and not only whose shapes, decide the shape of another."""
-    needed: set[str] = set()
-    for node in reversed(graph.nodes):
-        if node.op_type == "Shape" or node.op_type not in CONVERTERS:
-            continue
-        if needed.intersection(node.outputs):
-            needed.update(node.inputs)
-        slots = node.converter.host_slots
-        needed.update(name for index, name in enumerate(node.inputs) if index in slots)
-        needed.discard("")
-    return needed
+def _operands(node: Node) -> list[str]:
+    """The tensors that decide whether the outputs are on the host or on the device."""
+    if node.kind == "If":
+        return [name for branch in node.subgraphs.values() for name in branch.outputs]
+    slots = node.converter.host_slots
+    return [name for index, name in enumerate(node.inputs) if name and index not in slots]
 
 
-def host_input_names(graph: Graph) -> set[str]:
-    """The graph inputs that are sizes, axes or scales: at most a vector, and deciding a shape."""
-    needed = needed_on_host(graph)
-    return {
-        value.name
-        for value in graph.inputs
-        if value.name in needed and (value.shape is None or len(value.shape) <= 1)
-    }
+def _host_reads(node: Node) -> list[str]:
+    slots = node.converter.host_slots
+    reads = [name for index, name in enumerate(node.inputs) if name and index in slots]
+    if node.kind == "Loop" and any(node.inputs[1:2]):
+        reads += _body(node).outputs[:1]
+    return reads
+
+
+def _body(loop: Node) -> Subgraph:
+    return loop.subgraphs.get("body", Subgraph((), (), ()))

@@ -1,15 +1,17 @@
 """Finding everything in a model that the importer does not implement."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 import numpy as np
 import onnx
 
-from .converter import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET
+from .converter import NEWEST_OPSET, OLDEST_OPSET
 from .dtypes import MLX_DTYPE_OF, MLX_DTYPES, onnx_type_name
-from .graph import Graph, Node, default_opset
-from .placement import computable_on_host, host_input_names, needed_on_host
+from .graph import Graph, Node, Subgraph, printable, walk
+from .parsing import default_opset
+from .placement import place
 
 _AttributeType = onnx.defs.OpSchema.AttrType
 _PYTHON_TYPES: dict[object, tuple[type | tuple[type, ...], str]] = {
@@ -19,6 +21,8 @@ _PYTHON_TYPES: dict[object, tuple[type | tuple[type, ...], str]] = {
     _AttributeType.INTS: (list, "a list of integers"),
     _AttributeType.FLOATS: (list, "a list of numbers"),
     _AttributeType.TENSOR: (np.ndarray, "a tensor"),
+    _AttributeType.STRINGS: (list, "a list of strings"),
+    _AttributeType.GRAPH: (Subgraph, "a graph"),
 }
 
 
@@ -38,15 +42,24 @@ def find_problems(model: onnx.ModelProto, graph: Graph) -> list[str]:
     """One line for each op, attribute, mode or type that stands in the way of an import."""
     problems = list(_model_problems(model, graph))
     constants = dict(graph.constants)
-    on_host = computable_on_host(graph, {*constants, *host_input_names(graph)})
-    for node in graph.nodes:
-        reasons = _node_problems(node, constants, on_host)
-        problems += [f"{node}: {reason}" for reason in reasons]
+    culprits: dict[tuple[str, str], list[Node]] = defaultdict(list)
+    for node in walk(graph.nodes):
+        for reason in _node_problems(node, constants):
+            culprits[node.op_type, reason].append(node)
         if node.op_type == "Constant" and "value" in node.attributes:
             constants.update(dict.fromkeys(node.outputs, node.attributes["value"]))
+    problems += [_describe(nodes, reason) for (_, reason), nodes in culprits.items()]
     if mx.default_device() == mx.gpu:
         problems += _float64_problems(graph, constants)
     return problems
+
+
+def _describe(nodes: Sequence[Node], reason: str) -> str:
+    first, count = nodes[0], len(nodes)
+    line = f"{first}: {reason}" if count == 1 else f"{printable(first.op_type)}: {reason}"
+    if count > 1 or first.converter.is_missing:
+        line += f" ({count} node{'s' * (count > 1)})"
+    return f"{line}; add it with mlxpool.onnx.register" if first.converter.is_missing else line
 
 
 def _model_problems(model: onnx.ModelProto, graph: Graph) -> Iterator[str]:
@@ -56,27 +69,26 @@ def _model_problems(model: onnx.ModelProto, graph: Graph) -> Iterator[str]:
             f"opset {opset} is not supported (only {OLDEST_OPSET} to {NEWEST_OPSET}): "
             "convert the model with onnx.version_converter"
         )
-    for value in graph.inputs:
+    uses = graph.use_counts()
+    for value in (value for value in graph.inputs if value.name in uses):
         if value.element_type == onnx.TensorProto.UNDEFINED:
             yield f"input {value.name!r}: only tensors of a declared type are supported"
         elif value.element_type not in MLX_DTYPES:
             type_name = onnx_type_name(value.element_type)
             yield f"input {value.name!r}: type {type_name} is not supported"
-    for tensor in model.graph.initializer:
-        if tensor.data_type not in MLX_DTYPES:
-            type_name = onnx_type_name(tensor.data_type)
-            yield f"weight {tensor.name!r}: type {type_name} is not supported"
+    for output in model.graph.output:
+        if output.name in uses and output.type.WhichOneof("value") not in ("tensor_type", None):
+            yield f"output {output.name!r}: only tensors are supported"
+    for name, constant in graph.constants.items():
+        if name in uses and constant.dtype not in MLX_DTYPE_OF:
+            type_name = onnx_type_name(onnx.helper.np_dtype_to_tensor_dtype(constant.dtype))
+            yield f"weight {name!r}: type {type_name} is not supported"
     for sparse in model.graph.sparse_initializer:
         yield f"weight {sparse.values.name!r}: sparse tensors are not supported"
 
 
-def _node_problems(
-    node: Node, constants: dict[str, np.ndarray], on_host: set[str]
-) -> Iterator[str]:
-    if node.op_type not in CONVERTERS:
-        yield "this op is not supported"
-        return
-    mistyped = list(_mistyped_attributes(node))
+def _node_problems(node: Node, constants: dict[str, np.ndarray]) -> Iterator[str]:
+    mistyped = [] if node.converter.is_missing else list(_mistyped_attributes(node))
     if mistyped:
         yield from mistyped
         return
@@ -85,9 +97,6 @@ def _node_problems(
     for name, value in node.attributes.items():
         if isinstance(value, np.ndarray) and value.dtype not in MLX_DTYPE_OF:
             yield f"attribute {name!r} has type {value.dtype}, which is not supported"
-    for index, name in enumerate(node.inputs):
-        if index in node.converter.host_slots and name not in on_host:
-            yield f"input {name!r} must follow from shapes and constants, not from tensor data"
 
 
 def _mistyped_attributes(node: Node) -> Iterator[str]:
@@ -106,10 +115,10 @@ def _float64_problems(graph: Graph, constants: dict[str, np.ndarray]) -> list[st
     double = onnx.TensorProto.DOUBLE
     names = [value.name for value in graph.inputs if value.element_type == double]
     names += [name for name, value in constants.items() if np.asarray(value).dtype == np.float64]
-    for node in graph.nodes:
+    for node in walk(graph.nodes):
         if node.op_type == "Cast" and node.attributes.get("to") == double:
             names += node.outputs
-    needed = needed_on_host(graph)
+    needed = place(graph).on_host
     return [
         f"tensor {name!r}: type DOUBLE is not supported on the GPU (use mx.set_default_device)"
         for name in names

@@ -12,6 +12,10 @@ from typing import Any, TypeAlias, TypeVar
 import mlx.core as mx
 import numpy as np
 
+from mlxpool.core.dtypes import to_numpy
+
+from .dtypes import to_mlx
+
 T = TypeVar("T")
 
 
@@ -51,6 +55,36 @@ def library_of(x: Tensor) -> Any:
 def integers(values: Integers) -> list[int]:
     """The values as a flat list of Python integers."""
     return [int(value) for value in np.ravel(values)]
+
+
+def on_device(value: Tensor) -> Tensor:
+    """A host tensor as an MLX array, and any other value as it is."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if 0 not in value.strides or not value.size:
+        return to_mlx(value)
+    # Copy only the distinct cells of a filled or expanded tensor.
+    distinct = value[tuple(slice(None) if stride else slice(1) for stride in value.strides)]
+    return mx.broadcast_to(to_mlx(distinct), value.shape)
+
+
+def on_host(value: Tensor) -> Tensor:
+    """A device tensor as a NumPy array, which waits for it, and any other value as it is."""
+    if not isinstance(value, mx.array | ChannelsLast):
+        return value
+    try:
+        return to_numpy(in_onnx_order(value))
+    except ValueError as error:
+        raise ValueError(
+            "a size or a branch depends on tensor data, which mx.compile and mx.vmap cannot trace: "
+            "call the model without them, or cut it before this node with load(outputs=...)"
+        ) from error
+
+
+def stored_arrays(values: Iterable[Value]) -> list[mx.array]:
+    """The MLX arrays that hold those values that are on the device."""
+    stored = (x.stored if isinstance(x, ChannelsLast) else x for x in values)
+    return [x for x in stored if isinstance(x, mx.array)]
 
 
 def in_onnx_order(value: Value) -> Tensor:

@@ -72,8 +72,8 @@ def steps_of(model, *inputs):
     """Each node that a call runs, with its outputs in the form the importer holds them."""
     steps = []
 
-    def watch(node, converter, values):
-        outputs = run_node(node, converter, values)
+    def watch(node, values):
+        outputs = run_node(node, values)
         steps.append((node, list(outputs.values())))
         return outputs
 

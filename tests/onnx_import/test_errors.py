@@ -149,7 +149,6 @@ REFUSED = [
     (node("Cast", "x", to=TensorProto.STRING), "type STRING"),
     (node("Constant", "", value_string="text"), "attribute 'value_string'"),
     (node("Dropout", "x,,yes"), "training_mode=True"),
-    (node("Reshape", "x,x"), "not from tensor data"),
 ]
 
 
@@ -168,7 +167,7 @@ def test_every_refusal_is_listed_at_once_with_its_node():
         assert problem in str(caught.value)
 
 
-@pytest.mark.parametrize("opset", [8, 99])
+@pytest.mark.parametrize("opset", [0, 99])
 def test_opset_out_of_range(opset):
     proto = make_model([node("Relu", "x")], {"x": X}, opset=opset)
     assert f"opset {opset} is not supported" in one_line(UnsupportedModelError, load, proto)

@@ -17,7 +17,7 @@ from PIL import Image, ImageDraw
 
 from mlxpool.onnx import load
 from mlxpool.onnx.crosscheck import run_onnxruntime
-from mlxpool.onnx.graph import input_names
+from mlxpool.onnx.parsing import input_names
 from mlxpool.onnx.reading import with_free_sizes
 from mlxpool.onnx.values import ChannelsLast
 

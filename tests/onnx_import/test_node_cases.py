@@ -1,7 +1,9 @@
 """ONNX's own node tests, for every op that has a converter."""
 
 import warnings
+from collections import Counter
 
+import mlx.core as mx
 import numpy as np
 import onnx
 import pytest
@@ -21,6 +23,9 @@ REFUSALS = ("type ", "training_mode", "mode='cubic'", "tf_crop_and_resize", "onl
 
 ONNX_VERSION = tuple(map(int, onnx.__version__.split(".")[:2]))
 
+# Each release of onnx adds cases. A GPU refuses those in float64 as well.
+COUNTED_WITH = (1, 24)
+
 # onnx 1.24 corrected the expected values of these cases.
 CORRECTED = (
     "test_maxunpool_export_with_output_shape",
@@ -35,12 +40,12 @@ def cases():
         return collect_testcases(None)
 
 
-def cases_of(cases, op_type):
-    """The cases that use `op_type` and no op that lacks a converter."""
+def cases_of(cases, op_types):
+    """The cases that use one of `op_types` and no op that lacks a converter."""
     for case in cases:
         used = {node.op_type for node in case.model.graph.node}
         outdated = case.name in CORRECTED and ONNX_VERSION < (1, 24)
-        if op_type in used and used <= CONVERTERS.keys() and not outdated:
+        if used & op_types and used <= CONVERTERS.keys() and not outdated:
             yield case
 
 
@@ -67,14 +72,12 @@ def with_inputs_as_constants(model, inputs):
 
 
 @pytest.mark.parametrize("run", [through_load, through_hook])
-@pytest.mark.parametrize("op_type", POOLING_OPS)
-def test_pooling_cases_pass(cases, op_type, run):
-    selected = [case for case in cases_of(cases, op_type) if case.name != COUNTS_OVERHANG]
-    if not selected:
-        pytest.skip(f"onnx {onnx.__version__} has no case for {op_type}")
+def test_pooling_cases_pass(cases, run):
+    selected = [case for case in cases_of(cases, set(POOLING_OPS)) if case.name != COUNTS_OVERHANG]
     for case in selected:
         with pools_on_kernels():
             check(case, run)
+    assert len(selected) == 62 if ONNX_VERSION == COUNTED_WITH else selected
 
 
 @pytest.mark.xfail(
@@ -87,13 +90,15 @@ def test_the_case_that_counts_the_overhang(cases, run):
 
 
 @pytest.mark.parametrize("run", [through_load, with_inputs_as_constants])
-@pytest.mark.parametrize("op_type", sorted(CONVERTERS.keys() - set(POOLING_OPS)))
-def test_other_cases_pass_or_are_refused_by_name(cases, op_type, run):
-    passed = 0
-    for case in cases_of(cases, op_type):
+def test_other_cases_pass_or_are_refused_by_name(cases, run):
+    counts = Counter()
+    for case in cases_of(cases, CONVERTERS.keys() - set(POOLING_OPS)):
         try:
             check(case, run)
-            passed += 1
+            counts["passed"] += 1
         except UnsupportedModelError as error:
             assert any(reason in str(error) for reason in REFUSALS), case.name
-    assert passed
+            counts["refused"] += 1
+    if ONNX_VERSION == COUNTED_WITH and mx.default_device() == mx.cpu:
+        assert counts == {"passed": 471, "refused": 127}
+    assert counts["passed"] > counts["refused"]

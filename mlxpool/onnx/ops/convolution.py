@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from itertools import product
 from typing import Any
@@ -113,9 +113,8 @@ def conv_transpose(
     spans, extras = _spans(weight, dilations), per_axis(output_padding, rank, default=0)
     # From (inputs, ..., outputs per group) to (outputs, ..., inputs per group).
     weight = mx.flatten(mx.swapaxes(mx.unflatten(weight, 0, (group, -1)), 1, -1), 0, 1)
-    y = _transposed_by_phase(x, _dilated(weight, dilations), strides, group)
 
-    padding = []
+    cuts = []
     for axis, (before, after) in enumerate(pad_pairs(pads, rank)):
         size, stride = x.shape[axis + 1], strides[axis]
         full = stride * (size - 1) + extras[axis] + spans[axis]
@@ -123,48 +122,20 @@ def conv_transpose(
         if output_shape is not None or auto_pad.startswith("SAME"):
             wanted = size * stride if output_shape is None else output_shape[axis - rank]
             before, _ = split_padding(max(full - wanted, 0), extra_at_end=auto_pad == "SAME_UPPER")
-        padding.append((-before, before + wanted - y.shape[axis + 1]))
-    y = _pad_spatial(y, padding)
+        cuts.append((before, full - extras[axis] - before - wanted))
+
+    # What both ends cut is never computed. The rest is cut, or added as zeros, afterwards.
+    even = [max(min(*pair, span - 1), 0) for pair, span in zip(cuts, spans, strict=True)]
+    convolve = partial(
+        mx.conv_general,
+        padding=[span - 1 - cut for span, cut in zip(spans, even, strict=True)],
+        kernel_dilation=dilations,
+        input_dilation=strides,
+        flip=True,
+    )
+    rest = [(cut - before, cut - after) for cut, (before, after) in zip(even, cuts, strict=True)]
+    y = _pad_spatial(_in_groups(convolve, x, weight, group), rest)
     return y if bias is None else y + bias
-
-
-def _transposed_by_phase(
-    x: mx.array, weight: mx.array, strides: Sequence[int], groups: int
-) -> mx.array:
-    """An uncropped transposed convolution, followed by up to `stride - 1` zeros on each axis.
-
-    Output cell `q * stride + r` reads only the taps `r`, `r + stride`, and so on. So each phase
-    `r` is an ordinary convolution, and one call computes them all as extra output channels.
-    MLX's own transposed convolution is avoided: on CUDA, MLX 0.32.2 caches plans without their
-    stride, so two layers that differ only in stride would share one.
-    """
-    rank, outputs, inputs = len(strides), weight.shape[0], weight.shape[-1]
-    spare = [-size % stride for size, stride in zip(weight.shape[1:-1], strides, strict=True)]
-    weight = _pad_spatial(weight, [(0, cells) for cells in spare])
-    taps = [size // stride for size, stride in zip(weight.shape[1:-1], strides, strict=True)]
-    weight = weight.reshape(outputs, *_interleaved(taps, strides), inputs)
-    weight = weight.transpose(0, *range(2, 2 * rank + 1, 2), *range(1, 2 * rank, 2), -1)
-    flipped = weight.reshape(-1, *taps, inputs)[(slice(None), *[slice(None, None, -1)] * rank)]
-
-    convolve = partial(mx.conv_general, padding=[count - 1 for count in taps])
-    y = _in_groups(convolve, x, mx.contiguous(flipped), groups)
-    batch, *sizes, _ = y.shape
-    y = y.reshape(batch, *sizes, outputs, *strides)
-    y = y.transpose(0, *_interleaved(range(1, rank + 1), range(rank + 2, y.ndim)), rank + 1)
-    return y.reshape(batch, *map(operator.mul, sizes, strides), outputs)
-
-
-def _dilated(weight: mx.array, dilations: Sequence[int]) -> mx.array:
-    """The weight with zeros between its taps."""
-    if max(dilations) == 1:
-        return weight
-    spread = mx.zeros((weight.shape[0], *_spans(weight, dilations), weight.shape[-1]), weight.dtype)
-    spread[(slice(None), *(slice(None, None, step) for step in dilations))] = weight
-    return spread
-
-
-def _interleaved(first: Iterable[int], second: Iterable[int]) -> list[int]:
-    return [value for pair in zip(first, second, strict=True) for value in pair]
 
 
 def _spatial_rank(x: mx.array, weight: mx.array, kernel_shape: Sequence[int] | None) -> int:

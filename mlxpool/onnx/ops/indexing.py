@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Literal, get_args
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 from ..converter import builtin
@@ -67,6 +68,8 @@ def slice_(
 
 @builtin("Gather", folds=True, host_if_known=["indices"])
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    if isinstance(x, nn.QuantizedEmbedding):
+        return x(gather(mx.arange(x.num_embeddings), indices))
     axis = stored_axis(axis, x.ndim)
     size = x.shape[axis]
     if isinstance(indices, mx.array):

@@ -1,19 +1,23 @@
 """Matrix products."""
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from ..converter import builtin
 
+# After `nn.quantize`, a weight is the layer that multiplies by it.
+Matrix = mx.array | nn.QuantizedLinear
+
 
 @builtin("MatMul")
-def matmul(a: mx.array, b: mx.array) -> mx.array:
-    return a @ b
+def matmul(a: mx.array, b: Matrix) -> mx.array:
+    return a @ b if isinstance(b, mx.array) else b(a)
 
 
 @builtin("Gemm")
 def gemm(
     a: mx.array,
-    b: mx.array,
+    b: Matrix,
     c: mx.array | None = None,
     *,
     alpha: float = 1.0,
@@ -23,7 +27,7 @@ def gemm(
 ) -> mx.array:
     if transA and a.ndim > 1:
         a = mx.swapaxes(a, -1, -2)
-    y = a @ (b.T if transB else b)
+    y = matmul(a, b.T if transB and isinstance(b, mx.array) else b)
     if alpha != 1:
         y = alpha * y
     if c is None or beta == 0:

@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from ..converter import builtin
-from ..values import along, stored_axis
+from ..values import Tensor, along, library_of, stored_axis
 
 DEFAULT_EPSILON = 1e-5
 
@@ -26,6 +26,28 @@ def batch_normalization(
     gain = scale * mx.rsqrt(_widened(variance) + epsilon)
     mean, gain, bias = (along(vector, axis, x.ndim) for vector in (mean, gain, bias))
     return ((x - mean) * gain + bias).astype(x.dtype)
+
+
+@builtin("FoldedBatchNormalization", internal=True, folds=True, max_outputs=2)
+def folded_batch_normalization(
+    weight: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    bias: Tensor = None,
+    *,
+    epsilon: float,
+) -> list[Tensor]:
+    """The weight and bias of a convolution that has taken in the batch norm after it."""
+    if any(vector.shape != weight.shape[:1] for vector in (scale, shift, mean, variance)):
+        raise ValueError(f"it does not have the {len(weight)} channels of the Conv before it")
+    library = library_of(weight)
+    wide = mx.float32 if library is mx and weight.itemsize < 8 else library.float64
+    gain = scale / library.sqrt(variance.astype(wide) + epsilon)
+    offset = -mean if bias is None else bias - mean.astype(wide)
+    folded = weight * along(gain, 0, weight.ndim), offset * gain + shift
+    return [tensor.astype(weight.dtype) for tensor in folded]
 
 
 @builtin("LRN", layout="first_input")

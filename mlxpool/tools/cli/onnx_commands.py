@@ -43,9 +43,9 @@ def inspect_command(model_path: Path, shapes: Sequence[str], free_sizes: bool) -
 
     Exits with status 1 if the model cannot be imported.
     """
-    from mlxpool.onnx.graph import default_opset, input_names
     from mlxpool.onnx.inputs import format_shape
     from mlxpool.onnx.inspection import inspect_model
+    from mlxpool.onnx.parsing import default_opset, input_names
     from mlxpool.onnx.reading import read_model, with_free_sizes
 
     model = read_model(model_path)

@@ -1,0 +1,156 @@
+"""From ONNX's protocol buffers to a `Graph`."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from .converter import converter_for, decode_text
+from .dtypes import onnx_type_name
+from .graph import Graph, Input, Node, Subgraph
+
+_DEFAULT_DOMAINS = ("", "ai.onnx")
+
+# Attributes of opsets 1 to 6 that say nothing about a result outside training.
+_OBSOLETE = ("consumed_inputs", "is_test", "broadcast")
+
+# From a tensor's name in the file to its name in the graph, innermost subgraph first.
+Scope = ChainMap[str, str]
+
+
+def default_opset(model: onnx.ModelProto) -> int | None:
+    """The version of the standard op set that the model uses, if it uses it."""
+    versions = (entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS)
+    return next(versions, None)
+
+
+def input_names(model: onnx.ModelProto) -> list[str]:
+    """The inputs that a caller supplies. Older files list their weights as inputs too."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [value.name for value in model.graph.input if value.name not in weights]
+
+
+def op_type_of(domain: str, name: str) -> str:
+    """An op's key in `CONVERTERS`."""
+    return name if domain in _DEFAULT_DOMAINS else f"{domain}.{name}"
+
+
+def parse_graph(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Graph:
+    """The model's graph, cut at `outputs` if they are given.
+
+    Raises `ValueError` if a tensor is damaged or never produced.
+    """
+    return _Parser(model).parse(outputs)
+
+
+def parse_input(value: onnx.ValueInfoProto) -> Input:
+    """The declared type and shape of a tensor."""
+    optional = value.type.HasField("optional_type")
+    declared = (value.type.optional_type.elem_type if optional else value.type).tensor_type
+    # Some exporters write a free size as -1.
+    sizes = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        for dim in declared.shape.dim
+    )
+    shape = sizes if declared.HasField("shape") else None
+    return Input(value.name, declared.elem_type, shape, optional)
+
+
+class _Parser:
+    """Gives every tensor a name of its own, so that subgraphs share the graph's constants."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.source = source = model.graph
+        self.opsets = {entry.domain: entry.version for entry in model.opset_import}
+        self.opsets.update(dict.fromkeys(_DEFAULT_DOMAINS, default_opset(model) or 0))
+        names = {value.name for value in source.input}
+        names.update(tensor.name for tensor in source.initializer)
+        names.update(name for node in source.node for name in node.output)
+        self.graph = Graph([], [], [], {}, names=names)
+
+    def parse(self, outputs: Sequence[str] | None) -> Graph:
+        graph, scope = self.graph, Scope({"": ""})
+        for value in map(parse_input, self.source.input):
+            self.define([value.name], scope)
+            graph.inputs.append(value)
+        graph.nodes = self.nodes(self.source, scope)
+        graph.overridable = [value for value in graph.inputs if value.name in graph.constants]
+        graph.inputs = [value for value in graph.inputs if value.name not in graph.constants]
+        names = [value.name for value in self.source.output] if outputs is None else outputs
+        graph.outputs = _outputs(names, scope)
+        if outputs is not None:
+            graph.drop_unused()
+        return graph
+
+    def define(self, names: Iterable[str], scope: Scope) -> tuple[str, ...]:
+        nested = len(scope.maps) > 1
+        defined = tuple(self.graph.fresh_name(name) if nested and name else name for name in names)
+        scope.update(zip(names, defined, strict=True))
+        return defined
+
+    def nodes(self, source: onnx.GraphProto, scope: Scope) -> list[Node]:
+        for tensor in source.initializer:
+            [name] = self.define([tensor.name], scope)
+            self.graph.constants[name] = _parse_tensor(tensor)
+        self.define([sparse.values.name for sparse in source.sparse_initializer], scope)
+        return [self.node(node, scope) for node in source.node]
+
+    def node(self, source: onnx.NodeProto, scope: Scope) -> Node:
+        opset = self.opsets.get(source.domain, 0)
+        obsolete = _OBSOLETE if source.domain in _DEFAULT_DOMAINS and opset < 7 else ()
+        attributes = {
+            attribute.name: self.attribute(attribute, scope)
+            for attribute in source.attribute
+            if attribute.name not in obsolete
+        }
+        missing = [name for name in source.input if name not in scope]
+        node = Node(
+            converter_for(op_type_of(source.domain, source.op_type)),
+            source.name or next(iter(source.output), ""),
+            tuple(scope.get(name, name) for name in _without_trailing_blanks(source.input)),
+            self.define(_without_trailing_blanks(source.output), scope),
+            attributes,
+            opset,
+        )
+        if missing:
+            raise ValueError(f"{node} reads {missing[0]!r}, which nothing before it produces")
+        return node
+
+    def attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
+        value = helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            inner = scope.new_child()
+            inputs = self.define([declared.name for declared in value.input], inner)
+            nodes = tuple(self.nodes(value, inner))
+            return Subgraph(inputs, tuple(_outputs([y.name for y in value.output], inner)), nodes)
+        return _parse_tensor(value) if isinstance(value, onnx.TensorProto) else decode_text(value)
+
+
+def _outputs(names: Sequence[str], scope: Scope) -> list[str]:
+    for name in names:
+        if not name or name not in scope:
+            similar = ", ".join(map(repr, get_close_matches(name, filter(None, scope))))
+            hint = f"; similar names are {similar}" if similar else ""
+            raise ValueError(f"no node produces the output {name!r}{hint}")
+    return [scope[name] for name in names]
+
+
+def _without_trailing_blanks(names: Iterable[str]) -> list[str]:
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept
+
+
+def _parse_tensor(tensor: onnx.TensorProto) -> np.ndarray:
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError):
+        raise ValueError(
+            f"tensor {tensor.name!r} is truncated or damaged: its data is not "
+            f"{onnx_type_name(tensor.data_type)} of shape {tuple(tensor.dims)}"
+        ) from None

@@ -1,0 +1,99 @@
+"""From a parsed graph to the program that a model runs."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from . import folding, rewrites
+from .execution import find_last_reads
+from .graph import Graph, Input, Node
+from .parameters import Parameter, mark_buffers, name_parameters
+from .placement import Placement, place
+from .weights import MatrixUse, matrix_uses
+
+
+@dataclass(frozen=True)
+class Program:
+    """All of a model but its parameters' values.
+
+    Attributes:
+        named_inputs: Constants that the file lists as inputs, and that a call may replace.
+        preparation: The nodes that read only parameters and constants.
+        nodes: The rest.
+        parameters: By tensor name. One that a node produces is a tied weight in another form. It
+            has a value of its own only after loading weights that were saved untied.
+    """
+
+    inputs: list[Input]
+    named_inputs: list[Input]
+    outputs: list[str]
+    constants: dict[str, np.ndarray]
+    preparation: list[Node]
+    nodes: list[Node]
+    last_reads: dict[Node, list[str]]
+    parameters: dict[str, Parameter]
+    matrices: dict[str, MatrixUse]
+    placement: Placement
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
+        # Nothing here changes after loading, so copies of a model share it.
+        return self
+
+
+def build_program(graph: Graph) -> tuple[Program, dict[str, np.ndarray]]:
+    """The program of a supported graph, which is consumed, and its parameters' first values."""
+    graph.drop_unused()
+    uses_in_file = graph.use_counts()
+    parameters = _settle_parameters(graph)
+    uses = graph.use_counts()
+    named_inputs = [x for x in graph.overridable if uses[x.name] == uses_in_file[x.name]]
+    inputs = [replace(x, optional=x.optional or x.name not in uses) for x in graph.inputs]
+    values = {name: x for name, x in graph.constants.items() if name in parameters}
+
+    # From here on, rewrites only rearrange work: the parameters keep their names and shapes.
+    rewrites.pool_before_relu(graph)
+    graph.drop_unused()
+
+    preparation, nodes = _split_preparation(graph)
+    program = Program(
+        inputs=inputs,
+        named_inputs=named_inputs,
+        outputs=graph.outputs,
+        constants={name: x for name, x in graph.constants.items() if name not in values},
+        preparation=preparation,
+        nodes=nodes,
+        last_reads=find_last_reads(nodes, graph.outputs),
+        parameters=parameters,
+        matrices=matrix_uses(graph, (name for name, x in values.items() if x.ndim == 2)),
+        placement=place(graph),
+    )
+    return program, values
+
+
+def _settle_parameters(graph: Graph) -> dict[str, Parameter]:
+    folded = folding.fold(graph)
+    # Saved weights may hold each folded form of a tied weight, so those are named first.
+    untied = name_parameters(graph, {})
+    folding.retie(graph, folded)
+    originals = folding.separate_blanks(graph)
+    graph.drop_unused()
+    parameters = mark_buffers(graph, name_parameters(graph, untied))
+    for name in parameters.keys() - untied.keys():
+        original = untied.get(originals.get(name, ""))
+        copy_of = original.path if original else None
+        parameters[name] = replace(parameters[name], copy_of=copy_of, only_if_tied=not original)
+    return parameters
+
+
+def _split_preparation(graph: Graph) -> tuple[list[Node], list[Node]]:
+    fixed = set(graph.constants)
+    preparation, nodes = [], []
+    for node in graph.nodes:
+        # A user's op may draw random numbers.
+        if node.kind and fixed.issuperset(node.reads):
+            preparation.append(node)
+            fixed.update(node.outputs)
+        else:
+            nodes.append(node)
+    return preparation, nodes

@@ -1,0 +1,83 @@
+"""The module that holds a model's parameters."""
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .graph import Graph, Node, walk
+
+# How a matrix is used: as an embedding table, or as a product's weight with its outputs first
+# (as in mlx.nn.Linear) or last.
+MatrixUse = Literal["embedding", "outputs_first", "outputs_last"]
+
+
+class Weights(nn.Module):
+    """Arrays by key. Being a module, it is reached by `freeze`, `unfreeze` and `nn.quantize`."""
+
+    def __init__(
+        self,
+        arrays: Mapping[str, mx.array],
+        buffers: Collection[str],
+        matrices: Mapping[str, MatrixUse],
+    ) -> None:
+        super().__init__()
+        dict.update(self, arrays)
+        self._no_grad = FrozenKeys.always(buffers)
+        self._matrices = frozenset(matrices.items())
+
+    def to_quantized(self, **options: Any) -> "Weights":
+        """Replace each matrix whose rows divide into groups by MLX's quantized layer."""
+        # Only a layer knows the default group size of each mode.
+        group_size = nn.Linear(128, 1).to_quantized(**options).group_size
+        layers = {}
+        for key, use in self._matrices:
+            if isinstance(self.get(key), mx.array):
+                layer = nn.Embedding(1, 1) if use == "embedding" else nn.Linear(1, 1, bias=False)
+                layer.weight = self[key].T if use == "outputs_last" else self[key]
+                if layer.weight.shape[1] % group_size == 0:
+                    layers[key] = layer.to_quantized(**options)
+        if not layers:
+            warnings.warn(
+                "nn.quantize changed nothing: it applies to the matrices of MatMul, Gemm and "
+                f"Gather nodes whose input size is a multiple of the group size, {group_size}",
+                stacklevel=2,
+            )
+        dict.update(self, layers)
+        return self
+
+
+class FrozenKeys(set[str]):
+    """A module's frozen keys, which `unfreeze()` on it or on any module above it clears."""
+
+    buffers: frozenset[str] = frozenset()
+
+    @classmethod
+    def always(cls, buffers: Collection[str]) -> "FrozenKeys":
+        """The keys of buffers, which clearing leaves in."""
+        keys = cls(buffers)
+        keys.buffers = frozenset(buffers)
+        return keys
+
+    def clear(self) -> None:
+        self.intersection_update(self.buffers)
+
+
+def matrix_uses(graph: Graph, matrices: Iterable[str]) -> dict[str, MatrixUse]:
+    """Those of the named matrices that are used in one way only, which a quantized layer has."""
+    uses: dict[str, set[MatrixUse | None]] = {name: set() for name in matrices}
+    for node in walk(graph.nodes):
+        for index, name in enumerate(node.inputs):
+            uses.get(name, set()).add(_matrix_use(node, index))
+    for name in graph.outputs:
+        uses.pop(name, None)
+    return {name: use for name, ways in uses.items() if len(ways) == 1 and (use := ways.pop())}
+
+
+def _matrix_use(node: Node, index: int) -> MatrixUse | None:
+    if node.kind in ("MatMul", "Gemm") and index == 1:
+        return "outputs_first" if node.attributes.get("transB") else "outputs_last"
+    is_table = node.kind == "Gather" and index == 0 and node.attributes.get("axis", 0) == 0
+    return "embedding" if is_table else None
