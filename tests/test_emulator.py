@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from tests.emulator import build, metal_kernel, runner, toolchain
+from tests.emulator import Device, Rehearsal, build, emulating, metal_kernel, runner, toolchain
 
 pytestmark = pytest.mark.emulated
 
@@ -16,11 +16,21 @@ BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 LANES = "template <typename E, int N> struct lanes { E lane[N]; };"
 
 
-def lazy(body, x=None, *, header="", dtype=mx.float32, size=64, contiguous=True, **overrides):
+def lazy(
+    body,
+    x=None,
+    *,
+    header="",
+    dtype=mx.float32,
+    size=64,
+    contiguous=True,
+    make=metal_kernel,
+    **overrides,
+):
     """Run `body` with one thread `i` for each element of `x`, writing `y` of the same type `T`."""
     x = mx.arange(size).astype(dtype) if x is None else x
     source = f"uint i = thread_position_in_grid.x;\n{body}"
-    kernel = metal_kernel("test", ["x"], ["y"], source, f"{header}\n", contiguous)
+    kernel = make("test", ["x"], ["y"], source, f"{header}\n", contiguous)
     arguments = {
         "inputs": [x],
         "output_shapes": [x.shape],
@@ -75,6 +85,24 @@ template <typename E, int N> INLINE void store_reversed(device E* p, lanes<E, N>
 }}
 template <int E> INLINE int scaled(int local) {{ return E * local; }}
 """
+TRAITS = """
+template <int N> struct Sizes { static constant constexpr int taps = N, half_taps = N / 2; };
+template <typename E, bool WIDE> struct Sum { using State = E; };
+template <typename E> struct Sum<E, true> {
+    struct State { float total; };
+    static constant constexpr float zero = 0.0f;
+    static_assert(sizeof(E) <= 4, "too wide");
+    static void add(thread State& s, float value) { s.total += value; }
+};
+template <typename E, class S> struct Pool {
+    using Reducer = Sum<E, (S::taps > 1)>;
+    template <typename Pointer> static E run(Pointer from) {
+        typename Reducer::State s = {Reducer::zero};
+        Reducer::add(s, *from * min(S::half_taps, S::taps));
+        return E(s.total);
+    }
+};
+"""
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
@@ -117,6 +145,16 @@ def test_wide_copies_between_address_spaces(dtype):
             "auto p = (threadgroup lanes<T, 1>*)u->to; p[i].lane[0] = x[i]; y[i] = t.to[i];",
             header=DIALECT,
         ),
+        case("traits and static members", "y[i] = Pool<T, Sizes<2>>::run(x + i);", header=TRAITS),
+        case(
+            "packed vectors need no alignment",
+            "packed_vec<T, 4> v = *(const device packed_float4*)(x + min(i, 60u));"
+            "y[i] = float4(v)[i - min(i, 60u)];",
+        ),
+        case(
+            "device fence", "y[63 - i] = 0; threadgroup_barrier(mem_flags::mem_device); y[i] = i;"
+        ),
+        case("modulus", "constexpr int k = 2 * 7 % 4 * 32; y[i] = x[(i + k) % k];"),
         case("32 KB", "threadgroup float s[8192]; s[i] = x[i]; y[i] = s[i];"),
         case("1024 threads", f"{BARRIER} y[i] = x[i];", size=1024, threadgroup=(1024, 1, 1)),
         case("no elements", "y[i] = x[i];", size=0),
@@ -140,12 +178,51 @@ def test_library_functions():
         "metal::isnan(half(NAN)) + metal::isnan(bfloat(NAN)) + metal::isnan(INFINITY)": 2,
         "metal::precise::pow(-2.0f, 3.0f) + metal::precise::sqrt(4.0f) + metal::sqrt(9.0f)": -3,
         "metal::precise::divide(1.0f, 4.0f) + metal::fast::divide(1.0f, 2.0f)": 0.75,
+        "metal::precise::tanh(100.0f) + metal::precise::exp(0.0f) + metal::round(-2.5f)": -1,
+        "metal::isnan(metal::tanh(100.0f)) + metal::isnan(metal::pow(-2.0f, 3.0f))": 2,
+        "metal::log(1.0000001f) + metal::fast::divide(1e38f, 1e38f)": 0,
         "as_type<float>(0x40000000u) + as_type<bfloat>(ushort(0x3f80))": 3,
         "float(half(2048) + half(1) + half(1))": 2048,
         "float(bfloat(257.0f)) + float(bfloat(259.0f))": 256 + 260,
     }
     body = "".join(f"y[{index}] = {call};\n" for index, call in enumerate(expected))
     assert launch(body, size=len(expected), grid=(1, 1, 1)).tolist() == list(expected.values())
+
+
+def test_subnormals_are_flushed_unless_the_device_keeps_them():
+    x = mx.array([1e-40] * 8)
+    assert launch("y[i] = x[i];", x).tolist() == x.tolist(), "a copy is not arithmetic"
+    assert launch("y[i] = x[i] > 0;", x).tolist() == [0] * 8
+    with emulating(Device(flushes_subnormals=False)):
+        assert launch("y[i] = x[i] > 0;", x).tolist() == [1] * 8
+
+
+def test_shuffles_stay_within_32_lanes():
+    body = """
+    T total = x[i];
+    for (ushort step = 1; step < threads_per_simdgroup; step *= 2)
+        total += simd_shuffle_xor(total, step);
+    y[i] = total + simd_shuffle_down(x[i], 1) - simd_shuffle(x[i], thread_index_in_simdgroup);
+    """
+    first, second = sum(range(32)), sum(range(32, 64))
+    assert launch(body).tolist() == [*[first + 1] * 31, first, *[second + 1] * 31, second]
+    with emulating(Device(has_simd=False)), fault("RunError", "no SIMD-group functions"):
+        launch(body)
+
+
+@pytest.mark.parametrize(
+    ("offset", "reach"),
+    [("long(i) * 8", 2**33 - 7), ("i * 8", 2**32 - 7), ("int(i) * 8", "signed integer overflow")],
+)
+def test_a_rehearsal_shows_offsets_that_overflow(offset, reach):
+    rehearsal = Rehearsal()
+    options = {"x": mx.zeros((2**30, 8)), "make": rehearsal, "grid": (2**30, 1, 1)}
+    if isinstance(reach, str):
+        with pytest.raises(RuntimeError, match=reach):
+            lazy(f"y[{offset}] = 1;", **options)
+    else:
+        lazy(f"y[{offset}] = 1;", **options)
+        assert [item.elements for item in rehearsal.reaches] == [0, reach]
 
 
 def test_threadgroups_at_the_edge_are_partial():
@@ -266,7 +343,7 @@ def test_waits_for_inputs_from_any_stream():
 )
 def test_a_fault_waits_for_evaluation(read):
     y = mx.compile(lambda x: lazy("y[i] = x[i + 1];", x))(mx.arange(64.0))
-    with fault("RunError", "heap-buffer-overflow"):
+    with fault("RunError", "out of bounds"):
         read(y)
 
 
@@ -300,6 +377,10 @@ def test_missing_compiler_is_explained(monkeypatch):
         case("long long literal", "y[i] = 1ull;", "no `long long`"),
         case("lambda", "auto f = [](float v) { return v; };", "no lambdas"),
         case("goto", "goto end; end:;", "no `goto`"),
+        case("noexcept", "", "no `noexcept`", header="void f() noexcept {}"),
+        case("base", "", "no derived", header="struct a {}; template <int N> struct b : a {};"),
+        case("method", "", "must be static", header="struct s { int k; int f() { return k; } };"),
+        case("coherent", "bool coherent = true;", "`coherent` is a reserved word"),
         case("kernel", "int kernel = 3;", "`kernel` is a reserved word"),
         case("half", "int half = 3;", "`half` is a reserved word"),
         case("thread", "uint thread = i;", "`thread` is a reserved word"),
@@ -339,7 +420,11 @@ def test_lint_faults(body, cause, options):
         case("if constexpr", "if constexpr (true) {}", r"constexpr if .* C\+\+17"),
         case("variable-length array", "float a[i + 1];", "not a constant expression"),
         case("std", "std::max(1, 2);", "undeclared identifier 'std'"),
-        case("simd", "y[i] = thread_index_in_simdgroup;", "does not model"),
+        case("erf", "erf(x[i]);", "undeclared identifier 'erf'"),
+        case("shuffle of long", "simd_shuffle_xor(long(i), 1);", "ambiguous"),
+        case("vector of 8", "vec<T, 8> v;", "2, 3 or 4 components"),
+        case("library name", "filter f;", "ambiguous", header="struct filter {};"),
+        case("quad", "y[i] = thread_index_in_quadgroup;", "does not model"),
     ],
 )
 def test_compile_faults(body, cause, options):
@@ -350,19 +435,30 @@ def test_compile_faults(body, cause, options):
 @pytest.mark.parametrize(
     ("body", "cause", "options"),
     [
-        case("read past the end", "y[i] = x[i + 1];", "heap-buffer-overflow\nREAD"),
-        case("read before the start", "y[i] = x[int(i) - 1];", "4 bytes before"),
-        case("write past the end", "y[i + 1] = x[i];", "heap-buffer-overflow\nWRITE"),
-        case("empty input", "y[0] = x[0];", "READ", size=0, grid=(1, 1, 1), output_shapes=[(1,)]),
+        case("read past the end", "y[i] = x[i + 1];", "read of 4 bytes .* byte 256 of `x`"),
+        case("read before the start", "y[i] = x[int(i) - 1];", "at byte -4 of `x`"),
+        case("write past the end", "y[i + 1] = x[i];", "write of 4 bytes .* `y`"),
+        case(
+            "empty input",
+            "y[0] = x[0];",
+            "which has 0",
+            size=0,
+            grid=(1, 1, 1),
+            output_shapes=[(1,)],
+        ),
         case("local array", "T a[4]; a[i] = 0;", "index 4 out of bounds"),
         case("local pointer", "T a[4]; thread T* p = a; p[i] = 0;", "stack-buffer-overflow"),
-        case("threadgroup overrun", "threadgroup uint4 s[2]; ((threadgroup T*)s)[i] = 0;", "WRITE"),
+        case(
+            "threadgroup overrun",
+            "threadgroup uint4 s[2]; ((threadgroup T*)s)[i] = 0;",
+            "which has 32",
+        ),
         case("overflow", "y[i] = int(i) * 100000000;", "signed integer overflow"),
         case("division by zero", "y[i] = 1 / i;", "division by zero"),
         case("float to int", "y[i] = int(x[i] - INFINITY);", "outside the range"),
         case(
             "misaligned vector",
-            "y[i] = ((const device float4*)x)->x;",
+            "float4 v = *(const device float4*)x; y[i] = v.x;",
             "misaligned address",
             x=mx.arange(65.0)[1:],
         ),
@@ -372,6 +468,34 @@ def test_compile_faults(body, cause, options):
             "race of groups", "y[0] = x[i];", "a race", output_shapes=[(1,)], threadgroup=(1, 1, 1)
         ),
         case("no barrier", "threadgroup T s[64]; s[i] = x[i]; y[i] = s[63 - i];", "a race"),
+        case(
+            "barrier without a fence",
+            "threadgroup T s[64]; s[i] = x[i]; threadgroup_barrier(mem_flags::mem_none);"
+            "y[i] = s[63 - i];",
+            "a race: thread 0 reads byte 252",
+        ),
+        case(
+            "race that leaves the result right",
+            f"threadgroup T s[64]; s[i] = 0; {BARRIER} y[i] = s[63 - i]; s[i] = 0;",
+            "a race",
+        ),
+        case("wrong fence", f"y[63 - i] = 0; {BARRIER} y[i] = x[i];", "lacks mem_device"),
+        case("far out of bounds", "y[i] = x[i + 4000000000u];", "at byte 16000000000 of `x`"),
+        case("struct copy", "*(device lanes<T, 9>*)(y + i) = {};", "out of bounds", header=LANES),
+        case("last member", "lanes<T, 1> v[64]; v[0].lane[i] = 0;", "index 1 out", header=LANES),
+        case("negative modulus", "y[i] = (int(i) - 1) % 3;", "negative operand"),
+        case("inactive lane", "y[i] = simd_shuffle_xor(x[i], 16);", "uninitialized", size=40),
+        case(
+            "divergent shuffles",
+            "y[i] = i ? simd_shuffle(x[i], 0) : simd_shuffle(x[i], 1);",
+            "diverge at a shuffle",
+        ),
+        case(
+            "two calls of one barrier",
+            "if (i) wait(); else wait();",
+            "barrier not reached",
+            header=f"void wait() {{ {BARRIER} }}",
+        ),
         case("unset threadgroup memory", "threadgroup T s[64]; y[i] = s[i];", "uninitialized"),
         case("early return", f"if (i > 59) return; {BARRIER}", "barrier not reached"),
         case("two barriers", f"if (i) {BARRIER}\nelse {BARRIER}", "barrier not reached"),
@@ -384,6 +508,19 @@ def test_run_faults(body, cause, options):
     with fault("RunError", cause):
         launch(body, **options)
     assert launch("y[i] = x[i];").tolist() == list(range(64)), "the runner must recover"
+
+
+def test_a_kernel_takes_31_buffers():
+    def add_up(count):
+        names = [f"x{index}" for index in range(count)]
+        kernel = metal_kernel("many", names, ["y"], f"y[0] = {' + '.join(names)};")
+        one = (1, 1, 1)
+        options = {"output_shapes": [()], "output_dtypes": [mx.float32]}
+        return kernel(inputs=[1.0] * count, grid=one, threadgroup=one, **options)[0].item()
+
+    assert add_up(30) == 30
+    with fault("RunError", "at most 31 buffers, not 32"):
+        add_up(31)
 
 
 def test_endless_loop_is_stopped(monkeypatch):

@@ -4,18 +4,20 @@
 
     kernel      asks MLX for the source it would hand to Apple's compiler
     node        makes the launch a lazy node of MLX's graph, which runs the steps below
+    launch      checks Metal's limits, and that two sweeps of the grid agree
     build       preprocesses, lints and compiles that source, cached on disk
     buffers     lays the arrays out as Metal would bind them
-    runner      runs the grid twice, forwards and backwards, in a sanitized process
+    runner      runs a sweep in a process (host/) that checks every access, barrier and shuffle
 
 As on a Mac, a fault comes out of mx.eval as a RuntimeError. Its text starts with the kind of fault:
 LintError, CompileError or RunError.
 
-This is a model of the language (metal_shim.h), not Apple's compiler. It has no SIMD-group
-functions, atomics or vector arithmetic, and knows nothing of fast math or register pressure.
+This is a model of the language (shim/), not Apple's compiler. docs/apple.md lists its rules.
 """
 
+from .device import Device, emulating
+from .huge import Rehearsal
 from .kernel import metal_kernel
 from .toolchain import missing_tools
 
-__all__ = ["metal_kernel", "missing_tools"]
+__all__ = ["Device", "Rehearsal", "emulating", "metal_kernel", "missing_tools"]

@@ -24,6 +24,10 @@ class Operand(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def row_strides(self) -> list[int]:
+        return [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+
 
 class Buffer(NamedTuple):
     contents: bytes
@@ -32,22 +36,27 @@ class Buffer(NamedTuple):
     # Where in the contents the kernel's pointer points: not 0 if a stride is negative.
     origin: int = 0
     is_output: bool = False
+    # Bytes after the contents that read as zero and take no memory.
+    zeros: int = 0
 
 
 def bind_input(operand: Operand, memory: Memory, ensure_row_contiguous: bool) -> dict[str, Buffer]:
     """Return the buffers that a kernel may ask for with this input, by parameter name."""
     name, shape, dtype = operand
     strides = memory.strides[: len(shape)]
-    row_strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     data = _span(operand, memory, strides) if operand.size else Buffer(b"")
-    axes = zip(shape, strides, row_strides, strict=True)
+    axes = zip(shape, strides, operand.row_strides, strict=True)
     is_row_contiguous = all(size == 1 or stride == row for size, stride, row in axes)
     if ensure_row_contiguous and operand.size and not is_row_contiguous:
         byte_strides = [stride * dtype.size for stride in strides]
         view = np.ndarray(shape, f"u{dtype.size}", data.contents, data.origin, byte_strides)
-        data, strides = Buffer(view.tobytes()), row_strides
+        data, strides = Buffer(view.tobytes()), operand.row_strides
+    return {name: data, **layout_buffers(operand, strides)}
+
+
+def layout_buffers(operand: Operand, strides: list[int]) -> dict[str, Buffer]:
+    name, shape, _ = operand
     return {
-        name: data,
         f"{name}_shape": Buffer(np.array(shape, np.int32).tobytes()),
         f"{name}_strides": Buffer(np.array(strides, np.int64).tobytes()),
         f"{name}_ndim": Buffer(np.int32(len(shape)).tobytes()),

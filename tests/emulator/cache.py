@@ -34,9 +34,10 @@ def _compiler_version() -> str:
 
 
 @functools.cache
-def text_of(*names: str) -> str:
+def text_of(*patterns: str) -> str:
     """Return these files of the emulator, for the key of a product that depends on them."""
-    return "".join(Path(__file__).with_name(name).read_text() for name in names)
+    files = (file for pattern in patterns for file in sorted(Path(__file__).parent.glob(pattern)))
+    return "".join(file.read_text() for file in files)
 
 
 def cached(key: str, produce: Callable[[Path], object]) -> Path:

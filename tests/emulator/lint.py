@@ -1,9 +1,10 @@
 """Metal's rules that a C++ compiler does not enforce.
 
-Types and address spaces are left to clang (see `build.TYPE_CHECK_FLAGS`). The rules here read
+Types and address spaces are left to clang (see build.py). The rules here read
 preprocessed tokens, so comments and inactive `#if` branches are ignored and macros are expanded.
 """
 
+import functools
 import graphlib
 import re
 from collections.abc import Iterable, Iterator
@@ -19,15 +20,20 @@ ADDRESS_SPACES = {"device", "constant", "threadgroup", "thread"}
 QUALIFIERS = {"const", "volatile", "constexpr", "static", "inline", "typename", "struct"}
 BUILTIN_TYPE = re.compile(
     r"void|auto|bool|signed|unsigned|size_t|ptrdiff_t|vec|b?float16_t|u?int(8|16|32|64)_t"
-    r"|(u?(char|short|int|long)|half|b?float)[234]?"
+    r"|packed_vec|(packed_)?(u?(char|short|int|long)|half|b?float)[234]?"
 )
-UNSUPPORTED = re.compile(r"double|goto|new|throw|try|virtual|typeid|dynamic_cast|thread_local")
-RESERVED = re.compile(r"kernel|vertex|fragment")
+UNSUPPORTED = re.compile(
+    r"double|goto|new|throw|try|noexcept|virtual|typeid|dynamic_cast|register|thread_local"
+)
+RESERVED = re.compile(
+    r"kernel|vertex|fragment|coherent|threadgroup_imageblock|ray_data|object_data"
+)
 # What mlx/backend/metal/kernels/utils.h declares ahead of every custom kernel.
 MLX_PRELUDE = re.compile(
     r"Limits|WorkPerThread|LoopedElemToLoc|ConditionalType|ceildiv|cast_to|log1p|hypot|mlx"
     r"|elem_to_loc(_[123](_nd)?)?|complex(32|64)?_t|is_complex_v|is_lane_convertible_v"
     r"|bfloat16_to_uint16|uint16_to_bfloat16|MAX_REDUCE_SPECIALIZED_DIMS|RMS_LOOPED_LIMIT"
+    r"|instantiate_(kernel|default_limit|float_limit)|MTL_CONST|MLX_MTL_PRAGMA_UNROLL"
     r"|REDUCE_N_(READS|WRITES)|(SOFTMAX|RMS)_N_READS"
 )
 
@@ -43,6 +49,7 @@ def check_tokens(preprocessed: str) -> None:
     program_types: set[str] = set()
     for declaration in declarations(tokens):
         findings += _misplaced_variables(declaration)
+        findings += _unsupported_classes(declaration)
         findings += _unqualified_pointers(declaration, program_types)
     _report(findings)
 
@@ -69,16 +76,23 @@ def _report(findings: Iterable[Finding]) -> None:
 def _forbidden_words(tokens: list[Token]) -> Iterator[Finding]:
     words = ["", *(token.text for token in tokens), ""]
     for before, (word, line), after in zip(words, tokens, words[2:], strict=False):
-        if UNSUPPORTED.fullmatch(word):
-            yield line, f"Metal has no `{word}`"
-        elif word == after == "long" or re.fullmatch(r"\d\w*(ll|LL)[uU]?", word):
-            yield line, "Metal has no `long long`"
-        elif word == "[" and after != "[" and _starts_expression(before):
-            yield line, "Metal 3.1 has no lambdas"
-        elif _is_reserved_name(before, word, after):
-            yield line, f"`{word}` is a reserved word in Metal"
-        elif MLX_PRELUDE.fullmatch(word):
-            yield line, f"`{word}` is taken by MLX's prelude"
+        if objection := _objection(before, word, after):
+            yield line, objection
+
+
+@functools.cache
+def _objection(before: str, word: str, after: str) -> str | None:
+    if UNSUPPORTED.fullmatch(word):
+        return f"Metal has no `{word}`"
+    if word == after == "long" or re.fullmatch(r"\d\w*(ll|LL)[uU]?", word):
+        return "Metal has no `long long`"
+    if word == "[" and after != "[" and _starts_expression(before):
+        return "Metal 3.1 has no lambdas"
+    if _is_reserved_name(before, word, after):
+        return f"`{word}` is a reserved word in Metal"
+    if MLX_PRELUDE.fullmatch(word):
+        return f"`{word}` is taken by MLX's prelude"
+    return None
 
 
 def _starts_expression(before: str) -> bool:
@@ -117,6 +131,23 @@ def _misplaced_variables(declaration: list[Token]) -> Iterator[Finding]:
             starts_statement = words[index - 1] in ("{", "}", ";")
             if starts_statement and {"*", "&", "("}.isdisjoint(declarator(words[index:])):
                 yield line, "threadgroup memory must be declared in the kernel body"
+
+
+def _unsupported_classes(declaration: list[Token]) -> Iterator[Finding]:
+    """Find base classes, and member functions that have a `this`."""
+    words = [token.text for token in declaration]
+    for index, (word, line) in enumerate(declaration):
+        if word not in ("struct", "class") or words[index - 1] in ("enum", "<", ","):
+            continue
+        head = declarator(words[index:])
+        if ":" in head:
+            yield line, "Metal has no derived classes"
+        elif head[-1] == "{":
+            body = words.index("{", index)
+            for member in declarations(declaration[body + 1 : skip_brackets(words, body) - 1]):
+                head = declarator([token.text for token in member])
+                if head[-1] == "(" and {"static", "static_assert"}.isdisjoint(head):
+                    yield member[0].line, "Metal 4.1 moves `this`, so a method must be static"
 
 
 def _unqualified_pointers(declaration: list[Token], program_types: set[str]) -> Iterator[Finding]:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from .cache import cached, text_of
+from .cache import cached
 from .toolchain import run_clang
 
 _MLX = Path(mx.__file__).parent
-_SOURCE = Path(__file__).with_name("node.cpp")
+_SOURCE = Path(__file__).parent / "host" / "node.cpp"
 
 
 class Memory(ctypes.Structure):
@@ -63,7 +63,7 @@ def _compile(library: Path) -> None:
 
 @functools.cache
 def _library() -> ctypes.PyDLL:
-    key = f"{_MLX} {mx.__version__} {text_of(_SOURCE.name)}"
+    key = f"{_MLX} {mx.__version__} {_SOURCE.read_text()}"
     return ctypes.PyDLL(cached(key, _compile))
 
 

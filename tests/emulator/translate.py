@@ -11,9 +11,14 @@ _THREADGROUP_VARIABLE = re.compile(
     r"\bthreadgroup\s+(?P<type>[\w:\s]+?(?:<[^;=*&()]*>)?)\s*\b(?P<name>\w+)\s*"
     r"(?P<bounds>(?:\[[^;\]]*\])*)\s*;"
 )
+_MODULUS = re.compile(r"%(?!=)")
 # The members of `emulator::Thread`.
 _THREAD_ATTRIBUTES = {
     "thread_index_in_threadgroup",
+    "thread_index_in_simdgroup",
+    "threads_per_simdgroup",
+    "simdgroup_index_in_threadgroup",
+    "simdgroups_per_threadgroup",
     "thread_position_in_grid",
     "thread_position_in_threadgroup",
     "threadgroup_position_in_grid",
@@ -44,13 +49,14 @@ def parameters(source: str) -> list[Parameter]:
 
 def to_cpp(name: str, source: str, preprocessed: str) -> str:
     """Return C++ that defines the kernel and `emulator_entry`, with line numbers kept."""
-    header, marker, body = preprocessed.rpartition("[[kernel]] void ")
+    header, _, body = preprocessed.rpartition("[[kernel]] void ")
     body = _THREADGROUP_VARIABLE.sub(_allocate_from_runner, _INSTANTIATION.sub("", body))
+    code = _MODULUS.sub("% emulator::Modulo() %", f"{header}void {body}")
     instantiation = _INSTANTIATION.search(source)
     callee = instantiation[1] if instantiation else name
     arguments = ", ".join(_argument(*item) for item in enumerate(parameters(source)))
     return (
-        f'#include "metal_shim.h"\n{header}{marker.removeprefix("[[kernel]]")}{body}\n'
+        f"{code}\n"
         '#line 1 "entry"\n'
         'extern "C" void emulator_entry(EMULATOR_ENTRY_PARAMETERS) {\n'
         f"  {callee}({arguments});\n"

@@ -1,4 +1,4 @@
-// A node of MLX's graph that calls back into Python when it is evaluated. See node.py.
+// A node of MLX's graph that calls back into Python when it is evaluated. See ../node.py.
 
 #include <stdexcept>
 

@@ -6,9 +6,15 @@ namespace emulator {
 // Addresses cross as integers, which can be cast to a pointer in any address space.
 typedef unsigned long Address;
 
+enum { kSimdWidth = 32, kOrdersDeviceMemory = 1, kOrdersThreadgroupMemory = 2 };
+
 // One GPU thread. Members are named after Metal's attributes.
 struct Thread {
   unsigned thread_index_in_threadgroup;
+  unsigned thread_index_in_simdgroup;
+  unsigned threads_per_simdgroup;
+  unsigned simdgroup_index_in_threadgroup;
+  unsigned simdgroups_per_threadgroup;
   unsigned thread_position_in_grid[3];
   unsigned thread_position_in_threadgroup[3];
   unsigned threadgroup_position_in_grid[3];
@@ -24,6 +30,10 @@ struct Thread {
 
 extern "C" {
 void emulator_entry(EMULATOR_ENTRY_PARAMETERS);
-void emulator_barrier(int line);
 emulator::Address emulator_threadgroup_memory(int variable, unsigned long bytes);
+void emulator_barrier(int flags);
+void emulator_negative_modulus();
+unsigned emulator_lane();
+// Offers `word` to the SIMD group, waits for its other lanes, and returns what `lane` offered.
+unsigned emulator_shuffle(unsigned word, unsigned lane);
 }
