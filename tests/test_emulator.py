@@ -1,12 +1,22 @@
 """The emulator runs correct kernels as a Mac would, and names the fault in broken ones."""
 
 import re
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from tests.emulator import Device, Rehearsal, build, emulating, metal_kernel, runner, toolchain
+from tests.emulator import (
+    Device,
+    Rehearsal,
+    build,
+    emulating,
+    metal_kernel,
+    runner,
+    stand_in,
+    toolchain,
+)
 
 pytestmark = pytest.mark.emulated
 
@@ -345,6 +355,23 @@ def test_a_fault_waits_for_evaluation(read):
     y = mx.compile(lambda x: lazy("y[i] = x[i + 1];", x))(mx.arange(64.0))
     with fault("RunError", "out of bounds"):
         read(y)
+
+
+def test_the_stand_in_gpu_counts_live_values():
+    def footprint(live):
+        launches = []
+        body = f"""
+        T held[{live}];
+        _Pragma("unroll") for (int j = 0; j < {live}; j++) held[j] = x[i + j];
+        {BARRIER}
+        _Pragma("unroll") for (int j = 0; j < {live}; j++) y[i + j] = held[j];
+        """
+        lazy(body, make=partial(metal_kernel, submit=lambda launch, *_: launches.append(launch)))
+        return stand_in.footprint(launches[0].program.name, launches[0].program.source)
+
+    few, many = footprint(8), footprint(160)
+    assert few.registers < 32 < 160 <= many.registers
+    assert few.code_bytes < many.code_bytes
 
 
 def test_builds_are_reused(monkeypatch):

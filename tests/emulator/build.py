@@ -14,7 +14,7 @@ from .translate import to_cpp
 
 SANITIZERS = "-fsanitize=address,undefined"
 
-_SHIM = Path(__file__).parent / "shim" / "metal_stdlib.h"
+SHIM = Path(__file__).parent / "shim" / "metal_stdlib.h"
 _BUILD_FILES = ("build.py", "lint.py", "tokens.py", "translate.py", "shim/*.h")
 
 _PREPROCESS_FLAGS = (
@@ -29,7 +29,7 @@ _COMMON_FLAGS = (
 )
 # C++ for OpenCL is the dialect of clang nearest to Metal: locals have an address space of their
 # own, and a struct can be copied from one address space to another. It is C++17; Metal is C++14.
-_TYPE_CHECK_FLAGS = (
+TYPE_CHECK_FLAGS = (
     *("-xclcpp", "-cl-std=clc++2021", "-cl-no-stdinc", *_COMMON_FLAGS),
     *("-Werror=pre-c++17-compat", "-Werror=c++20-extensions", "-Werror=c++2b-extensions"),
 )
@@ -76,7 +76,7 @@ def _build(name: str, source: str, library: Path, flags: Sequence[str]) -> None:
     lint.check_tokens(preprocessed)
 
     cpp = to_cpp(name, source, preprocessed)
-    run_clang(*_with_shim(_TYPE_CHECK_FLAGS), "-fsyntax-only", "-", stdin=cpp)
+    run_clang(*_with_shim(TYPE_CHECK_FLAGS), "-fsyntax-only", "-", stdin=cpp)
     object_file = library.with_suffix(".o")
     run_clang(*_with_shim(_COMPILE_FLAGS), *flags, "-c", "-", "-o", object_file, stdin=cpp)
     lint.check_recursion(object_file)
@@ -90,6 +90,6 @@ def _with_shim(flags: tuple[str, ...]) -> tuple[str | Path, ...]:
 
     def precompile(header: Path) -> None:
         options = ("-Xclang", "-emit-pch", "-Xclang", "-fno-pch-timestamp")
-        run_clang(*flags, *options, "-c", _SHIM, "-o", header)
+        run_clang(*flags, *options, "-c", SHIM, "-o", header)
 
-    return (*flags, "-include-pch", cached(f"{_SHIM} {flags} {text_of('shim/*.h')}", precompile))
+    return (*flags, "-include-pch", cached(f"{SHIM} {flags} {text_of('shim/*.h')}", precompile))
