@@ -189,8 +189,8 @@ def test_library_functions():
         "metal::precise::pow(-2.0f, 3.0f) + metal::precise::sqrt(4.0f) + metal::sqrt(9.0f)": -3,
         "metal::precise::divide(1.0f, 4.0f) + metal::fast::divide(1.0f, 2.0f)": 0.75,
         "metal::precise::tanh(100.0f) + metal::precise::exp(0.0f) + metal::round(-2.5f)": -1,
-        "metal::isnan(metal::tanh(100.0f)) + metal::isnan(metal::pow(-2.0f, 3.0f))": 2,
-        "metal::log(1.0000001f) + metal::fast::divide(1e38f, 1e38f)": 0,
+        "metal::isnan(fast::tanh(100.0f)) + metal::isnan(fast::pow(-2.0f, 3.0f))": 2,
+        "fast::log(1.0000001f) + metal::fast::divide(1e38f, 1e38f)": 0,
         "as_type<float>(0x40000000u) + as_type<bfloat>(ushort(0x3f80))": 3,
         "float(half(2048) + half(1) + half(1))": 2048,
         "float(bfloat(257.0f)) + float(bfloat(259.0f))": 256 + 260,
@@ -412,6 +412,10 @@ def test_missing_compiler_is_explained(monkeypatch):
         case("half", "int half = 3;", "`half` is a reserved word"),
         case("thread", "uint thread = i;", "`thread` is a reserved word"),
         case("prelude", "", "`Limits` is taken by MLX", header="struct Limits {};"),
+        case("prelude's constant", "int SOFTMAX_N_READS = 0;", "taken by MLX"),
+        case("prelude's function", "", "`ceildiv` is taken", header="void ceildiv() {}"),
+        case("main", "", "`main` is a reserved word", header="void main() {}"),
+        case("fast by default", "y[i] = metal::tanh(x[i]);", "`tanh` needs `precise::`"),
         case("non-ASCII", "// 2\u00d72", "non-ASCII"),
         case("global", "", "must be `constant`", header="constexpr int K = 3;"),
         case("namespaced", "", "must be `constant`", header="namespace n { int k[2] = {1, 2}; }"),
@@ -535,6 +539,13 @@ def test_run_faults(body, cause, options):
     with fault("RunError", cause):
         launch(body, **options)
     assert launch("y[i] = x[i];").tolist() == list(range(64)), "the runner must recover"
+
+
+def test_a_device_that_reports_nothing_gives_wrong_values():
+    with emulating(Device(reports_faults=False)):
+        assert launch("y[i] = x[i + 1];").tolist() == [*range(1, 64), 0]
+        racy = launch("threadgroup T s[64]; s[i] = x[i]; y[i] = s[63 - i];")
+        assert mx.isnan(racy).tolist() == [True] * 32 + [False] * 32
 
 
 def test_a_kernel_takes_31_buffers():

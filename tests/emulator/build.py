@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import mlx.core as mx
+
 from . import lint
 from .cache import cached, text_of
 from .errors import SOURCE_NAME, KernelError, quote_source
@@ -57,7 +59,7 @@ def build_kernel(name: str, source: str, *, line_tables: bool = False) -> Path:
     Line tables slow the build and move no instruction, so they wait until a fault needs them.
     """
     flags = _LINE_TABLES if line_tables else ()
-    key = f"{text_of(*_BUILD_FILES)} {flags} {source}"
+    key = f"{text_of(*_BUILD_FILES)} {mx.__version__} {flags} {source}"
     try:
         return cached(key, lambda library: _build(name, source, library, flags))
     except KernelError as error:

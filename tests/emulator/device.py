@@ -10,6 +10,8 @@ class Device(NamedTuple):
     flushes_subnormals: bool = True
     # A virtual machine's GPU may lack SIMD-group functions.
     has_simd: bool = True
+    # A real GPU reports no stray access, race or unwritten result: it only gives wrong values.
+    reports_faults: bool = True
 
 
 current = Device()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import device
 from .buffers import Buffer, Operand, bind_input, bind_output
 from .build import build_kernel
 from .errors import SOURCE_NAME, RunError, quote_source
@@ -65,7 +66,7 @@ class Launch(NamedTuple):
             bound |= {y.name: bind_output(y, self.init_value, poison) for y in self.outputs}
             results.append(self.sweep(bound, sweep).outputs)
         for index, (first, second) in enumerate(zip(*results, strict=True)):
-            if first != second:
+            if first != second and device.current.reports_faults:
                 raise self._error(_disagreement(self.outputs[index], first, second))
             ctypes.memmove(memory[len(self.inputs) + index].address, first, len(first))
 

@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import mlx.core as mx
+
 from .errors import SOURCE_NAME, LintError
 from .tokens import Token, declarations, declarator, skip_brackets, tokenize
 from .toolchain import run_tool
@@ -26,16 +28,33 @@ UNSUPPORTED = re.compile(
     r"double|goto|new|throw|try|noexcept|virtual|typeid|dynamic_cast|register|thread_local"
 )
 RESERVED = re.compile(
-    r"kernel|vertex|fragment|coherent|threadgroup_imageblock|ray_data|object_data"
+    r"kernel|vertex|fragment|coherent|threadgroup_imageblock|ray_data|object_data|main"
+    r"|packed_bool[234]"
 )
-# What mlx/backend/metal/kernels/utils.h declares ahead of every custom kernel.
-MLX_PRELUDE = re.compile(
-    r"Limits|WorkPerThread|LoopedElemToLoc|ConditionalType|ceildiv|cast_to|log1p|hypot|mlx"
-    r"|elem_to_loc(_[123](_nd)?)?|complex(32|64)?_t|is_complex_v|is_lane_convertible_v"
-    r"|bfloat16_to_uint16|uint16_to_bfloat16|MAX_REDUCE_SPECIALIZED_DIMS|RMS_LOOPED_LIMIT"
-    r"|instantiate_(kernel|default_limit|float_limit)|MTL_CONST|MLX_MTL_PRAGMA_UNROLL"
-    r"|REDUCE_N_(READS|WRITES)|(SOFTMAX|RMS)_N_READS"
+# Unqualified, each is its fast variant, which loses digits or overflows early (table 8.2).
+INEXACT_WHEN_FAST = re.compile(
+    r"a(cos|sin|tan)h|atan2|(cos|sin|tan)(h|pi)?|sincos|exp(2|10)?|log(2|10)?|powr?|fmod"
 )
+# MLX puts this header, and those that it includes, ahead of every custom kernel.
+MLX_INCLUDE = Path(mx.__file__).parent / "include"
+MLX_PRELUDE = "mlx/backend/metal/kernels/utils.h"
+# The prelude's names that the shim models, or that only overload Metal's own.
+_FROM_PRELUDE = re.compile(r"metal|fast|precise|b?float16_t|simd_\w+|operator|select")
+
+
+@functools.cache
+def prelude_names(header: str = MLX_PRELUDE) -> frozenset[str]:
+    """What the installed MLX declares at program scope, so that a new name shows up here first."""
+    text = re.sub(r"(?s)/\*.*?\*/", "", (MLX_INCLUDE / header).read_text("utf-8"))
+    declared = re.findall(
+        r"^(?:#define|struct|namespace|using) (\w+)|^(?!\s|//|#|template)[^(=\n]* (\w+)(?:\(| =)",
+        text,
+        re.MULTILINE,
+    )
+    names = {"".join(name) for name in declared} - {"namespace"}
+    included = re.findall(r'#include "(.*)"', text)
+    own = (name for name in names if not _FROM_PRELUDE.fullmatch(name))
+    return frozenset(own).union(*map(prelude_names, included))
 
 
 def check_ascii(source: str) -> None:
@@ -45,7 +64,7 @@ def check_ascii(source: str) -> None:
 
 def check_tokens(preprocessed: str) -> None:
     tokens = tokenize(preprocessed)
-    findings = list(_forbidden_words(tokens))
+    findings = [*_forbidden_words(tokens), *_unqualified_mathematics(tokens)]
     program_types: set[str] = set()
     for declaration in declarations(tokens):
         findings += _misplaced_variables(declaration)
@@ -80,6 +99,13 @@ def _forbidden_words(tokens: list[Token]) -> Iterator[Finding]:
             yield line, objection
 
 
+def _unqualified_mathematics(tokens: list[Token]) -> Iterator[Finding]:
+    for index, (word, line) in enumerate(tokens[:-1]):
+        is_call = tokens[index + 1].text == "(" and INEXACT_WHEN_FAST.fullmatch(word)
+        if is_call and tokens[index - 2].text not in ("precise", "fast"):
+            yield line, f"`{word}` needs `precise::` or `fast::`"
+
+
 @functools.cache
 def _objection(before: str, word: str, after: str) -> str | None:
     if UNSUPPORTED.fullmatch(word):
@@ -90,7 +116,7 @@ def _objection(before: str, word: str, after: str) -> str | None:
         return "Metal 3.1 has no lambdas"
     if _is_reserved_name(before, word, after):
         return f"`{word}` is a reserved word in Metal"
-    if MLX_PRELUDE.fullmatch(word):
+    if word in prelude_names():
         return f"`{word}` is taken by MLX's prelude"
     return None
 

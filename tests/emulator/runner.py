@@ -85,7 +85,7 @@ class Runner:
     ) -> Result:
         path = os.fsencode(library)
         settings = (*sweep, *device.current, CPU_SECONDS, len(buffers), len(path))
-        request = [struct.pack("14Q", *grid, *threadgroup, *settings), path]
+        request = [struct.pack("15Q", *grid, *threadgroup, *settings), path]
         for name, (contents, padding, origin, is_output, zeros) in buffers.items():
             sizes = (len(contents) + zeros, len(contents), padding, origin, is_output)
             request += [struct.pack("63sx5Q", f"`{name}`".encode(), *sizes), contents]

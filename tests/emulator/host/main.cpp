@@ -20,7 +20,7 @@ struct Request {
   uint64_t grid[3], threadgroup[3];
   uint64_t backwards, poison;
   uint64_t edge_groups;  // If not 0, only this many threadgroups run at each end of the grid.
-  uint64_t flushes_subnormals, has_simd;
+  uint64_t flushes_subnormals, has_simd, reports_faults;
   uint64_t cpu_seconds, buffer_count, path_bytes;
 };
 
@@ -102,6 +102,7 @@ void serve_launch() {
     buffers[index] = Address(regions[index]->start + header.origin);
   }
 
+  memory.reports_faults = request.reports_faults;
   flush_subnormals(request.flushes_subnormals);
   limit_cpu_time(request.cpu_seconds);
   run_grid();

@@ -38,6 +38,7 @@ class Memory {
   static constexpr size_t kMaxRegions = 48;
 
   unsigned running_thread = 0;
+  bool reports_faults = true;
 
   // Regions lie so far apart that no offset, however wrong, strays from one into another. Pages
   // cost nothing until they are touched, so a region can be larger than the machine's memory.
@@ -85,6 +86,7 @@ class Memory {
   bool check(uintptr_t address, size_t bytes, bool is_write) {
     size_t index = (address - uintptr_t(arena_)) / kSpacing;
     if (index >= kMaxRegions) return false;
+    if (!reports_faults) return true;
     if (index >= count_) fail(here(), "access through a wild pointer");
     Region& region = regions_[index];
     ptrdiff_t at = (char*)address - region.start;
