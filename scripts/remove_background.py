@@ -2,33 +2,32 @@
 
     python scripts/remove_background.py u2netp.onnx photo.jpg cutout.png
 
-Needs Pillow, and a U-2-Net file such as the u2netp.onnx that the rembg project releases.
+Needs Pillow, and a U-2-Net file such as the u2netp.onnx that the rembg project releases. What is
+transparent in the photo stays so. The cutout has 8 bits a channel.
 """
 
 from pathlib import Path
 
 import click
-import mlx.core as mx
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 import mlxpool.onnx
+from mlxpool.onnx.images import read_image, resized, with_channels
 from mlxpool.tools.cli.errors import one_line_errors
 
 # The network was trained on ImageNet's normalisation.
-MEAN = (0.485, 0.456, 0.406)
-DEVIATION = (0.229, 0.224, 0.225)
+MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 
 
-def foreground_mask(model: mlxpool.onnx.Model, photo: Image.Image, size: int) -> Image.Image:
-    """A greyscale image of the photo's size: white on the subject, black on the background."""
-    pixels = mx.array(np.asarray(photo.resize((size, size), Image.Resampling.LANCZOS)))
-    scaled = pixels.astype(mx.float32) / mx.maximum(pixels.max(), 1)
-    normalised = (scaled - mx.array(MEAN)) / mx.array(DEVIATION)
+def foreground_mask(model: mlxpool.onnx.Model, rgba: np.ndarray, size: int) -> np.ndarray:
+    """For each pixel, 1 on the subject and 0 on the background."""
+    pixels = resized(with_channels(rgba, 3), (size, size))
+    normalised = (pixels / (pixels.max() or 1) - MEAN) / DEVIATION
     # The first output merges the others, which are the network's guesses at each scale.
-    saliency = model(normalised.transpose(2, 0, 1)[None])[0][0, 0]
-    mask = Image.fromarray(np.array(mx.round(saliency * 255).astype(mx.uint8)))
-    return mask.resize(photo.size, Image.Resampling.LANCZOS)
+    saliency = np.array(model(normalised.transpose(2, 0, 1)[None])[0][0, 0])
+    return resized(saliency[..., None], rgba.shape[:2])[..., 0]
 
 
 @click.command(help=__doc__)
@@ -46,11 +45,9 @@ def foreground_mask(model: mlxpool.onnx.Model, photo: Image.Image, size: int) ->
 def main(model_path: Path, photo_path: Path, cutout_path: Path, size: int) -> None:
     if cutout_path.suffix.lower() not in (".png", ".webp"):
         raise ValueError(f"CUTOUT must be .png or .webp to hold transparency, got {cutout_path}")
-    model = mlxpool.onnx.load(model_path, free_sizes=True)
-    with Image.open(photo_path) as opened:
-        photo = ImageOps.exif_transpose(opened).convert("RGB")
-    photo.putalpha(foreground_mask(model, photo, size))
-    photo.save(cutout_path)
+    rgba = read_image(photo_path)
+    rgba[..., 3] *= foreground_mask(mlxpool.onnx.load(model_path, free_sizes=True), rgba, size)
+    Image.fromarray(np.round(rgba * 255).astype(np.uint8)).save(cutout_path)
     click.echo(f"Wrote {cutout_path}")
 
 

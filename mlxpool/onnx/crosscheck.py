@@ -1,15 +1,22 @@
 """Comparing a model's outputs with those of onnxruntime, which is optional."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
 
 
-def run_onnxruntime(model: onnx.ModelProto, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    """The model's outputs according to onnxruntime's CPU provider."""
+def run_onnxruntime(
+    model: onnx.ModelProto, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] = ()
+) -> list[np.ndarray]:
+    """The model's outputs, or the named values, according to onnxruntime's CPU provider."""
     import onnxruntime
 
+    if outputs:
+        model = copy.deepcopy(model)
+        del model.graph.output[:]
+        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     try:

@@ -1,15 +1,18 @@
 """Computing at load what follows from constants alone, while tied weights stay one tensor."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
-from .dtypes import is_floating
+from .dtypes import MLX_DTYPE_OF, is_floating
 from .execution import run_node
-from .graph import Graph, Node, needed_for
+from .graph import Graph, Node, Subgraph, needed_for
 from .ops.normalization import DEFAULT_EPSILON
+from .tracing import placeholders, trace, unobserved
 
 _CONVOLUTIONS_AND_PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
 
@@ -21,6 +24,31 @@ def fold(graph: Graph) -> list[Node]:
     folded += _fold_batch_norms(graph)
     graph.substitute({})
     return folded
+
+
+def fold_shapes(graph: Graph, parameters: Collection[str]) -> None:
+    """Where the file fixes the shape of every input, work out once what follows from shapes."""
+    shapes: dict[str, Any] = {x.name: x.shape for x in graph.inputs}
+    fixed = all(x is not None and all(isinstance(n, int) for n in x) for x in shapes.values())
+    if not fixed or not any(node.kind == "Shape" for node in graph.nodes):
+        return
+    varying = {*parameters, *(x.name for x in graph.overridable)}
+    values = {
+        name: mx.zeros(x.shape, MLX_DTYPE_OF[x.dtype]) if name in varying else x
+        for name, x in graph.constants.items()
+    }
+    inputs = placeholders((x for x in graph.inputs if not x.optional), shapes)
+    # Whether an optional input is given, and what a user's op returns, may change between calls.
+    steady = (x for x in graph.nodes if x.kind and not x.kind.startswith("Optional"))
+    run = unobserved(trace, steady, {**values, **inputs})
+    remaining = []
+    for node in graph.nodes:
+        outputs = {name: run.values.get(name) for name in node.outputs}
+        if all(isinstance(y, np.ndarray) for y in outputs.values()):
+            graph.constants.update(outputs)  # type: ignore[arg-type]
+        else:
+            remaining.append(node)
+    graph.nodes = remaining
 
 
 def retie(graph: Graph, folded: Sequence[Node]) -> None:
@@ -75,12 +103,21 @@ def _fold_constants(
             constants.update({name: np.asarray(value) for name, value in outputs.items()})
             folded.append(node)
             continue
-        subgraphs = {
-            name: replace(subgraph, nodes=tuple(_fold_constants(subgraph.nodes, constants, folded)))
-            for name, subgraph in node.subgraphs.items()
-        }
+        subgraphs = {name: _fold_branch(x, constants, folded) for name, x in node.subgraphs.items()}
         remaining.append(replace(node, attributes={**node.attributes, **subgraphs}))
     return remaining
+
+
+def _fold_branch(
+    branch: Subgraph, constants: dict[str, np.ndarray], folded: list[Node]
+) -> Subgraph:
+    remaining: list[Node] = []
+    for node in branch.nodes:
+        try:
+            remaining += _fold_constants([node], constants, folded)
+        except ValueError:  # A branch that is never taken need not make sense.
+            remaining.append(node)
+    return replace(branch, nodes=tuple(remaining))
 
 
 def _fold_batch_norms(graph: Graph) -> list[Node]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,10 @@ from .converter import BUILTINS, Converter
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One operation. An optional input or output that is left out has the name ``""``."""
+    """One operation. An optional input or output that is left out has the name ``""``.
+
+    `was_adaptive` marks a pool whose window the exporter worked out from its input's size.
+    """
 
     converter: Converter
     name: str
@@ -21,6 +24,7 @@ class Node:
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
     opset: int
+    was_adaptive: bool = False
 
     @property
     def op_type(self) -> str:
@@ -30,6 +34,11 @@ class Node:
     def kind(self) -> str:
         """What rewrites match: the op type, or nothing if a user has replaced that op."""
         return self.op_type if self.converter.is_builtin else ""
+
+    @property
+    def label(self) -> str:
+        """The op type as a profile shows it."""
+        return printable(self.op_type)
 
     @cached_property
     def subgraphs(self) -> dict[str, "Subgraph"]:
@@ -50,7 +59,8 @@ class Node:
     ) -> "Node":
         """A node of a built-in op that does this node's work, or part of it, under its name."""
         outputs = self.outputs if outputs is None else tuple(outputs)
-        return Node(BUILTINS[op_type], self.name, tuple(inputs), outputs, attributes, self.opset)
+        parts = {"inputs": tuple(inputs), "outputs": outputs, "attributes": attributes}
+        return replace(self, converter=BUILTINS[op_type], **parts)  # type: ignore[arg-type]
 
     def __str__(self) -> str:
         return f"{printable(self.op_type)} node {self.name!r}"

@@ -92,9 +92,9 @@ def _check_shape(label: str, declared: Sequence[int | str] | None, shape: Sequen
     message = (
         f"{label} has shape {format_shape(shape)}, but the model takes {format_shape(declared)}"
     )
-    if len(shape) == len(declared) >= 3:
+    if len(shape) == len(declared) >= 2:
         if _fits(declared[1:2], shape[1:2]):
-            message += ": load it with free_sizes=True (--free-sizes) to allow other sizes"
+            message += ": free_sizes=True (--free-sizes) allows other sizes where the graph does"
         elif _fits(declared[1:2], shape[-1:]):
             message += ": ONNX models take channels first"
     raise ValueError(message)

@@ -1,4 +1,4 @@
-"""Where each pooling node of a model would run, found without evaluating anything."""
+"""Where a model would pool, wait for the GPU and train, found without evaluating anything."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,16 +12,21 @@ from mlxpool.api.explanation import recording
 
 from .dtypes import MLX_DTYPES, NUMPY_DTYPES
 from .execution import run_node
-from .graph import Graph, Input, Node
+from .graph import Graph, Input, Node, walk
 from .inputs import bind_inputs
-from .model import load
+from .model import Model
 from .ops.pooling import POOLING_OPS
+from .ops.pytorch_pools import PYTORCH_POOLS
+from .parameters import Parameter
 from .parsing import parse_graph, parse_input
-from .placement import place
+from .program import build_program
 from .support import find_problems
+from .tracing import Shapes, placeholders, trace
 from .values import ChannelsLast, Value
 
 EXAMPLE_IMAGE_SIZE = 224
+
+_POOLS = (*POOLING_OPS, *PYTORCH_POOLS, "RoiAlign", "MaxRoiPool")
 
 
 @dataclass(frozen=True)
@@ -37,26 +42,38 @@ class PoolReport:
 
 @dataclass(frozen=True)
 class ModelReport:
-    """A model's pooling nodes at the given input shapes, and what keeps it from loading."""
+    """A model at the given input shapes, and what keeps it from loading.
 
-    graph: Graph
+    Attributes:
+        syncs: The nodes that wait for the GPU, each with the tensor that it reads back.
+        parameters: Those that the model would have; none if it cannot be loaded.
+    """
+
     input_shapes: dict[str, tuple[int, ...]]
     pools: list[PoolReport]
+    syncs: list[tuple[Node, str]]
+    parameters: list[Parameter]
     problems: list[str]
 
 
-def inspect_model(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> ModelReport:
+def inspect_model(
+    model: onnx.ModelProto,
+    shapes: Mapping[str, Sequence[int]],
+    free_sizes: bool = False,
+    outputs: Sequence[str] | None = None,
+) -> ModelReport:
     """Report on a model. An input that is not in `shapes` gets its `example_shape`."""
-    graph = parse_graph(model)
+    graph = parse_graph(model, outputs)
     examples = {value.name: example_shape(value) for value in graph.inputs}
     bound = bind_inputs(graph.inputs, (), {**examples, **shapes})
     input_shapes = {x.name: tuple(shape) for x, shape in bound.items()}
-    problems = find_problems(model, graph)
-    if problems or place(graph).on_host.intersection(input_shapes):
+    if problems := find_problems(model, graph):
         pools = _pools_one_by_one(model, graph, input_shapes)
-    else:
-        pools = _pools_of_a_call(model, graph, input_shapes)
-    return ModelReport(graph, input_shapes, pools, problems)
+        return ModelReport(input_shapes, pools, [], [], problems)
+    loaded = Model(*build_program(graph, free_sizes))
+    parameters = list(loaded.held_parameters().values())
+    pools = _pools_of_a_call(loaded, input_shapes)
+    return ModelReport(input_shapes, pools, loaded.program.placement.syncs, parameters, [])
 
 
 def example_shape(declared: Input) -> tuple[int, ...]:
@@ -67,35 +84,38 @@ def example_shape(declared: Input) -> tuple[int, ...]:
     )
 
 
-def example_input(declared: Input, seed: int = 0) -> np.ndarray:
-    """Repeatable random numbers from 0 to 1, in the input's type and `example_shape`."""
-    values = np.random.default_rng(seed).random(example_shape(declared))
+def example_input(declared: Input, seed: int = 0, shape: Sequence[int] | None = None) -> np.ndarray:
+    """Repeatable random numbers from 0 to 1, in the input's type and, by default, example shape."""
+    values = np.random.default_rng(seed).random(example_shape(declared) if shape is None else shape)
     return np.asarray(values).astype(NUMPY_DTYPES[declared.element_type])
 
 
 def _run_and_report(node: Node, values: Mapping[str, Value]) -> tuple[dict[str, Value], PoolReport]:
     with recording() as log:
         outputs = run_node(node, values)
+    if not log and node.op_type not in _POOLS:
+        return outputs, PoolReport(node)
     x, y = values[node.inputs[0]], next(iter(outputs.values()))
-    channels_last = isinstance(y, ChannelsLast)
+    channels_last = isinstance(x, ChannelsLast)
     return outputs, PoolReport(node, x.shape, y.shape, channels_last, next(iter(log), None))
 
 
-def _pools_of_a_call(
-    model: onnx.ModelProto, graph: Graph, shapes: Mapping[str, tuple[int, ...]]
-) -> list[PoolReport]:
-    reports = []
+def _pools_of_a_call(model: Model, shapes: Shapes) -> list[PoolReport]:
+    """Also a reduction counts, if it runs as a pool at these shapes."""
+    program, reports = model.program, dict[tuple[str, ...], PoolReport]()
 
     def watch(node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
-        if node.op_type not in POOLING_OPS:
-            return run_node(node, values)
-        outputs, report = _run_and_report(node, values)
-        reports.append(report)
+        outputs, reports[node.outputs] = _run_and_report(node, values)
         return outputs
 
-    zeros = {x.name: mx.zeros(shapes[x.name], MLX_DTYPES[x.element_type]) for x in graph.inputs}
-    load(model).run_with(watch, **zeros)
-    return reports
+    values, runner = model.prepared(watch, **placeholders(program.inputs, shapes))
+    # The values of an input that decides a shape are not known here.
+    for name in program.placement.on_host.intersection(shapes):
+        values.pop(name, None)
+    for error in trace(program.nodes, values, runner).failures.values():
+        raise error
+    found = (reports.get(x.outputs, PoolReport(x)) for x in walk(program.nodes))
+    return [pool for pool in found if pool.explanation or pool.node.op_type in _POOLS]
 
 
 def _pools_one_by_one(

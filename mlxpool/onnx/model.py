@@ -11,6 +11,7 @@ import numpy as np
 
 from mlxpool.runtime import backends
 
+from .batches import run_adjusted
 from .dtypes import MLX_DTYPE_OF, to_mlx
 from .execution import Runner, run_node, run_nodes
 from .graph import Input, Node
@@ -18,7 +19,7 @@ from .inputs import bind_inputs, checked_input
 from .parameters import Parameter
 from .parsing import parse_graph
 from .program import Program, build_program
-from .reading import ModelSource, read_model, with_free_sizes
+from .reading import ModelSource, read_model
 from .support import UnsupportedModelError, find_problems
 from .values import ChannelsLast, Value, in_onnx_order, on_device, stored_arrays
 from .weights import FrozenKeys, Weights
@@ -34,7 +35,9 @@ def load(
 
     Args:
         model: The path of an ``.onnx`` file, or an `onnx.ModelProto`, which is left unchanged.
-        free_sizes: Accept any batch and spatial sizes, even where the file declares fixed ones.
+        free_sizes: Accept other batch and image sizes than the file declares. A call with
+            another batch is right, or is refused. One with another image size warns of each node
+            that has the old size baked in.
         outputs: The names of the values to return, in place of the file's outputs. What they do
             not depend on is left out, and need not be supported.
 
@@ -48,13 +51,11 @@ def load(
         if not outputs or not all(isinstance(name, str) for name in outputs):
             raise TypeError(f"outputs must list the names of one or more values, got {outputs!r}")
     proto = read_model(model)
-    if free_sizes:
-        proto = with_free_sizes(proto)
     graph = parse_graph(proto, outputs)
     problems = find_problems(proto, graph)
     if problems:
         raise UnsupportedModelError(problems)
-    return Model(*build_program(graph))
+    return Model(*build_program(graph, free_sizes))
 
 
 class Model(nn.Module):
@@ -116,22 +117,32 @@ class Model(nn.Module):
 
     def run_with(self, runner: Runner, /, *inputs: Any, **named_inputs: Any) -> list[mx.array]:
         """Call the model with `runner` in charge of each node, to watch the nodes as they run."""
+        program = self.program
+        values, runner = self.prepared(runner, *inputs, **named_inputs)
+        run_nodes(program.nodes, values, runner, program.last_reads)
+        return [in_onnx_order(on_device(values[name])) for name in program.outputs]
+
+    def prepared(
+        self, runner: Runner, /, *inputs: Any, **named_inputs: Any
+    ) -> tuple[dict[str, Value], Runner]:
+        """The tensors that a call starts from, and `runner` as it has to run the nodes."""
         program, casts = self.program, self._casts()
         arguments = self.checked_inputs(*inputs, **named_inputs)
         if casts:
             runner = partial(_run_and_recast, runner, casts)
         values: dict[str, Value] = dict(program.constants)
-        for name, entry in self._held_parameters().items():
+        for name, entry in self.held_parameters().items():
             array = self[entry.group][entry.key]
             values[name] = ChannelsLast(array) if entry.channels_last else array
         values.update({name: _recast(x, casts) for name, x in arguments.items()})
+        if program.free_sizes and (adjustments := program.free_sizes.adjustments(values)):
+            runner = partial(run_adjusted, adjustments, runner)
         run_nodes(program.preparation, values, runner)
         # Once evaluated, these are constants to mx.compile, which would otherwise repeat their
         # making in every call. MLX refuses if a transformation is tracing the parameters.
         with suppress(ValueError):
             mx.async_eval(stored_arrays(x for name, x in values.items() if name not in arguments))
-        run_nodes(program.nodes, values, runner, program.last_reads)
-        return [in_onnx_order(on_device(values[name])) for name in program.outputs]
+        return values, runner
 
     def freeze(self, *, recurse: bool = True, keys: Keys = None, strict: bool = False) -> "Model":
         """Freeze parameters as any module does. A key may start with ``weights.``."""
@@ -147,7 +158,7 @@ class Model(nn.Module):
         """Load weights as any module does, also those saved with a tied weight's forms apart."""
         is_file = isinstance(file_or_weights, str)
         saved = dict(mx.load(file_or_weights) if is_file else file_or_weights)  # type: ignore
-        held = self._held_parameters()
+        held = self.held_parameters()
         untied = [
             entry
             for name, entry in self.program.parameters.items()
@@ -177,7 +188,8 @@ class Model(nn.Module):
         change(self, keys=keys, strict=strict)
         return self
 
-    def _held_parameters(self) -> dict[str, Parameter]:
+    def held_parameters(self) -> dict[str, Parameter]:
+        """By tensor name: where each parameter is kept, and whether it trains."""
         entries = self.program.parameters.items()
         return {name: entry for name, entry in entries if entry.key in self[entry.group]}
 

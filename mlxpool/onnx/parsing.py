@@ -1,22 +1,20 @@
 """From ONNX's protocol buffers to a `Graph`."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper, inliner, numpy_helper
 
-from .converter import converter_for, decode_text
+from .converter import CONVERTERS, converter_for, decode_text
 from .dtypes import onnx_type_name
-from .graph import Graph, Input, Node, Subgraph
+from .graph import Graph, Input, Node, Subgraph, printable
+from .upgrading import upgrade
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
-
-# Attributes of opsets 1 to 6 that say nothing about a result outside training.
-_OBSOLETE = ("consumed_inputs", "is_test", "broadcast")
 
 # From a tensor's name in the file to its name in the graph, innermost subgraph first.
 Scope = ChainMap[str, str]
@@ -44,7 +42,7 @@ def parse_graph(model: onnx.ModelProto, outputs: Sequence[str] | None = None) ->
 
     Raises `ValueError` if a tensor is damaged or never produced.
     """
-    return _Parser(model).parse(outputs)
+    return _Parser(_inlined(model) if model.functions else model).parse(outputs)
 
 
 def parse_input(value: onnx.ValueInfoProto) -> Input:
@@ -60,11 +58,23 @@ def parse_input(value: onnx.ValueInfoProto) -> Input:
     return Input(value.name, declared.elem_type, shape, optional)
 
 
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with its own functions written out, but for those that have a converter."""
+    names = ((function.domain, function.name) for function in model.functions)
+    kept = [name for name in names if op_type_of(*name) in CONVERTERS]
+    try:
+        return inliner.inline_selected_functions(model, kept, exclude=True)
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        cause = printable(" ".join(str(error).split()))
+        raise ValueError(f"the model's functions cannot be written out: {cause}") from None
+
+
 class _Parser:
     """Gives every tensor a name of its own, so that subgraphs share the graph's constants."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.source = source = model.graph
+        self.from_pytorch = model.producer_name == "pytorch"
         self.opsets = {entry.domain: entry.version for entry in model.opset_import}
         self.opsets.update(dict.fromkeys(_DEFAULT_DOMAINS, default_opset(model) or 0))
         names = {value.name for value in source.input}
@@ -82,6 +92,7 @@ class _Parser:
         graph.inputs = [value for value in graph.inputs if value.name not in graph.constants]
         names = [value.name for value in self.source.output] if outputs is None else outputs
         graph.outputs = _outputs(names, scope)
+        upgrade(graph)
         if outputs is not None:
             graph.drop_unused()
         return graph
@@ -100,13 +111,7 @@ class _Parser:
         return [self.node(node, scope) for node in source.node]
 
     def node(self, source: onnx.NodeProto, scope: Scope) -> Node:
-        opset = self.opsets.get(source.domain, 0)
-        obsolete = _OBSOLETE if source.domain in _DEFAULT_DOMAINS and opset < 7 else ()
-        attributes = {
-            attribute.name: self.attribute(attribute, scope)
-            for attribute in source.attribute
-            if attribute.name not in obsolete
-        }
+        attributes = {each.name: self.attribute(each, scope) for each in source.attribute}
         missing = [name for name in source.input if name not in scope]
         node = Node(
             converter_for(op_type_of(source.domain, source.op_type)),
@@ -114,11 +119,21 @@ class _Parser:
             tuple(scope.get(name, name) for name in _without_trailing_blanks(source.input)),
             self.define(_without_trailing_blanks(source.output), scope),
             attributes,
-            opset,
+            self.opsets.get(source.domain, 0),
+            self.was_adaptive(source, attributes),
         )
         if missing:
             raise ValueError(f"{node} reads {missing[0]!r}, which nothing before it produces")
         return node
+
+    def was_adaptive(self, source: onnx.NodeProto, attributes: Mapping[str, Any]) -> bool:
+        if source.op_type not in ("MaxPool", "AveragePool") or not self.from_pytorch:
+            return False
+        # One exporter notes the source line, and the other leaves out what no adaptive pool has.
+        notes = (x.value for x in source.metadata_props if x.key.endswith("stack_trace"))
+        lines = (line for note in notes for line in note.strip().splitlines()[-1:])
+        is_bare = "ceil_mode" not in attributes and self.opsets[""] >= 10
+        return is_bare or any("adaptive_" in line for line in lines)
 
     def attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
         value = helper.get_attribute_value(attribute)

@@ -1,6 +1,5 @@
 """Which tensors the host can know, which it has to know, and where it must wait for the GPU."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .graph import Graph, Node, Subgraph, walk
@@ -24,9 +23,7 @@ class Placement:
 
 
 def place(graph: Graph) -> Placement:
-    nodes = list(walk(graph.nodes))
-    small_inputs = (x.name for x in graph.inputs if x.shape is None or len(x.shape) <= 1)
-    known = _computable_on_host(nodes, [*graph.constants, *small_inputs])
+    nodes, known = list(walk(graph.nodes)), known_on_host(graph)
     on_host: set[str] = set()
     for node in reversed(nodes):
         if node.op_type not in _SHAPE_READERS and on_host.intersection(node.outputs):
@@ -40,8 +37,10 @@ def place(graph: Graph) -> Placement:
     return Placement(on_host, [(node, name) for name, node in syncs.items()])
 
 
-def _computable_on_host(nodes: Iterable[Node], roots: Iterable[str]) -> set[str]:
-    nodes, known = list(nodes), set(roots)
+def known_on_host(graph: Graph) -> set[str]:
+    """The tensors that the host can work out without waiting for the device."""
+    small_inputs = (x.name for x in graph.inputs if x.shape is None or len(x.shape) <= 1)
+    nodes, known = list(walk(graph.nodes)), {*graph.constants, *small_inputs}
     # A loop's body is handed its count and its condition by the host.
     known.update(name for node in nodes if node.kind == "Loop" for name in _body(node).inputs[:2])
     for node in nodes:

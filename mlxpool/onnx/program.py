@@ -7,9 +7,11 @@ import numpy as np
 
 from . import folding, rewrites
 from .execution import find_last_reads
+from .free_sizes import FreeSizes, with_free_axes
 from .graph import Graph, Input, Node
 from .parameters import Parameter, mark_buffers, name_parameters
 from .placement import Placement, place
+from .recognition import recognise_pools
 from .weights import MatrixUse, matrix_uses
 
 
@@ -35,13 +37,14 @@ class Program:
     parameters: dict[str, Parameter]
     matrices: dict[str, MatrixUse]
     placement: Placement
+    free_sizes: FreeSizes | None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
         # Nothing here changes after loading, so copies of a model share it.
         return self
 
 
-def build_program(graph: Graph) -> tuple[Program, dict[str, np.ndarray]]:
+def build_program(graph: Graph, free_sizes: bool) -> tuple[Program, dict[str, np.ndarray]]:
     """The program of a supported graph, which is consumed, and its parameters' first values."""
     graph.drop_unused()
     uses_in_file = graph.use_counts()
@@ -50,6 +53,12 @@ def build_program(graph: Graph) -> tuple[Program, dict[str, np.ndarray]]:
     named_inputs = [x for x in graph.overridable if uses[x.name] == uses_in_file[x.name]]
     inputs = [replace(x, optional=x.optional or x.name not in uses) for x in graph.inputs]
     values = {name: x for name, x in graph.constants.items() if name in parameters}
+
+    if free_sizes:
+        inputs = list(map(with_free_axes, inputs))
+    else:
+        folding.fold_shapes(graph, parameters)
+    sizes = FreeSizes.of(graph) if free_sizes else None
 
     # From here on, rewrites only rearrange work: the parameters keep their names and shapes.
     rewrites.pool_before_relu(graph)
@@ -67,12 +76,14 @@ def build_program(graph: Graph) -> tuple[Program, dict[str, np.ndarray]]:
         parameters=parameters,
         matrices=matrix_uses(graph, (name for name, x in values.items() if x.ndim == 2)),
         placement=place(graph),
+        free_sizes=sizes,
     )
     return program, values
 
 
 def _settle_parameters(graph: Graph) -> dict[str, Parameter]:
     folded = folding.fold(graph)
+    recognise_pools(graph)
     # Saved weights may hold each folded form of a tied weight, so those are named first.
     untied = name_parameters(graph, {})
     folding.retie(graph, folded)

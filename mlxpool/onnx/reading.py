@@ -1,7 +1,8 @@
 """Reading an ONNX file and its external weights, with one-line errors for bad files."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -9,6 +10,17 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 _LFS_POINTER = b"version https://git-lfs"
+_PICKLE = rb"PK\x03\x04.{26,400}/(data\.pkl|data/)|\x80[\x02-\x05]"
+_EXPORT = ", and not ONNX: export the model to ONNX first"
+_OTHER_FORMATS = (
+    (_PICKLE, f"a PyTorch or pickle file{_EXPORT}"),
+    (rb'.{4}\0{4}\{"', f"a safetensors file, which holds only weights{_EXPORT}"),
+    (rb"\x89HDF", f"an HDF5 or Keras file{_EXPORT}"),
+    (rb".{4}TFL3", f"a TensorFlow Lite file{_EXPORT}"),
+    (rb".{4}ORTM", "in onnxruntime's own format: use the .onnx file that it was made from"),
+    (rb"PK\x03\x04|\x1f\x8b", "an archive: unpack it first"),
+    (rb"(?i)\s*<(!doctype|html)", "a web page: download the raw file"),
+)
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
@@ -27,27 +39,40 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
     path = Path(source)
     _check_file(path, "model file")
     damaged = f"model file {str(path)!r} is truncated or is not an ONNX model"
+    data = path.read_bytes()
+    if kind := _other_format(data):
+        raise ValueError(f"model file {str(path)!r} is {kind}")
     try:
-        model = onnx.load_model_from_string(path.read_bytes())
+        model = onnx.load_model_from_string(data)
     except DecodeError:
         raise ValueError(damaged) from None
     # A file cut between two fields still parses. The opsets are stored after the graph.
     if not model.graph.output or not model.opset_import:
         raise ValueError(damaged)
     for tensor in _external_tensors(model):
-        _read_external(tensor, path.parent.resolve())
+        _read_external(tensor, path)
     return model
 
 
+def is_pickle(start: bytes) -> bool:
+    """Whether a file that starts so was written by `torch.save` or by pickle."""
+    return re.match(_PICKLE, start, re.DOTALL) is not None
+
+
+def _other_format(data: bytes) -> str | None:
+    """What a file that people mistake for an ONNX model is, and what to do, from its start."""
+    return next((kind for start, kind in _OTHER_FORMATS if re.match(start, data, re.DOTALL)), None)
+
+
 def with_free_sizes(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy of the model whose image inputs take any batch and spatial sizes."""
+    """A copy of the model whose inputs take any batch and image sizes, for other runtimes."""
     relaxed = onnx.ModelProto()
     relaxed.CopyFrom(model)
     graph = relaxed.graph
     weights = {tensor.name for tensor in graph.initializer}
     for position, value in enumerate(graph.input):
         dims = value.type.tensor_type.shape.dim
-        if value.name not in weights and len(dims) >= 3:
+        if value.name not in weights and len(dims) >= 2:
             for axis, dim in enumerate(dims):
                 if axis != 1:
                     dim.dim_param = f"size{position}_{axis}"
@@ -69,18 +94,32 @@ def _check_file(path: Path, role: str) -> None:
 
 
 def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    attributes = (attribute.t for node in model.graph.node for attribute in node.attribute)
-    return filter(external_data_helper.uses_external_data, [*model.graph.initializer, *attributes])
+    in_functions = (node for function in model.functions for node in function.node)
+    tensors = [*model.graph.initializer, *_tensors_in([*model.graph.node, *in_functions])]
+    return filter(external_data_helper.uses_external_data, tensors)
 
 
-def _read_external(tensor: onnx.TensorProto, folder: Path) -> None:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
+def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        yield from (attribute.t, *attribute.g.initializer, *_tensors_in(attribute.g.node))
+
+
+def _weight_file(location: str, model_path: Path) -> Path:
+    folder = model_path.parent.resolve()
     path = (folder / location).resolve()
-    if not path.is_relative_to(folder):
+    # A Hugging Face cache keeps every file in one folder, and links to them under their names.
+    blobs = model_path.resolve().parent
+    is_cached = model_path.is_symlink() and blobs.name == "blobs" and path.parent == blobs
+    stays_inside = not Path(location).is_absolute() and ".." not in Path(location).parts
+    if not (path.is_relative_to(folder) or (is_cached and stays_inside)):
         raise ValueError(f"weight file {location!r} is outside the model's folder {str(folder)!r}")
     _check_file(path, "weight file")
+    return path
 
+
+def _read_external(tensor: onnx.TensorProto, model_path: Path) -> None:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    path = _weight_file(entries.get("location", ""), model_path)
     size = path.stat().st_size
     offset = int(entries.get("offset", 0))
     length = int(entries.get("length", size - offset))

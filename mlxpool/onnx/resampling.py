@@ -1,4 +1,4 @@
-"""Nearest and linear resampling, as one gather and one weighted sum.
+"""Nearest, linear and cubic resampling, as one gather and one weighted sum.
 
 Which cells an output reads, and with what weights, depends only on shapes. The host works that
 out once. On a GPU, the common bilinear case has a kernel of its own.
@@ -37,16 +37,26 @@ class Sampling:
     rounding: str
     antialias: bool = False
     exclude_outside: bool = False
+    cubic_coefficient: float = -0.75
 
     @property
     def tap_count(self) -> int:
         """How many input cells each output cell reads."""
-        return 1 if self.mode == "nearest" else 2 * math.ceil(self.radius)
+        reach = 2 if self.mode == "cubic" else 1
+        return 1 if self.mode == "nearest" else 2 * math.ceil(reach * self.stretch)
 
     @property
-    def radius(self) -> float:
-        """The half-width of the linear filter, which antialiasing widens when shrinking."""
+    def stretch(self) -> float:
+        """How much antialiasing widens the filter when shrinking."""
         return max(1 / self.scale, 1) if self.antialias else 1
+
+    def filter(self, distance: np.ndarray) -> np.ndarray:
+        """The weight of a cell at a distance from the sampled position, before normalising."""
+        t, a = np.abs(distance) / self.stretch, self.cubic_coefficient
+        if self.mode == "linear":
+            return np.maximum(1 - t, 0)
+        near, far = ((a + 2) * t - (a + 3)) * t * t + 1, a * (((t - 5) * t + 8) * t - 4)
+        return np.select([t <= 1, t < 2], [near, far])
 
 
 def _half_pixel(cells: np.ndarray, axis: Sampling) -> np.ndarray:
@@ -114,7 +124,7 @@ def _resample_runs(x: mx.array, runs: list[tuple[int, tuple[Sampling, ...]]]) ->
 
 
 def _resample_run(x: mx.array, first: int, run: tuple[Sampling, ...]) -> mx.array:
-    """Resize the neighbouring axes that start at `first`. Linear results are float32 or wider."""
+    """Resize the neighbouring axes that start at `first`. Blended results are float32 or wider."""
     last = first + len(run) - 1
     sources, weights = _tables(run, x.ndim - first)
     gathered = mx.take(mx.flatten(x, first, last), sources, axis=first)
@@ -155,8 +165,8 @@ def _taps(axis: Sampling) -> tuple[np.ndarray, np.ndarray]:
         weights = np.ones_like(cells)
     else:
         cells = np.floor(position) + 1 + np.arange(axis.tap_count)[:, None] - axis.tap_count // 2
-        weights = np.maximum(1 - np.abs(cells - position) / axis.radius, 0)
-        if axis.exclude_outside and axis.radius > 1:
+        weights = axis.filter(cells - position)
+        if axis.exclude_outside and axis.tap_count > 2:
             weights *= (cells >= 0) & (cells < axis.size)
         weights /= weights.sum(axis=0)
     return np.clip(cells, 0, axis.size - 1).astype(np.int64), weights.astype(np.float32)

@@ -14,7 +14,7 @@ import numpy as np
 
 from mlxpool.core.dtypes import to_numpy
 
-from .dtypes import to_mlx
+from .dtypes import is_floating, to_mlx
 
 T = TypeVar("T")
 
@@ -36,6 +36,13 @@ class ChannelsLast:
     @property
     def shape(self) -> tuple[int, ...]:
         return onnx_shape(self.stored, channels_last=True)
+
+
+@dataclass(frozen=True)
+class TensorSequence:
+    """ONNX's sequence type, which exporters use inside a graph for Python's lists."""
+
+    items: tuple["Value", ...]
 
 
 Value: TypeAlias = np.ndarray | mx.array | ChannelsLast
@@ -127,3 +134,8 @@ def stored_axes(axes: Iterable[int], ndim: int, channels_last: bool = False) -> 
 def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
     """Shape a vector so that it broadcasts along one axis of a tensor of `ndim` axes."""
     return vector.reshape([vector.size if index == axis else 1 for index in range(ndim)])
+
+
+def widened(x: Tensor) -> Tensor:
+    """16-bit floats as float32, for a sum or a square."""
+    return x.astype(library_of(x).float32) if is_floating(x.dtype) and x.itemsize < 4 else x

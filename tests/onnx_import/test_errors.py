@@ -144,7 +144,7 @@ REFUSED = [
     (node("LpPool", "x", kernel_shape=[2, 2], p=0), "p=0"),
     (node("Conv", "x,x", group=0), "group=0"),
     (node("Conv", "x,x", auto_pad="VALID", pads=[1] * 4), "contradicts auto_pad"),
-    (node("Resize", "x,,scales", mode="cubic"), "mode='cubic'"),
+    (node("Resize", "x,,scales", mode="area"), "mode='area'"),
     (node("Pad", "x,pads", mode="symmetric"), "mode='symmetric'"),
     (node("Cast", "x", to=TensorProto.STRING), "type STRING"),
     (node("Constant", "", value_string="text"), "attribute 'value_string'"),

@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 import mlxpool.onnx
 from mlxpool.onnx import CONVERTERS, load
+from mlxpool.onnx.converter import BUILTINS
 from mlxpool.onnx.crosscheck import run_onnxruntime
 
 from .support import (
@@ -125,7 +126,7 @@ def test_model_can_be_exported(tmp_path):
     assert_outputs(mx.import_function(path)(mx.array(x)), run_onnxruntime(proto, {"x": x}))
 
 
-def test_shape_arithmetic_stays_on_the_host():
+def test_shape_arithmetic_is_folded_or_stays_on_the_host():
     x = noise(1, 2, 5, 7)
     nodes = [
         node("Shape", "x", "shape"),
@@ -137,8 +138,9 @@ def test_shape_arithmetic_stays_on_the_host():
     ]
     proto = make_model(nodes, {"x": x}, {"factors": np.array([1, 1, 1.5, 0.5])})
     model = assert_matches_onnxruntime(proto, {"x": x})
-    on_host = [isinstance(outputs[0], np.ndarray) for _, outputs in steps_of(model, x)]
-    assert on_host == [True] * 5 + [False]
+    assert [step.op_type for step, _ in steps_of(model, x)] == ["Resize"]
+    steps = steps_of(load(proto, free_sizes=True), x)
+    assert [isinstance(outputs[0], np.ndarray) for _, outputs in steps] == [True] * 5 + [False]
     assert not model.weights
 
 
@@ -173,4 +175,4 @@ def test_register_adds_an_op():
 
         assert_matches_onnxruntime(proto, {"x": x})
     finally:
-        del CONVERTERS["Elu"]
+        CONVERTERS["Elu"] = BUILTINS["Elu"]

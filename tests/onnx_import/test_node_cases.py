@@ -1,8 +1,10 @@
 """ONNX's own node tests, for every op that has a converter."""
 
+import re
 import warnings
 from collections import Counter
 
+import ml_dtypes
 import mlx.core as mx
 import numpy as np
 import onnx
@@ -19,12 +21,25 @@ from .support import assert_outputs, pools_on_kernels, through_hook, through_loa
 COUNTS_OVERHANG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 # All that may be refused in a node test of a supported op.
-REFUSALS = ("type ", "training_mode", "mode='cubic'", "tf_crop_and_resize", "only tensors")
+REFUSALS = (
+    "type ",
+    "only tensors",
+    "training_mode",
+    "tf_crop_and_resize",
+    "reduction='mean'",
+    "BatchNormalization",
+    "Attention",
+)
+
+# The expected values of these are exact only in a wider type, or to one order of summation.
+# They may be off by two roundings of their largest value.
+ROUNDED = re.compile(r"test_(attention.*(bf16|fp16)|dft|logsoftmax_small.*expanded)")
 
 ONNX_VERSION = tuple(map(int, onnx.__version__.split(".")[:2]))
 
-# Each release of onnx adds cases. A GPU refuses those in float64 as well.
+# Each release of onnx adds cases. Other releases, and a GPU, which refuses float64, get a floor.
 COUNTED_WITH = (1, 24)
+POOLING_PASSED, PASSED, REFUSED = 62, 1416, 255
 
 # onnx 1.24 corrected the expected values of these cases.
 CORRECTED = (
@@ -40,10 +55,16 @@ def cases():
         return collect_testcases(None)
 
 
+def ops_in(graph):
+    for node in graph.node:
+        yield node.op_type
+        yield from (op for attribute in node.attribute for op in ops_in(attribute.g))
+
+
 def cases_of(cases, op_types):
     """The cases that use one of `op_types` and no op that lacks a converter."""
     for case in cases:
-        used = {node.op_type for node in case.model.graph.node}
+        used = set(ops_in(case.model.graph))
         outdated = case.name in CORRECTED and ONNX_VERSION < (1, 24)
         if used & op_types and used <= CONVERTERS.keys() and not outdated:
             yield case
@@ -57,7 +78,11 @@ def as_array(value):
 
 def check(case, run):
     inputs, expected = (list(map(as_array, values)) for values in case.data_sets[0])
-    assert_outputs(run(case.model, inputs), expected, case.rtol, case.atol, case.name)
+    atol = case.atol
+    if ROUNDED.match(case.name):
+        y = expected[0]
+        atol = 2 * float(ml_dtypes.finfo(y.dtype).eps) * float(np.abs(y).max())
+    assert_outputs(run(case.model, inputs), expected, case.rtol, atol, case.name)
 
 
 def with_inputs_as_constants(model, inputs):
@@ -77,7 +102,8 @@ def test_pooling_cases_pass(cases, run):
     for case in selected:
         with pools_on_kernels():
             check(case, run)
-    assert len(selected) == 62 if ONNX_VERSION == COUNTED_WITH else selected
+    assert len(selected) >= 0.8 * POOLING_PASSED
+    assert len(selected) == POOLING_PASSED or ONNX_VERSION != COUNTED_WITH
 
 
 @pytest.mark.xfail(
@@ -97,8 +123,8 @@ def test_other_cases_pass_or_are_refused_by_name(cases, run):
             check(case, run)
             counts["passed"] += 1
         except UnsupportedModelError as error:
-            assert any(reason in str(error) for reason in REFUSALS), case.name
+            assert all(any(x in line for x in REFUSALS) for line in error.problems), case.name
             counts["refused"] += 1
     if ONNX_VERSION == COUNTED_WITH and mx.default_device() == mx.cpu:
-        assert counts == {"passed": 471, "refused": 127}
-    assert counts["passed"] > counts["refused"]
+        assert counts == {"passed": PASSED, "refused": REFUSED}
+    assert counts["passed"] >= 0.8 * PASSED

@@ -4,30 +4,23 @@ A function takes inputs by position and attributes by keyword, under ONNX's name
 defaults. An argument that was an attribute before it became an input is accepted either way.
 """
 
-from . import (
+from . import (  # noqa: F401  (importing a module registers its ops)
     activation,
     arithmetic,
     constants,
+    control,
     convolution,
     indexing,
     matrices,
     normalization,
     pooling,
+    pytorch_pools,
+    quantization,
+    recurrent,
     reduction,
     resize,
+    scattering,
+    selection,
     shapes,
+    spectra,
 )
-
-__all__ = [
-    "activation",
-    "arithmetic",
-    "constants",
-    "convolution",
-    "indexing",
-    "matrices",
-    "normalization",
-    "pooling",
-    "reduction",
-    "resize",
-    "shapes",
-]

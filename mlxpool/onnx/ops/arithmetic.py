@@ -1,6 +1,6 @@
 """Elementwise arithmetic. It runs in NumPy on shapes and constants, and in MLX on the rest."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial, reduce
 from typing import Any
 
@@ -9,24 +9,9 @@ import numpy as np
 
 from ..converter import builtin
 from ..dtypes import MLX_DTYPES, NUMPY_DTYPES, is_floating, onnx_type_name
-from ..values import Tensor, library_of
+from ..values import Tensor, Value, library_of
 
 elementwise = partial(builtin, layout="broadcast", folds=True)
-
-
-@elementwise("Add")
-def add(a: Tensor, b: Tensor) -> Tensor:
-    return a + b
-
-
-@elementwise("Sub")
-def subtract(a: Tensor, b: Tensor) -> Tensor:
-    return a - b
-
-
-@elementwise("Mul")
-def multiply(a: Tensor, b: Tensor) -> Tensor:
-    return a * b
 
 
 @elementwise("Div")
@@ -46,54 +31,85 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     return (base**exponent).astype(base.dtype)
 
 
-@elementwise("Neg")
-def negate(x: Tensor) -> Tensor:
-    return -x
+@elementwise("Mod")
+def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    """With `fmod` the result has the sign of `a`, and otherwise that of `b`."""
+    if not fmod:
+        return a % b
+    if not is_floating(a.dtype):
+        return a - divide(a, b) * b
+    size = abs(a) % abs(b)
+    return library_of(a).where(a < 0, -size, size)
 
 
-@elementwise("Reciprocal")
-def reciprocal(x: Tensor) -> Tensor:
-    return library_of(x).reciprocal(x)
+def _unary(name: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: getattr(library_of(x), name)(x)
 
 
-@elementwise("Sqrt")
-def sqrt(x: Tensor) -> Tensor:
-    return library_of(x).sqrt(x)
+def _binary(name: str) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: getattr(library_of(a), name)(a, b)
 
 
-@elementwise("Exp")
-def exp(x: Tensor) -> Tensor:
-    return library_of(x).exp(x)
+def _variadic(name: str) -> Callable[..., Tensor]:
+    return lambda first, *others: reduce(_binary(name), others, first)
 
 
-@elementwise("Floor")
-def floor(x: Tensor) -> Tensor:
-    return library_of(x).floor(x)
+# The ops that are one function, which has the same name in NumPy and in MLX.
+_FUNCTIONS: dict[Callable[[str], Callable[..., Tensor]], dict[str, str]] = {
+    _unary: {
+        "Abs": "abs",
+        "Acos": "arccos",
+        "Asin": "arcsin",
+        "Atan": "arctan",
+        "Ceil": "ceil",
+        "Cos": "cos",
+        "Exp": "exp",
+        "Expm1": "expm1",
+        "Floor": "floor",
+        "IsNaN": "isnan",
+        "Log": "log",
+        "Log1p": "log1p",
+        "Neg": "negative",
+        "Not": "logical_not",
+        "Reciprocal": "reciprocal",
+        "Round": "round",
+        "Sign": "sign",
+        "Sin": "sin",
+        "Sqrt": "sqrt",
+        "Tan": "tan",
+    },
+    _binary: {
+        "Add": "add",
+        "And": "logical_and",
+        "BitwiseAnd": "bitwise_and",
+        "BitwiseOr": "bitwise_or",
+        "Equal": "equal",
+        "Greater": "greater",
+        "GreaterOrEqual": "greater_equal",
+        "Less": "less",
+        "LessOrEqual": "less_equal",
+        "Mul": "multiply",
+        "Or": "logical_or",
+        "Sub": "subtract",
+        "Xor": "not_equal",
+    },
+    _variadic: {"Max": "maximum", "Min": "minimum", "Sum": "add"},
+}
+for _wrap, _names in _FUNCTIONS.items():
+    for _op_type, _name in _names.items():
+        elementwise(_op_type)(_wrap(_name))
 
 
-@elementwise("Ceil")
-def ceil(x: Tensor) -> Tensor:
-    return library_of(x).ceil(x)
+@elementwise("Mean")
+def mean(first: Tensor, *others: Tensor) -> Tensor:
+    return (reduce(_binary("add"), others, first) / (1 + len(others))).astype(first.dtype)
 
 
-@elementwise("Sum")
-def total(first: Tensor, *others: Tensor) -> Tensor:
-    return reduce(library_of(first).add, others, first)
-
-
-@elementwise("Max")
-def maximum(first: Tensor, *others: Tensor) -> Tensor:
-    return reduce(library_of(first).maximum, others, first)
-
-
-@elementwise("Min")
-def minimum(first: Tensor, *others: Tensor) -> Tensor:
-    return reduce(library_of(first).minimum, others, first)
-
-
-@elementwise("Equal")
-def equal(a: Tensor, b: Tensor) -> Tensor:
-    return a == b
+@elementwise("IsInf")
+def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    return library_of(x).isinf(x) & library_of(x).where(
+        x < 0, bool(detect_negative), bool(detect_positive)
+    )
 
 
 @elementwise("Where")
@@ -101,8 +117,8 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return library_of(x).where(condition, x, y)
 
 
-@elementwise("Identity")
-def identity(x: Tensor) -> Tensor:
+@builtin("Identity", layout="own", folds=True)
+def identity(x: Value) -> Value:
     return x
 
 
@@ -115,3 +131,8 @@ def _check_cast(attributes: Mapping[str, Any]) -> Iterator[str]:
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> mx.array | np.ndarray:
     """`saturate` and `round_mode` apply only to 8-bit floats, which are refused."""
     return x.astype(MLX_DTYPES[to] if isinstance(x, mx.array) else NUMPY_DTYPES[to])
+
+
+@builtin("CastLike", layout="first_input", folds=True)
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.astype(like.dtype)

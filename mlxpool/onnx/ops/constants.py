@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from ..converter import builtin
 from ..dtypes import is_floating
-from ..values import Tensor, integers, onnx_shape
+from ..values import Value, integers
 
 
 def _check_constant(attributes: Mapping[str, Any]) -> Iterator[str]:
@@ -39,9 +39,14 @@ def constant_of_shape(shape: np.ndarray, *, value: np.ndarray | None = None) -> 
     return np.broadcast_to(fill, integers(shape))
 
 
-@builtin("Shape", layout="first_input", folds=True)
-def shape(x: Tensor, *, start: int = 0, end: int | None = None, channels_last: bool) -> np.ndarray:
-    return np.array(onnx_shape(x, channels_last)[start:end], np.int64)
+@builtin("Shape", layout="own", folds=True)
+def shape(x: Value, *, start: int = 0, end: int | None = None) -> np.ndarray:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@builtin("Size", layout="own", folds=True)
+def size(x: Value) -> np.ndarray:
+    return np.array(math.prod(x.shape), np.int64)
 
 
 @builtin(

@@ -1,16 +1,22 @@
-"""Ops that pick, cut, join and pad."""
+"""Ops that cut, join, repeat and pad."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal, get_args
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from ..converter import builtin
-from ..dtypes import to_mlx
-from ..values import Integers, Tensor, integers, library_of, stored_axes, stored_axis
+from ..values import (
+    Integers,
+    Tensor,
+    in_stored_order,
+    integers,
+    library_of,
+    stored_axes,
+    stored_axis,
+)
 from .windows import pad_pairs
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
@@ -40,7 +46,7 @@ def split(
         sizes = [size] * (parts - 1) + [length - size * (parts - 1)]
     else:
         sizes = integers(split)
-    if sum(sizes) != length or min(sizes) < 0:
+    if sum(sizes) != length or min(sizes, default=0) < 0:
         raise ValueError(f"an axis of size {length} cannot be split into {sizes}")
     leading = (slice(None),) * axis
     ends = accumulate(sizes)
@@ -66,21 +72,17 @@ def slice_(
     return x[tuple(index)]
 
 
-@builtin("Gather", folds=True, host_if_known=["indices"])
-def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    if isinstance(x, nn.QuantizedEmbedding):
-        return x(gather(mx.arange(x.num_embeddings), indices))
-    axis = stored_axis(axis, x.ndim)
-    size = x.shape[axis]
-    if isinstance(indices, mx.array):
-        # A check would wait for the GPU, and MLX reads out of bounds without one.
-        return mx.take(x, mx.clip(indices, -size, size - 1), axis=axis)
-    outside = indices[(indices < -size) | (indices >= size)]
-    if outside.size:
-        raise ValueError(f"index {outside[0]} is out of range for an axis of size {size}")
-    if isinstance(x, np.ndarray):
-        return np.take(x, indices, axis=axis)
-    return mx.take(x, to_mlx(indices) if indices.ndim else int(indices) % size, axis=axis)
+@builtin("Tile", layout="first_input", folds=True, host_inputs=["repeats"])
+def tile(x: Tensor, repeats: np.ndarray, *, channels_last: bool) -> Tensor:
+    if repeats.size != x.ndim:
+        raise ValueError(f"repeats={integers(repeats)} must have one value for each axis")
+    return library_of(x).tile(x, in_stored_order(integers(repeats), channels_last))
+
+
+@builtin("Trilu", folds=True, host_inputs=["k"])
+def trilu(x: Tensor, k: np.ndarray | None = None, *, upper: int = 1) -> Tensor:
+    library = library_of(x)
+    return (library.triu if upper else library.tril)(x, 0 if k is None else k.item())
 
 
 @builtin(
@@ -101,6 +103,8 @@ def pad(
     axes = stored_axes(range(x.ndim) if axes is None else axes, x.ndim, channels_last)
     amounts = dict(zip(axes, pad_pairs(integers(pads), len(axes)), strict=True))
     x, widths = crop(x, [amounts.get(axis, (0, 0)) for axis in range(x.ndim)])
+    if not any(map(any, widths)):
+        return x
     if mode == "constant":
         fill = mx.array(0 if value is None else value).reshape(()).astype(x.dtype)
         return mx.pad(x, widths, constant_values=fill)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -19,7 +20,7 @@ _MODES = ("nearest", "linear")
     layout="first_input",
     host_inputs=["roi", "scales", "sizes"],
     choices={
-        "mode": _MODES,
+        "mode": [*_MODES, "cubic"],
         "coordinate_transformation_mode": list(COORDINATE_MODES),
         "nearest_mode": list(ROUNDING_MODES),
         "keep_aspect_ratio_policy": ["stretch", "not_larger", "not_smaller"],
@@ -43,7 +44,7 @@ def resize(
     opset: int,
     channels_last: bool,
 ) -> mx.array:
-    """`roi`, `extrapolation_value` and `cubic_coeff_a` apply only to modes that are refused."""
+    """`roi` and `extrapolation_value` apply only to a mode that is refused."""
     if opset < 11:
         # The second input held the scales then.
         return upsample(x, roi, mode=mode, channels_last=channels_last)
@@ -52,16 +53,16 @@ def resize(
     targets = _targets(lengths, scales, sizes, keep_aspect_ratio_policy)
     options = (coordinate_transformation_mode, nearest_mode, bool(antialias), bool(exclude_outside))
     samplings = {
-        axis: Sampling(length, out, scale, mode, *options)
+        axis: Sampling(length, out, scale, mode, *options, cubic_coeff_a)
         for axis, length, (out, scale) in zip(axes, lengths, targets, strict=True)
     }
     return resample(x, samplings)
 
 
 @builtin("Upsample", layout="first_input", host_inputs=["scales"], choices={"mode": _MODES})
-def upsample(
-    x: mx.array, scales: np.ndarray | None, *, mode: str = "nearest", channels_last: bool
-) -> mx.array:
+def upsample(x: mx.array, scales: Any, *, mode: str = "nearest", channels_last: bool) -> mx.array:
+    """The scales are an attribute in opset 7, and then an input."""
+    scales = np.asarray([] if scales is None else scales, np.float32)
     axes = stored_axes(range(x.ndim), x.ndim, channels_last)
     lengths = [x.shape[axis] for axis in axes]
     targets = _targets(lengths, scales, None, "stretch")

@@ -3,55 +3,76 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import statistics
+import threading
 import time
-import zipfile
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 import mlx.core as mx
-import numpy as np
+from tabulate import tabulate
 
 from mlxpool.core.dtypes import dtype_name, to_numpy
 from mlxpool.tools.cli.errors import one_line_errors
 
 if TYPE_CHECKING:
-    from mlxpool.onnx.graph import Input
     from mlxpool.onnx.inspection import PoolReport
+    from mlxpool.onnx.parameters import Parameter
+    from mlxpool.onnx.profiling import OpTime
+
+_SECONDS_BETWEEN_NOTES = 3.0
 
 _model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(path_type=Path))
 _free_sizes_option = click.option(
     "--free-sizes", is_flag=True, help="Allow other batch and image sizes than the file declares."
 )
-
-
-@click.command("inspect")
-@_model_argument
-@click.option(
+_shape_option = click.option(
     "--shape",
     "shapes",
     multiple=True,
     metavar="[NAME=]SIZES",
     help="An input's shape, such as 1,3,480,640. By default a free batch is 1, other sizes 224.",
 )
+_cut_option = click.option(
+    "--cut", multiple=True, metavar="NAME", help="A value to return in place of the outputs."
+)
+
+
+@contextmanager
+def _one_line_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)  # type: ignore
+        yield
+
+
+@click.command("inspect")
+@_model_argument
+@_shape_option
 @_free_sizes_option
+@_cut_option
+@click.option("--parameters", "lists_all", is_flag=True, help="List every parameter that trains.")
 @one_line_errors()
-def inspect_command(model_path: Path, shapes: Sequence[str], free_sizes: bool) -> None:
-    """List an ONNX model's pooling nodes, where they would run, and anything unsupported.
+@_one_line_warnings()
+def inspect_command(
+    model_path: Path, shapes: Sequence[str], free_sizes: bool, cut: Sequence[str], lists_all: bool
+) -> None:
+    """List an ONNX model's pools, its waits for the GPU, what trains, and anything unsupported.
 
     Exits with status 1 if the model cannot be imported.
     """
     from mlxpool.onnx.inputs import format_shape
     from mlxpool.onnx.inspection import inspect_model
     from mlxpool.onnx.parsing import default_opset, input_names
-    from mlxpool.onnx.reading import read_model, with_free_sizes
+    from mlxpool.onnx.reading import read_model
 
     model = read_model(model_path)
-    given = _by_input_name(shapes, input_names(model))
-    sizes = {name: _parse_shape(text) for name, text in given.items()}
-    report = inspect_model(with_free_sizes(model) if free_sizes else model, sizes)
+    report = inspect_model(model, _sizes(shapes, input_names(model)), free_sizes, cut or None)
 
     click.echo(f"{model_path}: opset {default_opset(model)}, {len(model.graph.node)} nodes")
     for name, shape in report.input_shapes.items():
@@ -59,6 +80,11 @@ def inspect_command(model_path: Path, shapes: Sequence[str], free_sizes: bool) -
     click.echo(f"\nPooling nodes: {len(report.pools)}")
     for pool in report.pools:
         click.echo(_describe_pool(pool))
+    if not report.problems:
+        click.echo(f"\nWaits for the GPU: {len(report.syncs) or 'none'}")
+        for node, name in report.syncs:
+            click.echo(f"  {node} reads {name!r}")
+        _report_parameters(report.parameters, lists_all)
     click.echo(f"\nUnsupported: {len(report.problems) or 'nothing'}")
     for problem in report.problems:
         click.echo(f"  {problem}")
@@ -81,6 +107,7 @@ def inspect_command(model_path: Path, shapes: Sequence[str], free_sizes: bool) -
 @click.option(
     "--compile/--no-compile", "compiled", default=True, show_default=True, help="Use mx.compile."
 )
+@click.option("--profile", "profiled", is_flag=True, help="Print the time by operator.")
 @click.option("--check", is_flag=True, help="Compare the outputs with onnxruntime's.")
 @click.option(
     "--tolerance",
@@ -89,39 +116,54 @@ def inspect_command(model_path: Path, shapes: Sequence[str], free_sizes: bool) -
     show_default=True,
     help="The error that --check allows, relative to an output's largest value if that is above 1.",
 )
+@_shape_option
 @_free_sizes_option
+@_cut_option
 @one_line_errors()
+@_one_line_warnings()
 def run_command(
     model_path: Path,
     input_files: Sequence[str],
     output: Path | None,
     repeat: int,
     compiled: bool,
+    profiled: bool,
     check: bool,
     tolerance: float,
+    shapes: Sequence[str],
     free_sizes: bool,
+    cut: Sequence[str],
 ) -> None:
-    """Run an ONNX model on .npy or .npz inputs, or on random ones if none are given.
+    """Run an ONNX model on images or .npy or .npz files, or on random inputs if none are given.
 
-    Give .npy files in the order of the model's inputs, or as NAME=FILE. A .npz file holds its
-    arrays under the inputs' names.
+    Give files in the order of the model's inputs, or as NAME=FILE. A .npz file holds its arrays
+    under the inputs' names. An image is scaled to run from 0 to 1, and resized to the input's
+    shape. A missing batch axis is added.
     """
-    from mlxpool.onnx import load
+    from mlxpool.onnx import array_files, load
     from mlxpool.onnx.crosscheck import largest_error, run_onnxruntime
+    from mlxpool.onnx.dtypes import MLX_DTYPES
     from mlxpool.onnx.inputs import format_shape
+    from mlxpool.onnx.inspection import example_input
+    from mlxpool.onnx.profiling import profile
     from mlxpool.onnx.reading import read_model, with_free_sizes
 
     if check and importlib.util.find_spec("onnxruntime") is None:
         raise click.ClickException("--check needs onnxruntime: pip install onnxruntime")
     proto = read_model(model_path)
-    model = load(proto, free_sizes=free_sizes)
+    model = load(proto, free_sizes=free_sizes, outputs=cut or None)
+    sizes = _sizes(shapes, model.input_names)
     if output is not None:
-        _check_destination(output, len(model.output_names))
+        array_files.check_destination(output, len(model.output_names))
     if input_files:
-        inputs = _read_inputs(input_files, model.input_names)
+        inputs = array_files.read_inputs(input_files, model.declared_inputs, sizes)
     else:
         click.echo("No input files given: using random inputs.")
-        inputs = _random_inputs(model.declared_inputs)
+        inputs = {
+            x.name: example_input(x, seed, sizes.get(x.name))
+            for seed, x in enumerate(model.declared_inputs)
+            if x.element_type in MLX_DTYPES
+        }
 
     # Inputs that decide a shape stay on the host, outside what mx.compile traces.
     arguments = model.checked_inputs(**inputs)
@@ -130,8 +172,10 @@ def run_command(
     def forward(arrays: dict[str, mx.array]) -> list[mx.array]:
         return model(**{**arguments, **arrays})
 
-    call = mx.compile(forward) if compiled else forward
-    outputs, first = _timed(lambda: call(traced))
+    # mx.compile cannot trace a graph whose sizes depend on tensor data.
+    call = mx.compile(forward) if compiled and not model.program.placement.syncs else forward
+    with _notes_while_slow("Still in the first call, which compiles kernels"):
+        outputs, first = _timed(lambda: call(traced))
     times = [_timed(lambda: call(traced))[1] for _ in range(repeat)]
     results = [to_numpy(y) for y in outputs]
     for name, y in zip(model.output_names, outputs, strict=True):
@@ -139,16 +183,21 @@ def run_command(
     timing = f"first call {first:.2f} ms on the {mx.default_device().type.name.upper()}"
     click.echo(timing + (f", then {statistics.median(times):.2f} ms (median)" if times else ""))
     if output is not None:
-        _save(output, dict(zip(model.output_names, results, strict=True)))
+        array_files.save_outputs(output, dict(zip(model.output_names, results, strict=True)))
+    if profiled:
+        _report_profile(profile(model, arguments))
 
     if check:
-        expected = run_onnxruntime(with_free_sizes(proto) if free_sizes else proto, inputs)
+        expected = run_onnxruntime(with_free_sizes(proto) if free_sizes else proto, inputs, cut)
         errors = list(map(largest_error, results, expected))
         _report_check(dict(zip(model.output_names, errors, strict=True)), tolerance)
 
 
 def _describe_pool(pool: PoolReport) -> str:
-    attributes = ", ".join(f"{name}={value!r}" for name, value in pool.node.attributes.items())
+    from mlxpool.onnx.graph import printable
+
+    given = pool.node.attributes.items()
+    attributes = ", ".join(f"{printable(name)}={printable(repr(value))}" for name, value in given)
     heading = f"  {pool.node}: {attributes}" if attributes else f"  {pool.node}"
     if pool.input_shape is None:
         return f"{heading}\n    not placed: the node is unsupported, or its input shape is unknown"
@@ -157,22 +206,29 @@ def _describe_pool(pool: PoolReport) -> str:
     return f"{heading}\n    {pool.input_shape} -> {pool.output_shape}, {layout}: {placement}"
 
 
-def _by_input_name(arguments: Sequence[str], names: Sequence[str]) -> dict[str, str]:
-    """Pair each ``NAME=VALUE`` with its name, and each bare value with the next input."""
-    from mlxpool.onnx.inputs import describe_inputs
+def _report_parameters(parameters: Sequence[Parameter], lists_all: bool) -> None:
+    trained = [entry for entry in parameters if not entry.buffer]
+    values = sum(math.prod(entry.shape) for entry in trained)
+    hint = "; --parameters lists them" if trained and not lists_all else ""
+    frozen = len(parameters) - len(trained)
+    click.echo(f"\nParameters: {len(trained)} train ({values:,} values), {frozen} frozen{hint}")
+    for entry in parameters:
+        if lists_all or (entry.buffer and entry.group == "weights"):
+            role = f"frozen, {entry.buffer}" if entry.buffer else "trains"
+            click.echo(f"  {entry.path} {entry.shape}: {role}")
 
-    paired: dict[str, str] = {}
-    for argument in arguments:
-        name, named, value = argument.partition("=")
-        if not named or Path(argument).exists():
-            free = [name for name in names if name not in paired]
-            if not free:
-                raise ValueError(f"{argument!r} is one input too many: {describe_inputs(names)}")
-            name, value = free[0], argument
-        if name in paired:
-            raise ValueError(f"input {name!r} is given twice")
-        paired[name] = value
-    return paired
+
+def _report_profile(times: Sequence[OpTime]) -> None:
+    total = sum(row.milliseconds for row in times) or 1
+    rows = [(*row, 100 * row.milliseconds / total) for row in times]
+    click.echo("\n" + tabulate(rows, ("Operator", "Nodes", "ms", "%"), floatfmt=".2f"))
+    click.echo("Each node is evaluated alone, which adds a wait to each.")
+
+
+def _sizes(shapes: Sequence[str], names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    from mlxpool.onnx.array_files import by_input_name
+
+    return {name: _parse_shape(text) for name, text in by_input_name(shapes, names).items()}
 
 
 def _parse_shape(text: str) -> tuple[int, ...]:
@@ -182,40 +238,6 @@ def _parse_shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def _read_inputs(files: Sequence[str], names: Sequence[str]) -> dict[str, np.ndarray]:
-    inputs: dict[str, np.ndarray] = {}
-    for file in files:
-        if file.endswith(".npz"):
-            inputs.update(_read_arrays(file))
-    singles = [file for file in files if not file.endswith(".npz")]
-    remaining = [name for name in names if name not in inputs]
-    for name, file in _by_input_name(singles, remaining).items():
-        if name in inputs:
-            raise ValueError(f"input {name!r} is given twice")
-        inputs.update(_read_arrays(file, name))
-    return inputs
-
-
-def _read_arrays(file: str, name: str = "") -> dict[str, np.ndarray]:
-    """The arrays of a .npz file by their names, or the array of a .npy file under `name`."""
-    if not Path(file).exists():
-        raise FileNotFoundError(f"input file {file!r} does not exist")
-    try:
-        with open(file, "rb") as stream:
-            loaded = np.load(stream, allow_pickle=False)
-            return {name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise ValueError(
-            f"input file {file!r} is truncated or is not a .npy or .npz file of numbers"
-        ) from None
-
-
-def _random_inputs(declared: Sequence[Input]) -> dict[str, np.ndarray]:
-    from mlxpool.onnx.inspection import example_input
-
-    return {value.name: example_input(value, seed) for seed, value in enumerate(declared)}
-
-
 def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
     outputs = call()
@@ -223,24 +245,21 @@ def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
     return outputs, (time.perf_counter() - start) * 1e3
 
 
-def _check_destination(path: Path, output_count: int) -> None:
-    if path.suffix not in (".npy", ".npz"):
-        raise ValueError(f"--output must end in .npy or .npz, got {str(path)!r}")
-    if path.suffix == ".npy" and output_count > 1:
-        raise ValueError(f"the model has {output_count} outputs: save them in a .npz file")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"output folder {str(path.parent)!r} does not exist")
+@contextmanager
+def _notes_while_slow(activity: str) -> Iterator[None]:
+    done, start = threading.Event(), time.perf_counter()
 
+    def report() -> None:
+        while not done.wait(_SECONDS_BETWEEN_NOTES):
+            click.echo(f"{activity}: {time.perf_counter() - start:.0f} s", err=True)
 
-def _save(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
-    if path.suffix == ".npy":
-        np.save(path, next(iter(outputs.values())))
-        return
-    # np.savez takes names as keywords, so it would mistake an output called "file" for its own.
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in outputs.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        yield
+    finally:
+        done.set()
+        reporter.join()
 
 
 def _report_check(errors: Mapping[str, float], tolerance: float) -> None:

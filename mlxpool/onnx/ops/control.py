@@ -1,0 +1,107 @@
+"""Branches, loops, sequences and optional inputs. A subgraph arrives as a function."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+import mlx.core as mx
+import numpy as np
+
+from ..converter import builtin
+from ..values import Tensor, TensorSequence, Value, in_onnx_order, on_device, on_host
+from .indexing import split as split_tensor
+
+Body = Callable[..., list[Value]]
+
+structural = partial(builtin, layout="own")
+
+
+@structural("If", host_inputs=["condition"], max_outputs=None)
+def if_(condition: np.ndarray, *, then_branch: Body, else_branch: Body) -> list[Value]:
+    return then_branch() if condition.item() else else_branch()
+
+
+@structural("Loop", host_inputs=["trips", "condition"], max_outputs=None)
+def loop(
+    trips: np.ndarray | None = None,
+    condition: np.ndarray | None = None,
+    *initial: Value,
+    body: Body,
+    output_count: int,
+) -> list[Value]:
+    if trips is None and condition is None:
+        raise ValueError("with neither a trip count nor a condition it would never end")
+    carried, scanned = list(initial), []
+    going = np.array(True) if condition is None else condition
+    for trip in count() if trips is None else range(trips.item()):
+        if not going.item():
+            break
+        still_going, *results = body(np.array(trip, np.int64), going, *carried)
+        carried = results[: len(carried)]
+        scanned.append(results[len(carried) :])
+        going = going if condition is None else on_host(still_going)
+    if not scanned and output_count > len(carried):
+        raise ValueError("it made no trip, so the shapes of its scan outputs are unknown")
+    columns = (TensorSequence(column) for column in zip(*scanned, strict=True))
+    return [*carried, *(concat_from_sequence(column, axis=0, new_axis=1) for column in columns)]
+
+
+@structural("SequenceEmpty")
+def sequence_empty(*, dtype: int | None = None) -> TensorSequence:
+    return TensorSequence(())
+
+
+@structural("SequenceConstruct")
+def sequence_construct(*items: Value) -> TensorSequence:
+    return TensorSequence(items)
+
+
+@structural("SequenceInsert", host_inputs=["position"])
+def sequence_insert(
+    sequence: TensorSequence, item: Value, position: np.ndarray | None = None
+) -> TensorSequence:
+    items = list(sequence.items)
+    items.insert(len(items) if position is None else position.item(), item)
+    return TensorSequence(tuple(items))
+
+
+@structural("SequenceAt", host_inputs=["position"])
+def sequence_at(sequence: TensorSequence, position: np.ndarray) -> Value:
+    return sequence.items[position.item()]
+
+
+@structural("SequenceLength")
+def sequence_length(sequence: TensorSequence) -> np.ndarray:
+    return np.array(len(sequence.items), np.int64)
+
+
+@builtin("SplitToSequence", host_inputs=["split"])
+def split_to_sequence(
+    x: Tensor, split: np.ndarray | None = None, *, axis: int = 0, keepdims: int = 1
+) -> TensorSequence:
+    length, sizes = x.shape[axis], np.array(1) if split is None else split
+    if sizes.ndim == 0:
+        sizes = np.diff([*range(0, length, sizes.item()), length])
+    parts = split_tensor(x, sizes, axis=axis, output_count=len(sizes), channels_last=False)
+    drops_axis = split is None and not keepdims
+    return TensorSequence(tuple(part.squeeze(axis) if drops_axis else part for part in parts))
+
+
+@structural("ConcatFromSequence")
+def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Tensor:
+    if not sequence.items:
+        raise ValueError("the sequence is empty")
+    parts = [in_onnx_order(on_device(item)) for item in sequence.items]
+    return mx.stack(parts, axis) if new_axis else mx.concatenate(parts, axis)
+
+
+@structural("OptionalHasElement")
+def optional_has_element(x: Value | None = None) -> np.ndarray:
+    return np.array(x is not None)
+
+
+@structural("OptionalGetElement")
+def optional_get_element(x: Value | None) -> Value:
+    if x is None:
+        raise ValueError("the optional input was not given")
+    return x

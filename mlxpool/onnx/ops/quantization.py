@@ -1,0 +1,102 @@
+"""Quantisation as files spell it out. The arithmetic between these ops stays in floating point."""
+
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Any
+
+import mlx.core as mx
+from onnx import TensorProto
+
+from ..converter import builtin
+from ..dtypes import MLX_DTYPES, onnx_type_name
+from ..values import Tensor, along, library_of, stored_axis
+from .arithmetic import cast
+
+# A float32 holds the sum of this many products of 9-bit integers exactly.
+_EXACT_TERMS = 256
+
+
+def _check_types(attributes: Mapping[str, Any]) -> Iterator[str]:
+    for code in filter(None, (attributes.get("output_dtype"), attributes.get("precision"))):
+        if code not in MLX_DTYPES:
+            yield f"type {onnx_type_name(code)} is not supported"
+
+
+@builtin("QuantizeLinear", layout="first_input", folds=True, check=_check_types)
+def quantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+    channels_last: bool,
+) -> Tensor:
+    """`saturate` applies only to 8-bit floats, which are refused."""
+    library = library_of(x)
+    if zero_point is None:
+        zero_point = cast(library.zeros(()), to=output_dtype or TensorProto.UINT8)
+    if precision:
+        x, scale = cast(x, to=precision), cast(scale, to=precision)
+    scale, offset = (_spread(y, x, axis, block_size, channels_last) for y in (scale, zero_point))
+    limits = library.iinfo(zero_point.dtype)
+    steps = library.round(x / scale).astype(library.float32) + offset
+    return library.clip(steps, limits.min, limits.max).astype(zero_point.dtype)
+
+
+@builtin("DequantizeLinear", layout="first_input", folds=True, check=_check_types)
+def dequantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    channels_last: bool,
+) -> Tensor:
+    steps = x.astype(library_of(x).float32)
+    if zero_point is not None:
+        steps = steps - _spread(zero_point, x, axis, block_size, channels_last)
+    y = steps * _spread(scale, x, axis, block_size, channels_last)
+    return cast(y, to=output_dtype) if output_dtype else y.astype(scale.dtype)
+
+
+@builtin("DynamicQuantizeLinear", max_outputs=3)
+def dynamic_quantize_linear(x: mx.array) -> list[mx.array]:
+    low, high = mx.minimum(x.min(), 0), mx.maximum(x.max(), 0)
+    scale = mx.where(high > low, (high - low) / 255, 1)
+    zero_point = mx.clip(mx.round(-low / scale), 0, 255).astype(mx.uint8)
+    return [quantize_linear(x, scale, zero_point, channels_last=False), scale, zero_point]
+
+
+@builtin("MatMulInteger")
+def matmul_integer(
+    a: mx.array,
+    b: mx.array,
+    a_zero_point: mx.array | None = None,
+    b_zero_point: mx.array | None = None,
+) -> mx.array:
+    """MLX multiplies only floats, so this sums runs that are short enough to be exact."""
+    a, b = a.astype(mx.float32), b.astype(mx.float32)
+    if a_zero_point is not None:
+        a = a - (a_zero_point[:, None] if a_zero_point.ndim == 1 else a_zero_point)
+    if b_zero_point is not None:
+        b = b - b_zero_point
+    cuts = list(range(_EXACT_TERMS, a.shape[-1], _EXACT_TERMS))
+    pairs = zip(mx.split(a, cuts, -1), mx.split(b, cuts, max(b.ndim - 2, 0)), strict=True)
+    return reduce(mx.add, ((rows @ columns).astype(mx.int32) for rows, columns in pairs))
+
+
+def _spread(values: Tensor, x: Tensor, axis: int, block_size: int, channels_last: bool) -> Tensor:
+    """Scales or zero points, for all of `x`, its channels or its blocks, as they broadcast."""
+    if values.size == 1:
+        return values.reshape(())
+    library, axis = library_of(x), stored_axis(axis, x.ndim, channels_last)
+    if not block_size:
+        return along(values, axis, x.ndim)
+    blocks = library.moveaxis(values, 1, -1) if channels_last else values
+    return library.take(blocks, library.arange(x.shape[axis]) // block_size, axis=axis)
