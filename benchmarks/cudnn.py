@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_float, c_int, c_void_p
 from functools import cache
 
-from mlxpool.core.windows import UNIT_AXIS
+from mlxpool.core.axes import UNIT_AXIS, Adaptive
 from mlxpool.tools.bench.mlx_nn import Unsupported
 from mlxpool.tools.bench.workloads import Row
 
@@ -57,20 +57,20 @@ def _tensor(row: Row, spatial: Sequence[int]) -> c_void_p:
 
 def cudnn_pool(row: Row) -> Callable[[int, int], None]:
     """A function that pools from one device address to another."""
-    problem = row.problem
-    if any(axis.adaptive and axis.size % axis.out for axis in problem.axes):
+    windows = row.problem.windows
+    if any(isinstance(axis, Adaptive) and axis.size % axis.out for axis in windows.axes):
         raise Unsupported("it has no adaptive pooling")
-    axes = problem.axes if len(problem.axes) > 1 else (UNIT_AXIS, *problem.axes)
+    axes = windows.axes if len(windows.axes) > 1 else (UNIT_AXIS, *windows.axes)
     pooling = _create("PoolingDescriptor")
     _call(
         "cudnnSetPoolingNdDescriptor",
         pooling,
-        _MODES[problem.reduction.kind],
+        _MODES[row.kind],
         _PROPAGATE_NAN,
         len(axes),
         _integers([axis.taps for axis in axes]),
-        _integers([axis.before for axis in axes]),
-        _integers([axis.taps if axis.adaptive else axis.stride for axis in axes]),
+        _integers([getattr(axis, "before", 0) for axis in axes]),
+        _integers([axis.taps if isinstance(axis, Adaptive) else axis.stride for axis in axes]),
     )
     full = _tensor(row, [axis.size for axis in axes])
     pooled = _tensor(row, [axis.out for axis in axes])

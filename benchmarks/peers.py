@@ -170,7 +170,7 @@ class Contenders:
 
     def torch_training(self) -> Call:
         pool, x = self.pytorch.eager(self.row), self.tensor.detach().requires_grad_()
-        shape = self.row.problem.pooled_shape
+        shape = self.row.problem.pooled.shape
         cotangent = self.pytorch.batch(self.row, shape, self.samples.cotangent)
         self.check_tensor(pool(x))
         gradient = self.pytorch.torch.autograd.grad
@@ -180,7 +180,7 @@ class Contenders:
         if self.pytorch.device != "cuda":
             raise Unsupported("it needs an NVIDIA GPU")
         launch = cudnn_pool(self.row)
-        y = self.pytorch.empty(self.row, self.row.problem.pooled_shape).fill_(float("nan"))
+        y = self.pytorch.empty(self.row, self.row.problem.pooled.shape).fill_(float("nan"))
 
         def pool(x: Any) -> Any:
             launch(x.data_ptr(), y.data_ptr())

@@ -1,5 +1,6 @@
 // Lets NVRTC compile the Metal kernels: Metal's types and address spaces, and the names that
 // metal/dialect.metal defines. It includes nothing, so no CUDA toolkit is needed.
+#pragma once
 
 #define device
 #define thread
@@ -11,6 +12,7 @@
 #define POOL_UNROLL _Pragma("unroll")
 #define POOL_ROLLED _Pragma("unroll 1")
 #define POOL_SHARED __shared__
+#define POOL_CONSTANT static constexpr
 
 typedef signed char int8_t;
 typedef unsigned char uint8_t;
@@ -108,17 +110,22 @@ POOL_FN void pool_barrier() {
   __syncthreads();
 }
 
-template <typename E>
-POOL_FN E pool_larger(E a, E b) {
-  return b > a || b != b ? b : a;
+POOL_FN void pool_device_barrier() { __syncthreads(); }
+
+template <bool MAX>
+struct pool_order {};
+
+template <bool MAX, typename E>
+POOL_FN E pool_extreme(pool_order<MAX>, E a, E b) {
+  return (MAX ? b > a : b < a) || b != b ? b : a;
 }
 
-template <typename E>
-POOL_FN uint pool_larger_pair(uint a, uint b, E) {
-  pool_lanes<E, 2> x = {{a}}, y = {{b}}, larger;
-  larger.set(0, pool_larger(x.get(0), y.get(0)));
-  larger.set(1, pool_larger(x.get(1), y.get(1)));
-  return larger.pair[0];
+template <bool MAX, typename E>
+POOL_FN uint pool_extreme_pair(pool_order<MAX> order, uint a, uint b, E) {
+  pool_lanes<E, 2> x = {{a}}, y = {{b}}, extreme;
+  extreme.set(0, pool_extreme(order, x.get(0), y.get(0)));
+  extreme.set(1, pool_extreme(order, x.get(1), y.get(1)));
+  return extreme.pair[0];
 }
 
 template <typename E>
@@ -130,39 +137,55 @@ POOL_FN uint pool_round_pair(float low, float high, E) {
 }
 
 #if __CUDA_ARCH__ >= 800
-POOL_FN float pool_larger(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+template <bool MAX>
+POOL_FN float pool_extreme(pool_order<MAX>, float a, float b) {
+  if (MAX) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  if (!MAX) asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 
-#define POOL_NATIVE_16_BIT(E, ptx)                                            \
-  POOL_FN E pool_larger(E a, E b) {                                           \
-    asm("max.NaN." ptx " %0, %0, %1;" : "+h"(a.bits) : "h"(b.bits));          \
-    return a;                                                                 \
-  }                                                                           \
-  POOL_FN uint pool_larger_pair(uint a, uint b, E) {                          \
-    asm("max.NaN." ptx "x2 %0, %0, %1;" : "+r"(a) : "r"(b));                  \
-    return a;                                                                 \
-  }                                                                           \
-  POOL_FN uint pool_round_pair(float low, float high, E) {                    \
-    uint pair;                                                                \
+#define POOL_NATIVE_16_BIT(E, ptx)                                              \
+  template <bool MAX>                                                           \
+  POOL_FN E pool_extreme(pool_order<MAX>, E a, E b) {                           \
+    if (MAX) asm("max.NaN." ptx " %0, %0, %1;" : "+h"(a.bits) : "h"(b.bits));   \
+    if (!MAX) asm("min.NaN." ptx " %0, %0, %1;" : "+h"(a.bits) : "h"(b.bits));  \
+    return a;                                                                   \
+  }                                                                             \
+  template <bool MAX>                                                           \
+  POOL_FN uint pool_extreme_pair(pool_order<MAX>, uint a, uint b, E) {          \
+    if (MAX) asm("max.NaN." ptx "x2 %0, %0, %1;" : "+r"(a) : "r"(b));           \
+    if (!MAX) asm("min.NaN." ptx "x2 %0, %0, %1;" : "+r"(a) : "r"(b));          \
+    return a;                                                                   \
+  }                                                                             \
+  POOL_FN uint pool_round_pair(float low, float high, E) {                      \
+    uint pair;                                                                  \
     asm("cvt.rn." ptx "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); \
-    return pair;                                                              \
+    return pair;                                                                \
   }
 POOL_NATIVE_16_BIT(float16_t, "f16")
 POOL_NATIVE_16_BIT(bfloat16_t, "bf16")
 #endif
 
-template <typename E, int N>
-POOL_FN pool_vec<E, N> pool_max(pool_vec<E, N> a, pool_vec<E, N> b) {
+template <bool MAX, typename E, int N>
+POOL_FN pool_vec<E, N> pool_extremes(pool_order<MAX> order, pool_vec<E, N> a, pool_vec<E, N> b) {
   if constexpr (sizeof(E) == 2 && N % 2 == 0) {
     POOL_UNROLL
-    for (int i = 0; i < N / 2; i++) a.pair[i] = pool_larger_pair(a.pair[i], b.pair[i], E());
+    for (int i = 0; i < N / 2; i++) a.pair[i] = pool_extreme_pair(order, a.pair[i], b.pair[i], E());
   } else {
     POOL_UNROLL
-    for (int i = 0; i < N; i++) a.lane[i] = pool_larger(a.lane[i], b.lane[i]);
+    for (int i = 0; i < N; i++) a.lane[i] = pool_extreme(order, a.lane[i], b.lane[i]);
   }
   return a;
+}
+
+template <typename E, int N>
+POOL_FN pool_vec<E, N> pool_max(pool_vec<E, N> a, pool_vec<E, N> b) {
+  return pool_extremes(pool_order<true>(), a, b);
+}
+
+template <typename E, int N>
+POOL_FN pool_vec<E, N> pool_min(pool_vec<E, N> a, pool_vec<E, N> b) {
+  return pool_extremes(pool_order<false>(), a, b);
 }
 
 template <typename E, int N>
@@ -183,6 +206,7 @@ POOL_FN pool_vec<E, N> pool_round(pool_vec<float, N> exact) {
 POOL_FN bool pool_is_nan(float x) { return x != x; }
 POOL_FN uint pool_mulhi(uint a, uint b) { return __umulhi(a, b); }
 POOL_FN float pool_from_bits(int bits) { return __int_as_float(bits); }
+POOL_FN int pool_bits(float x) { return __float_as_int(x); }
 POOL_FN float pool_sqrt(float x) { return sqrtf(x); }
 POOL_FN float pool_pow(float x, float y) { return powf(x, y); }
 

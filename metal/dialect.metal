@@ -1,9 +1,11 @@
 // What the kernels need from a GPU, in Metal. cuda_fallback/dialect.cuh defines the same names.
+#pragma once
 
 #define POOL_FN inline __attribute__((always_inline))
 #define POOL_UNROLL _Pragma("clang loop unroll(full)")
 #define POOL_ROLLED _Pragma("clang loop unroll(disable)")
 #define POOL_SHARED threadgroup
+#define POOL_CONSTANT static constant constexpr
 
 typedef long pool_long;
 
@@ -40,12 +42,26 @@ POOL_FN void pool_barrier() {
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-// metal::max drops NaN.
+// Orders a group's stores to device memory.
+POOL_FN void pool_device_barrier() {
+  threadgroup_barrier(mem_flags::mem_device);
+}
+
+// metal::max and metal::min drop NaN.
 template <typename E, int N>
 POOL_FN pool_vec<E, N> pool_max(pool_vec<E, N> a, pool_vec<E, N> b) {
   POOL_UNROLL
   for (int i = 0; i < N; i++) {
     if (b.lane[i] > a.lane[i] || metal::isnan(float(b.lane[i]))) a.lane[i] = b.lane[i];
+  }
+  return a;
+}
+
+template <typename E, int N>
+POOL_FN pool_vec<E, N> pool_min(pool_vec<E, N> a, pool_vec<E, N> b) {
+  POOL_UNROLL
+  for (int i = 0; i < N; i++) {
+    if (b.lane[i] < a.lane[i] || metal::isnan(float(b.lane[i]))) a.lane[i] = b.lane[i];
   }
   return a;
 }
@@ -61,6 +77,7 @@ POOL_FN pool_vec<E, N> pool_round(pool_vec<float, N> exact) {
 POOL_FN bool pool_is_nan(float x) { return metal::isnan(x); }
 POOL_FN uint pool_mulhi(uint a, uint b) { return metal::mulhi(a, b); }
 POOL_FN float pool_from_bits(int bits) { return as_type<float>(bits); }
+POOL_FN int pool_bits(float x) { return as_type<int>(x); }
 POOL_FN float pool_sqrt(float x) { return metal::precise::sqrt(x); }
 POOL_FN float pool_pow(float x, float y) { return metal::precise::pow(x, y); }
 POOL_FN float pool_quick_divide(float x, float y) { return metal::fast::divide(x, y); }

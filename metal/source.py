@@ -1,10 +1,13 @@
 """Assembles a kernel's text. Metal and CUDA differ only in the dialect and the signature."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from importlib.resources import files
 
-from mlxpool.schedules.launch import Kernel
+from mlxpool.core.launch import Kernel
+
+_INCLUDE = re.compile(r'#include "(.+)\.metal"')
 
 
 @cache
@@ -12,9 +15,31 @@ def kernel_file(name: str) -> str:
     return files("mlxpool.metal").joinpath(f"{name}.metal").read_text(encoding="ascii")
 
 
-def header(kernel: Kernel, dialect: str) -> str:
-    macros = "".join(f"#define {name} {value}\n" for name, value in kernel.macros)
-    return "\n".join([macros, dialect, *map(kernel_file, kernel.files)])
+def _lines(name: str, read: Callable[[str], str], seen: set[str]) -> Iterator[str]:
+    """Neither compiler is given a folder to include from, so each file is spliced in, once."""
+    if name in seen:
+        return
+    seen.add(name)
+    for line in read(name).splitlines():
+        if included := _INCLUDE.fullmatch(line):
+            yield from _lines(included[1], read, seen)
+        elif line != "#pragma once":
+            yield line
+    yield ""
+
+
+def header(kernel: Kernel, read: Callable[[str], str]) -> str:
+    """`read` gives the text of a file, such as "schedules/direct" or "dialect"."""
+    seen: set[str] = set()
+    lines = [line for name in ("dialect", *kernel.files) for line in _lines(name, read, seen)]
+    return "\n".join(
+        ["#define POOL_WIDE_INDEX"] * kernel.wide_index + [*lines, kernel.declarations]
+    )
+
+
+def parameter(pointer: str) -> str:
+    """The entry function's name for the buffer behind a field such as "b.load.scale"."""
+    return re.sub(r"\W+", "_", pointer.removeprefix("b.")).rstrip("_")
 
 
 def body(
@@ -26,20 +51,23 @@ def body(
     groups along x and y, the thread's index in its group and the group's size.
     """
     fields = dict([*zip(kernel.arguments, arguments, strict=True), *kernel.constants])
+    fields.update({name: parameter(name) for name, _ in kernel.inputs + kernel.outputs})
     if view_strides:
         fields.update({name: f"source_strides[{axis}]" for name, axis in kernel.view_strides})
     x, y, groups_x, groups_y, index, size = thread
     lines = [
-        "PoolParams p = {};",
-        *(f"p.{name} = {value};" for name, value in fields.items()),
-        "PoolBuffers b = {};",
-        *(f"b.{name} = {name};" for name, _ in kernel.inputs + kernel.outputs),
+        f"{kernel.params} p = {{}};",
+        f"{kernel.buffers} b = {{}};",
+        *(f"{name} = {value};" for name, value in fields.items()),
         "PoolThread t = {};",
-        f"t.group = POOL_ITEM({y}) * POOL_ITEM({groups_x}) + POOL_ITEM({x});",
-        f"t.groups = POOL_ITEM({groups_y}) * POOL_ITEM({groups_x});",
+        f"t.group = pool_index({y}) * pool_index({groups_x}) + pool_index({x});",
+        f"t.groups = pool_index({groups_y}) * pool_index({groups_x});",
         f"t.index = int({index});",
         f"t.group_size = int({size});",
     ]
     if kernel.shared_bytes:
-        lines += [f"POOL_SHARED uint4 memory[{kernel.shared_bytes // 16}];", "t.memory = memory;"]
-    return "".join(f"  {line}\n" for line in [*lines, f"{kernel.entry}(p, b, t);"])
+        chunks = -(-kernel.shared_bytes // 16)
+        lines += [f"POOL_SHARED uint4 memory[{chunks}];", "t.memory = memory;"]
+    if kernel.detour:
+        lines.append(f"if ({kernel.detour}(p, b, t)) return;")
+    return "".join(f"  {line}\n" for line in [*lines, f"{kernel.entry}<PoolKernel>(p, b, t);"])

@@ -40,7 +40,7 @@ from mlxpool.api.functional import (
 )
 from mlxpool.api.patching import patch, unpatch
 from mlxpool.runtime.backends import exportable, use_backend
-from mlxpool.runtime.base import Explanation
+from mlxpool.runtime.explanation import Explanation
 from mlxpool.runtime.gpu import KernelFailure, KernelWarning
 from mlxpool.runtime.tuning import TuningWarning
 

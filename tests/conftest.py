@@ -40,7 +40,7 @@ def emulated_metal(monkeypatch):
     """Makes this machine look like a Mac, with the emulator behind mx.fast.metal_kernel."""
     monkeypatch.setattr(mx.fast, "metal_kernel", emulator.metal_kernel)
     monkeypatch.setattr(backends, "gpu_name", lambda: "metal")
-    monkeypatch.setattr(backends, "on_gpu", lambda: True)
+    monkeypatch.setattr(backends, "on_gpu", lambda stream=None: True)
     metal_launcher.compiled.cache_clear()
     backends.gpu_backend.cache_clear()
     yield backends.gpu_backend("metal")

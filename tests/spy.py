@@ -11,14 +11,14 @@ def launches(gpu, forced=None):
     copy, ran = gpu.strict(forced), {}
     select = copy.selection
 
-    def spying(problem, task):
-        selection = select(problem, task)
+    def spying(problem, index):
+        selection = select(problem, index)
 
-        def run(inputs):
-            ran[task] = selection.plan.choice
-            return selection.run(inputs)
+        def run(inputs, stream):
+            ran[selection.job.task] = selection.choice
+            return selection.run(inputs, stream)
 
-        return selection._replace(run=run)
+        return selection._replace(run=run) if selection.run else selection
 
     copy.selection = spying
     with backends.using(copy):

@@ -1,18 +1,23 @@
 """Back-end choice, laziness, streams, threads and memory."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
 
 import mlxpool
 from mlxpool import reference
+from mlxpool.api.explanation import problem_of
 from mlxpool.core.dtypes import to_numpy
-from mlxpool.runtime import differentiable
+from mlxpool.runtime import backends, internals
 from tests.cases import Case, assert_close
 from tests.conftest import GPU
+from tests.test_transforms import POOLS, assert_same, spaced
 
 CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
 
@@ -79,10 +84,84 @@ def test_threads_with_their_own_streams():
         assert list(threads.map(work, range(4))) == [0, 1, 2, 3]
 
 
-def test_caches_are_bounded():
+def test_an_operation_is_let_go_once_many_others_have_run():
+    def pool(length):
+        return problem_of(mlxpool.max_pool1d, mx.zeros((1, length, 8)), 2)
+
+    first = weakref.ref(pool(100_003))
+    assert first() is not None
     for length in range(4, 1500):
-        mlxpool.max_pool1d(mx.zeros((1, length, 8)), 2)
-    assert differentiable._cached_operation.cache_info().currsize <= 1024
+        pool(length)
+    gc.collect()
+    assert first() is None
+
+
+def test_a_second_gpu_gets_kernels(monkeypatch):
+    monkeypatch.setattr(backends, "gpu_name", lambda: "cuda")
+    stream = SimpleNamespace(device=mx.Device(mx.gpu, 1))
+    assert backends.choose(stream).name == "cuda"
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_stream_is_passed_down_and_the_default_never_changes(pool, monkeypatch):
+    def refuse(*_):
+        raise AssertionError("the default was changed")
+
+    stream, x = mx.new_stream(mx.cpu), spaced(0)
+    expected = mx.grad(lambda x: POOLS[pool](x).sum())(x)
+    for name in ("stream", "set_default_device", "set_default_stream"):
+        monkeypatch.setattr(mx, name, refuse)
+    assert_same(mx.grad(lambda x: POOLS[pool](x, stream=stream).sum())(x), expected)
+
+
+def peak_bytes(function, x):
+    mx.eval(x)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(result := function(x))
+    return mx.get_peak_memory() - before, result
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "options"),
+    [
+        ("avg_pool2d", (1, 64, 7, 7), {"kernel_size": 7, "padding": 640, "stride": 1280}),
+        ("avg_pool2d", (1, 1280, 7, 7), {"kernel_size": 1280, "ceil_mode": True}),
+        ("max_pool2d", (1, 1280, 7, 7), {"kernel_size": 1280, "ceil_mode": True}),
+        ("max_pool1d", (1, 640, 49), {"kernel_size": 4001, "stride": 1, "padding": 2000}),
+        ("lp_pool2d", (1, 1280, 7, 7), {"norm_type": 2, "kernel_size": 1280, "ceil_mode": True}),
+        ("adaptive_avg_pool2d", (1, 2, 100_000, 1), {"output_size": (1, 1000)}),
+        ("adaptive_avg_pool2d", (1, 2, 1, 100_000), {"output_size": (1000, 1)}),
+        ("adaptive_max_pool2d", (1, 8, 4000, 8), {"output_size": (1, 512)}),
+        ("adaptive_max_pool3d", (1, 2, 3, 5000, 3), {"output_size": (70, 2, 70)}),
+    ],
+)
+def test_peak_memory_is_a_small_multiple_of_input_and_output(function, shape, options):
+    case = Case(function, shape, options, "channels_first")
+    calls = [case, mx.grad(lambda x: case(x).sum())]
+    calls += [lambda x: case(x, return_indices=True)] if case.is_max else []
+    with mx.stream(mx.cpu):
+        x = case.input()
+        room = 40 * (x.nbytes + case(x).nbytes)
+        assert all(peak_bytes(call, x)[0] < room for call in calls)
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        ("avg_pool2d", {"kernel_size": 40, "ceil_mode": True}),
+        ("avg_pool2d", {"kernel_size": 31, "stride": 2, "padding": 15}),
+        ("avg_pool2d", {"kernel_size": 31, "stride": 9, "padding": 14, "ceil_mode": True}),
+        ("max_pool2d", {"kernel_size": 12, "stride": 3, "padding": 20, "dilation": 3}),
+        ("lp_pool2d", {"norm_type": 2, "kernel_size": 40, "ceil_mode": True}),
+    ],
+)
+def test_windows_far_larger_than_the_input_are_clipped(backend, function, options):
+    case = Case(function, (1, 8, 5, 6), options)
+    axes = problem_of(case, case.input()).windows.axes
+    assert all(axis.kernel < options["kernel_size"] for axis in axes)
+    case.check_values()
+    case.check_gradient()
 
 
 @pytest.mark.parametrize("ties", ["first", "split"])
@@ -105,7 +184,9 @@ def test_mlx_without_a_back_end_names_the_extras():
 
 def test_a_replayed_launch_gives_way_to_its_rules_under_every_transform():
     x, ruled = mx.ones(3), []
-    function = differentiable.replayed(lambda x: ruled.append(1) or x * 2, lambda x: x * 2, (x,))
+    function = internals.replayed(
+        lambda x: ruled.append(1) or x * 2, lambda x: x * 2, [(x.shape, x.dtype)]
+    )
     assert function(x).tolist() == [2, 2, 2]
     assert not ruled
     for transform in (mx.grad, mx.vmap, mx.compile, lambda f: mx.grad(mx.checkpoint(f))):

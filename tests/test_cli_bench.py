@@ -14,7 +14,7 @@ import mlxpool
 from benchmarks.peer_results import Result, Results, markdown
 from mlxpool.runtime import backends, gpu, tuning
 from mlxpool.runtime.plain import PLAIN
-from mlxpool.schedules import candidates
+from mlxpool.schedules.choice import Choice
 from mlxpool.tools.bench import sweep
 from mlxpool.tools.bench.calls import Calls
 from mlxpool.tools.bench.samples import WrongResult
@@ -59,7 +59,7 @@ def clock(monkeypatch):
         seconds = seconds if entry.choice and entry.choice.threadgroup == 64 else 1.0
         return Timing(seconds, seconds)
 
-    monkeypatch.setattr(candidates, "_neighbours", lambda choice: [])  # each would compile
+    monkeypatch.setattr(Choice, "neighbours", lambda choice: [])  # each would compile
     monkeypatch.setattr(sweep, "_checked_call", checked_call)
     monkeypatch.setattr(sweep, "measure", lambda entry, _: timing(entry, Clock.first))
     monkeypatch.setattr(
@@ -80,15 +80,15 @@ def report(*arguments, status=0):
 
 def sabotage(monkeypatch, kernels, threadgroup, effect):
     """Passes the results of every launch with that threadgroup through `effect`."""
-    runner = gpu.GpuBackend.runner
+    launcher = gpu.GpuBackend.launcher
 
-    def sabotaged(self, plan):
-        launch = runner(self, plan)
-        if plan.choice.threadgroup != threadgroup:
+    def sabotaged(self, plan, gpu=0):
+        launch = launcher(self, plan, gpu)
+        if plan.launches[0].threadgroup[0] != threadgroup:
             return launch
-        return lambda inputs: [effect(each) for each in launch(inputs)]
+        return lambda inputs, stream: [effect(each) for each in launch(inputs, stream)]
 
-    monkeypatch.setattr(gpu.GpuBackend, "runner", sabotaged)
+    monkeypatch.setattr(gpu.GpuBackend, "launcher", sabotaged)
     monkeypatch.setattr(kernels, "_verdicts", {})  # later tests must not inherit a failure
 
 
@@ -178,7 +178,7 @@ def test_plot_names_the_extra(monkeypatch):
 def test_named_workloads_are_valid_calls():
     rows = [Row(each, layout, "float16") for each in WORKLOADS.values() for layout in LAYOUTS]
     assert len(rows) == 34
-    assert all(row.problem.full_shape == row.shape for row in rows)
+    assert all(row.problem.full.shape == row.shape for row in rows)
 
 
 @pytest.mark.parametrize("sample", [0, 4])

@@ -14,15 +14,15 @@ from mlxpool.metal import launcher as metal_launcher
 from mlxpool.metal import source
 from mlxpool.runtime import tuning
 from mlxpool.schedules import tables
-from mlxpool.schedules.launch import Choice
-from mlxpool.schedules.variants import VARIANTS
+from mlxpool.schedules.direct import Direct
+from mlxpool.schedules.planner import SCHEDULES
 from mlxpool.tools.check.cases import FLOATS, INTEGERS, OPS
 from mlxpool.tools.check.covering import covering_cases
 from mlxpool.tools.cli import main
 
-FORWARD = {"direct", "vector", "tiled chunked", "tiled staged"}
+FORWARD = {"direct", "vector", "chunked", "staged"}
 BACKWARD = {*FORWARD, "gather", "bands"}
-FORWARD |= {"reduce", "reduce staged rows", "reduce strips", "reduce in parts"}
+FORWARD |= {"reduce", "staged-reduce", "strips", "reduce in parts"}
 SUBSET = ("--only", "unpool", "--only", "float32")
 
 
@@ -34,8 +34,8 @@ def run(*arguments, **options):
 def test_cases_cover_everything_with_few_kernels(table):
     cases = covering_cases(table)
     kernels = [(task, name, case) for case in cases for task, name in case.variants.items()]
-    assert len(kernels) <= 160
-    assert {name.split()[0] for _, name, _ in kernels} == set(VARIANTS)
+    assert len(kernels) <= 190
+    assert {name.split()[0] for _, name, _ in kernels} == {each.name for each in SCHEDULES}
     for task in ("pool", "indices", "winners", "ties", "spread"):
         names = {name for each, name, _ in kernels if each == task}
         assert names == (BACKWARD if task == "spread" else FORWARD), task
@@ -77,16 +77,19 @@ def forget_compilations():
     ("damage", "cause"),
     [
         (lambda text: text + "\nnot_a_type broken;\n", "not_a_type"),
-        (lambda text: text.replace("= b.source[", "= -b.source["), "values are wrong"),
+        (
+            lambda text: text.replace("Share{value, tap}", "Share{E(-value), tap}"),
+            "values are wrong",
+        ),
     ],
     ids=["compile error", "wrong result"],
 )
 def test_a_broken_kernel_fails(kernels, forget_compilations, monkeypatch, damage, cause):
     read = source.kernel_file
-    assert damage(read("unpool")) != read("unpool")
+    assert damage(read("reducers/unpool")) != read("reducers/unpool")
     monkeypatch.setattr(kernels, "_verdicts", {})
     monkeypatch.setattr(
-        source, "kernel_file", lambda name: damage(read(name)) if name == "unpool" else read(name)
+        source, "kernel_file", lambda name: damage(read(name)) if "unpool" in name else read(name)
     )
     result = run("check", *SUBSET)
     assert result.exit_code == 1
@@ -104,7 +107,7 @@ def test_info_counts_tuned_classes(kernels, monkeypatch, tmp_path):
     monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path))
     output = run("info").output
     assert f"{tmp_path / 'tuning.json'} (not made yet)" in output and kernels.name in output
-    tuning.save(kernels.device_name, {"a class": Choice("direct", 64)})
+    tuning.save(kernels.device_name, {"a class": Direct(64)})
     assert "1 for this GPU" in run("info").output
     tuning.saved.cache_clear()
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import mlxpool
+from mlxpool import reference
 from mlxpool.core.dtypes import to_numpy
 
 NAN, INF = float("nan"), float("inf")
@@ -132,3 +133,22 @@ def test_errors_name_the_argument_at_the_call(call, error, words):
     mlxpool.max_pool2d(x, 2), mlxpool.max_pool2d(x, (2, 1))  # equal keys must not be remembered
     with pytest.raises(error, match=words):
         call(x)
+
+
+@pytest.mark.parametrize("library", [mlxpool, reference], ids=["mlxpool", "reference"])
+@pytest.mark.parametrize(
+    ("size", "stride"),
+    [
+        (2, []),
+        (2, ()),
+        ([2], [2]),
+        (np.int64(2), np.array(2)),
+        (np.array([2, 2]), None),
+        ((np.int32(2), mx.array(2)), range(2, 3)),
+    ],
+)
+def test_every_spelling_of_a_size(library, size, stride):
+    x = (mx.array if library is mlxpool else np.array)(np.arange(16.0).reshape(1, 4, 4, 1))
+    assert np.array(library.avg_pool2d(x, size, stride)).ravel().tolist() == [2.5, 4.5, 10.5, 12.5]
+    assert np.array(library.max_pool2d(x, size, stride)).ravel().tolist() == [5, 7, 13, 15]
+    assert library.adaptive_avg_pool2d(x, size).shape == (1, 2, 2, 1)

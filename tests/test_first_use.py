@@ -16,8 +16,12 @@ from tests.conftest import GPU
 
 CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
 FAULTS = {
-    "compile error": ("tile_forward", "PoolRowCells row;", "PoolRowCells row = nonsense;"),
-    "wrong result": ("tile_forward", "p.shift_h + i;", "p.shift_h + i / 2;"),
+    "compile error": (
+        "schedules/tile_forward",
+        "States run = cell[pivot];",
+        "States run = nonsense;",
+    ),
+    "wrong result": ("schedules/tile", "p.shift_h + r, w", "p.shift_h + r / 2, w"),
 }
 
 
@@ -70,7 +74,7 @@ def test_strict_mode_raises(break_kernel, fault, monkeypatch):
 
 @on_metal
 def test_plain_operations_serve_when_every_kernel_fails_even_under_compile(break_kernel):
-    break_kernel("policies", "s.value = cells;", "s.value = pool_splat<N>(pool_get(cells, 0) * 2);")
+    break_kernel("reducers/extreme", "bool) { return value; }", "bool) { return value * 2; }")
     x = CASE.input()
     with pytest.warns(mlxpool.KernelWarning, match="Using plain MLX") as caught:
         result = mx.compile(lambda x: CASE(x))(x)
@@ -82,7 +86,9 @@ def test_plain_operations_serve_when_every_kernel_fails_even_under_compile(break
 
 @on_metal
 def test_backward_kernels_are_checked_inside_grad(break_kernel):
-    break_kernel("tile_backward", "pool_splat<POOL_LANES>(0.0f)", "pool_splat<POOL_LANES>(1.0f)")
+    break_kernel(
+        "schedules/tile_backward", "pool_no_totals<K::lanes>(b)", "pool_splat<K::lanes>(1.0f)"
+    )
     with pytest.warns(mlxpool.KernelWarning, match=r"(?s)\(spread\).*Using the gather kernel"):
         CASE.check_gradient()
 
@@ -101,9 +107,9 @@ def test_sound_kernels_pass_in_silence(break_kernel):
 def test_apples_plans_and_the_check_run_inside_transforms_on_a_real_gpu(family, seed):
     checked = []
 
-    def check(job, plan, runner):
-        first_use.check(job, plan, runner)
-        checked.append(job.task)
+    def check(problem, choice, launcher):
+        first_use.check(problem, choice, launcher)
+        checked.append(problem.op.job(problem).task)
 
     case = random_case(50 + seed, family)
     with backends.using(GpuBackend("cuda", cuda_launcher.prepare, tables.APPLE, check)):

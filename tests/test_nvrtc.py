@@ -3,13 +3,14 @@
 import mlx.core as mx
 import pytest
 
-from mlxpool.api.explanation import problem_of
-from mlxpool.core.problem import Problem, Reduction
-from mlxpool.core.windows import Axis
+from mlxpool.api.explanation import problems_of
+from mlxpool.core.axes import Adaptive
+from mlxpool.core.problem import Problem
+from mlxpool.core.windows import Windows
 from mlxpool.cuda_fallback import launcher, nvrtc
-from mlxpool.schedules.job import job_for
-from mlxpool.schedules.launch import Choice
-from mlxpool.schedules.variants import build
+from mlxpool.ops.indexing import Pick
+from mlxpool.ops.resize import Bilinear
+from mlxpool.schedules.cells import Cells
 from tests.conftest import missing
 from tests.variant_cases import VARIANTS, variant_case
 
@@ -26,9 +27,17 @@ def library():
 
 def assert_compiles(name, kind, dtype, tasks, architecture):
     case, forced = variant_case(name, kind, dtype)
-    problem = problem_of(case, case.input())
+
+    def calls(x):
+        mx.vjp(case, [x], [case(x)])
+        if case.is_max:
+            case(x, return_indices=True)
+
+    jobs = {
+        job.task: job for each in problems_of(calls, case.input()) if (job := each.op.job(each))
+    }
     for task in forced.keys() & tasks:
-        for launch in build(job_for(problem, task), forced[task]).launches:
+        for launch in forced[task].plan(jobs[task]).launches:
             assert launcher.compiled(launch.kernel, architecture).startswith(ELF)
 
 
@@ -49,8 +58,19 @@ def test_an_error_carries_the_compilers_log():
         nvrtc.compile_cubin("__global__ void f() { nonsense(); }", "sm_90")
 
 
-@pytest.mark.parametrize("task", ["unpool", "blend"])
-def test_kernels_that_follow_indices_compile(task):
-    problem = Problem(Reduction(task), (Axis(6, 3, 2, 2),) * 2, (2,), 3, True, mx.bfloat16)
-    (launch,) = build(job_for(problem, task), Choice("direct", 256)).launches
+@pytest.mark.parametrize("op", [Pick(), Bilinear()], ids=["pick", "resize"])
+def test_kernels_that_work_cell_by_cell_compile(op):
+    problem = Problem(op, Windows((Adaptive(6, 3),) * 2, (2,), 3, True), mx.bfloat16)
+    (launch,) = Cells(256).plan(op.job(problem)).launches
     assert launcher.compiled(launch.kernel, "sm_90").startswith(ELF)
+
+
+def test_each_gpu_gets_a_kernel_of_its_own_name(monkeypatch):
+    """MLX would otherwise launch, on the second GPU, a module that it loaded on the first."""
+    problem = Problem(Pick(), Windows((Adaptive(6, 3),), (2,), 3, True), mx.float32)
+    (launch,) = Cells(256).plan(problem.op.job(problem)).launches
+    monkeypatch.setattr(mx, "device_info", lambda device: {"architecture": "sm_90"})
+    monkeypatch.setattr(mx.fast, "precompiled_cuda_kernel", lambda **options: options)
+    first, second = (launcher.prepare(launch, mx.Device(mx.gpu, i))([], None) for i in (0, 1))
+    assert first["name"] != second["name"]
+    assert second["name"].encode() in second["compiled_source"]

@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mlxpool import patch, unpatch
-from mlxpool.api import functional
+from mlxpool.api import functional, pooling
 
 LAYER_NAMES = [f"{kind}Pool{rank}d" for kind in ("Max", "Avg") for rank in (1, 2, 3)]
 
@@ -265,3 +265,20 @@ def test_what_mlx_nn_refuses_is_still_refused():
 def test_the_model_must_be_a_module(function):
     with pytest.raises(TypeError, match="model"):
         function(nn.MaxPool2d)
+
+
+@pytest.mark.parametrize("fault", [ValueError, TypeError])
+def test_a_fault_inside_mlxpool_is_not_taken_for_a_refusal(monkeypatch, fault):
+    def broken(*_):
+        raise fault("a planner's fault")
+
+    monkeypatch.setattr(pooling, "apply", broken)
+    with pytest.raises(fault, match="planner's fault"):
+        patch(nn.MaxPool2d(2))(image(1, 8, 8, 3))
+
+
+def test_a_layer_pickled_by_the_first_release_loads():
+    current = pickle.dumps(patch(nn.MaxPool2d(2)), protocol=0)
+    old = current.replace(b"mlxpool.api.patching", b"mlxpool.patching")
+    assert old != current
+    assert pickle.loads(old)(image(1, 8, 8, 3)).shape == (1, 4, 4, 3)

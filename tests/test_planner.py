@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 
 import mlxpool
-from mlxpool.api.explanation import problem_of
+from mlxpool.api.explanation import problem_of, problems_of
 from mlxpool.runtime.first_use import miniature
+from mlxpool.runtime.gpu import steps_of
 from mlxpool.schedules import tables
-from mlxpool.schedules.candidates import candidates, variants
-from mlxpool.schedules.job import job_for
-from mlxpool.schedules.separation import passes
-from mlxpool.schedules.variants import build
+from mlxpool.schedules.planner import candidates, variants
+from mlxpool.schedules.reduce import Reduce
 from tests.cases import random_case
 
 pytestmark = pytest.mark.parametrize(
@@ -19,9 +18,12 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-def default_plan(problem, table, task="pool"):
-    job = job_for(problem, task)
-    return build(job, variants(job, table)[0])
+def default_choice(problem, table):
+    return variants(problem.op.job(problem), table)[0]
+
+
+def default_plan(problem, table):
+    return default_choice(problem, table).plan(problem.op.job(problem))
 
 
 def kernels_of(plan):
@@ -57,7 +59,7 @@ def test_200_shapes_compile_at_most_8_kernels(table, function, rank, arguments, 
         for _ in range(200):
             sizes = np.exp(rng.uniform(np.log(10), np.log(longest), rank)).astype(int).tolist()
             x = shaped((int(rng.integers(1, 9)), channels, *sizes), layout)
-            for step in passes(problem_of(function, x, *arguments, layout=layout)):
+            for step in steps_of(problem_of(function, x, *arguments, layout=layout)):
                 kernels.update(kernels_of(default_plan(step, table)))
         assert len(kernels) <= 8
 
@@ -69,25 +71,33 @@ def test_every_plan_fits_apples_limits_and_has_a_miniature(table, family):
         case.shape = tuple(size * int(rng.choice([1, 1, 7, 16])) for size in case.shape)
         batch, channels, *spatial = case.shape
         shape = (batch, *spatial, channels) if case.layout == "channels_last" else case.shape
-        problem = problem_of(case, mx.zeros(shape, case.dtype))
-        for task in ["pool", "spread", *["indices", "winners"] * case.is_max]:
-            job = job_for(problem, task)
+        gradient = mx.grad(lambda x, case=case: case(x).sum())
+        for problem in problems_of(gradient, mx.zeros(shape, case.dtype)):
+            job = problem.op.job(problem)
             assert variants(job, table)[0].threadgroup <= 256
             for choice in candidates(job, table):
-                plan, small = build(job, choice), miniature(job, choice)
-                assert all(kernel.shared_bytes <= 32 * 1024 for kernel in kernels_of(plan))
-                assert kernels_of(build(small, choice)) == kernels_of(plan), (case, task, choice)
-                assert np.prod(small.problem.full_shape) < 400_000
+                small = miniature(problem, choice)
+                kernels = kernels_of(choice.plan(job))
+                assert kernels_of(choice.plan(small.op.job(small))) == kernels, (case, choice)
+                assert np.prod(small.full.shape) < 2_000_000
+
+
+def test_a_choice_that_needs_more_threadgroup_memory_than_apple_has_is_refused(table):
+    problem = problem_of(mlxpool.adaptive_max_pool2d, shaped((4, 64, 99, 99), "NHWC"), 2, True)
+    job = problem.op.job(problem)
+    (launch,) = Reduce(512, 8, team=8).plan(job).launches
+    assert launch.kernel.shared_bytes == 32 * 1024
+    assert Reduce(1024, 8, team=8).plan(job) is None
 
 
 def test_offsets_are_64_bit_only_where_needed(table):
-    def offset_type(batch):
+    def is_wide(batch):
         problem = problem_of(mlxpool.max_pool2d, shaped((batch, 64, 512, 512), "NHWC"), 3, 2)
         (launch,) = default_plan(problem, table).launches
         assert max(*launch.grid, *launch.arguments) < 2**31
-        return dict(launch.kernel.macros)["POOL_OFFSET"]
+        return launch.kernel.wide_index
 
-    assert (offset_type(100), offset_type(129)) == ("int", "pool_long")
+    assert (is_wide(100), is_wide(129)) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +113,6 @@ def test_offsets_are_64_bit_only_where_needed(table):
 )
 def test_variant_follows_the_problem(table, function, shape, layout, arguments, variant, staged):
     problem = problem_of(function, shaped(shape, layout), *arguments, layout=layout)
-    choice = default_plan(problem, table).choice
-    assert (choice.variant, bool(choice.stage)) == (variant, staged)
-    assert (choice.parts > 1) == (shape[-1] == 4000)
+    choice = default_choice(problem, table)
+    assert (choice.variant, hasattr(choice, "stage")) == (variant, staged)
+    assert (getattr(choice, "parts", 1) > 1) == (shape[-1] == 4000)

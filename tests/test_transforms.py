@@ -1,4 +1,4 @@
-"""MLX's function transforms. The emulator cannot trace, so kernels take part on a real GPU."""
+"""MLX's function transforms, through the dispatch that users run."""
 
 from functools import partial
 
@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 
 import mlxpool
-from mlxpool.api.explanation import recording
-from tests.conftest import GPU
 
 
-def unpooled(x):
-    values, indices = mlxpool.max_pool2d(x, 2, return_indices=True)
-    return mlxpool.max_unpool2d(values, indices, 2)
+def unpooled(x, stream=None):
+    values, indices = mlxpool.max_pool2d(x, 2, return_indices=True, stream=stream)
+    return mlxpool.max_unpool2d(values, indices, 2, stream=stream)
 
 
 POOLS = {
@@ -27,13 +25,6 @@ POOLS = {
     "unpool": unpooled,
 }
 SHAPE = (2, 6, 6, 4)
-
-
-@pytest.fixture(params=["mlx", GPU] if GPU else ["mlx"])
-def backend(request):
-    with mlxpool.use_backend(request.param), recording() as calls:
-        yield request.param
-    assert request.param in {call.backend for call in calls}
 
 
 @pytest.fixture(params=POOLS)
@@ -54,7 +45,7 @@ def assert_same(actual, expected, tolerance=1e-5):
 
 def slope(function, x, direction):
     """A central difference, in float64."""
-    with mx.stream(mx.cpu):
+    with mx.stream(mx.cpu), mlxpool.use_backend("mlx"):
         x, step = x.astype(mx.float64), 1e-5 * direction.astype(mx.float64)
         return ((function(x + step) - function(x - step)) / 2e-5).astype(mx.float32)
 

@@ -4,9 +4,8 @@ import mlx.core as mx
 import pytest
 
 import mlxpool
-from mlxpool.runtime import gpu
-from mlxpool.schedules.job import Integers, job_for
-from mlxpool.schedules.launch import Choice
+from mlxpool.core import job
+from mlxpool.schedules.direct import Direct
 from tests.cases import Case
 from tests.spy import launches
 from tests.variant_cases import EVEN, FIRST, LAST, VARIANTS, variant_case
@@ -62,13 +61,8 @@ def test_split_ties(kernels, name):
     "name", ["direct", "vector", "chunked", "staged-patches", "reduce-parts", "reduce-strips"]
 )
 def test_64_bit_offsets(kernels, name, monkeypatch):
-    def widened(problem, task):
-        return job_for(problem, task)._replace(integers=Integers(True, True, True, True))
-
-    monkeypatch.setattr(gpu, "job_for", widened)
+    monkeypatch.setattr(job, "needs_wide_index", lambda windows: True)
     case, forced = variant_case(name, "max")
-    if forced["pool"].stage:
-        forced = {task: choice._replace(stage=2 * choice.stage) for task, choice in forced.items()}
     with launches(kernels, forced) as ran:
         case.check_gradient()
     assert_all_ran(ran, forced, ["pool", "winners", "spread"])
@@ -84,9 +78,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("layout", [FIRST, LAST])
-@pytest.mark.parametrize(
-    "forced", [None, {"pool": Choice("direct", 64)}], ids=["default", "direct"]
-)
+@pytest.mark.parametrize("forced", [None, {"pool": Direct(64)}], ids=["default", "direct"])
 def test_views(kernels, forced, layout):
     case = Case("max_pool2d", (2, 8, 7, 16), EVEN, layout, mx.float16)
     with launches(kernels, forced) as ran:
@@ -104,11 +96,11 @@ def test_channel_counts(kernels, channels, variant, width):
     with launches(kernels) as ran:
         case.check_values()
         case.check_values(misaligned(case.input()))
-    assert (ran["pool"].variant, ran["pool"].width) == (variant, width)
+    assert (ran["pool"].variant, ran["pool"].vector_width) == (variant, width)
     assert mlxpool.explain(case, case.input()).vector_width == width
 
 
-@pytest.mark.parametrize("forced", [None, {"pool": Choice("direct", 1)}], ids=["default", "direct"])
+@pytest.mark.parametrize("forced", [None, {"pool": Direct(1)}], ids=["default", "direct"])
 @pytest.mark.parametrize("layout", [FIRST, LAST])
 def test_inputs_of_fewer_than_8_elements(kernels, layout, forced):
     with launches(kernels, forced) as ran:

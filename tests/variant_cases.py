@@ -2,7 +2,10 @@
 
 import mlx.core as mx
 
-from mlxpool.schedules.launch import Choice
+from mlxpool.schedules.direct import Direct
+from mlxpool.schedules.gather import Bands, Gather
+from mlxpool.schedules.reduce import Reduce, StagedReduce, Strips
+from mlxpool.schedules.tiles import Chunked, Staged, Vector
 from tests.cases import Case
 
 FIRST, LAST = "channels_first", "channels_last"
@@ -13,19 +16,19 @@ DILATED = {"kernel_size": 3, "stride": 2, "padding": 2, "dilation": 2}
 
 
 def tiled(tile_h, tile_w, stage=0, width=1):
-    return Choice("tiled", 64, width, tile_h, tile_w, stage)
+    return Staged(64, tile_h, tile_w, stage) if stage else Chunked(64, tile_h, tile_w, width)
 
 
 def reduce(width=1, **more):
-    return Choice("reduce", 64, width, tile_w=4, **more)
+    return Reduce(64, width, **more)
 
 
 # name: (shape, window, layout, forward choice, backward choice)
 VARIANTS = {
-    "direct": ((2, 3, 9, 8), DILATED, LAST, Choice("direct", 32), Choice("direct", 32)),
-    "vector": ((2, 16, 9, 11), K3S2, LAST, *[Choice("vector", 32, 8, 2, 2)] * 2),
-    "vector-dense": ((2, 6, 9, 11), K5S1, LAST, *[Choice("vector", 32, 2, 7, 3)] * 2),
-    "vector-3d": ((1, 4, 5, 6, 7), K3S2, LAST, *[Choice("vector", 32, 4, 2, 2)] * 2),
+    "direct": ((2, 3, 9, 8), DILATED, LAST, Direct(32), Direct(32)),
+    "vector": ((2, 16, 9, 11), K3S2, LAST, *[Vector(32, 2, 2, 8)] * 2),
+    "vector-dense": ((2, 6, 9, 11), K5S1, LAST, *[Vector(32, 7, 3, 2)] * 2),
+    "vector-3d": ((1, 4, 5, 6, 7), K3S2, LAST, *[Vector(32, 2, 2, 4)] * 2),
     "chunked": ((2, 3, 9, 32), EVEN, FIRST, tiled(2, 4, width=8), tiled(2, 8, width=8)),
     "chunked-rgb": ((2, 3, 7, 16), EVEN, LAST, tiled(1, 4, width=8), tiled(2, 8, width=8)),
     "staged-planes": ((5, 7, 9, 11), K3S2, FIRST, tiled(3, 3, 4096), tiled(4, 4, 4096)),
@@ -38,38 +41,38 @@ VARIANTS = {
         {"output_size": 2},
         LAST,
         reduce(8, team=5),
-        Choice("gather", 32, 8),
+        Gather(32, 8),
     ),
     "reduce-chunked": (
         (2, 3, 5, 131),
         {"output_size": (2, 2)},
         FIRST,
         reduce(8, team=4),
-        Choice("gather", 32, 8, tile_w=4),
+        Gather(32, 8, turns=4),
     ),
     "reduce-parts": (
         (2, 4, 23, 29),
         {"output_size": 1},
         LAST,
         reduce(4, team=6, parts=5),
-        Choice("gather", 32, 8, tile_w=4),
+        Gather(32, 8, turns=4),
     ),
-    "reduce-staged": ((9, 5, 7, 7), {"output_size": 1}, FIRST, reduce(stage=1024), None),
+    "reduce-staged": ((9, 5, 7, 7), {"output_size": 1}, FIRST, StagedReduce(64, 1024, 4), None),
     "reduce-strips": (
         (2, 3, 21, 37),
         {"output_size": (6, 5)},
         FIRST,
-        reduce(stage=2048),
-        Choice("bands", 32),
+        Strips(64, 2048),
+        Bands(32),
     ),
     "bands-3d": (
         (1, 8, 3, 11, 5),
         {"output_size": (2, 3, 7)},
         LAST,
         reduce(8),
-        Choice("bands", 32, 8),
+        Bands(32, 8),
     ),
-    "reduce-sliding": ((2, 3, 19, 23), DILATED, LAST, reduce(team=3), Choice("gather", 32, 8)),
+    "reduce-sliding": ((2, 3, 19, 23), DILATED, LAST, reduce(team=3), Gather(32, 8)),
 }
 
 

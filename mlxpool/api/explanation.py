@@ -2,36 +2,59 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
+import mlx.core as mx
+
 from mlxpool.core.problem import Problem
-from mlxpool.runtime import backends
-from mlxpool.runtime.base import Backend, Explanation
+from mlxpool.runtime import backends, dispatch, sources
+from mlxpool.runtime.explanation import Explanation
+from mlxpool.runtime.gpu import steps_of
+from mlxpool.runtime.plain import Backend
 
 _Entry = TypeVar("_Entry")
-_Listener = Callable[[Backend, Problem, str], None]
-_listeners: ContextVar[tuple[_Listener, ...]] = ContextVar("mlxpool_listeners", default=())
-
-
-def record(backend: Backend, problem: Problem, name: str) -> None:
-    for listener in _listeners.get():
-        listener(backend, problem, name)
 
 
 @contextmanager
-def _logging(describe: Callable[[Backend, Problem, str], _Entry]) -> Iterator[list[_Entry]]:
+def _logging(describe: Callable[[Backend, Problem, mx.Device], _Entry]) -> Iterator[list[_Entry]]:
     log: list[_Entry] = []
-    token = _listeners.set((*_listeners.get(), lambda *call: log.append(describe(*call))))
-    try:
+    listeners = (*dispatch.listeners.get(), lambda *call: log.append(describe(*call)))
+    with backends.setting(dispatch.listeners, listeners):
         yield log
-    finally:
-        _listeners.reset(token)
+
+
+def explanation_of(backend: Backend, problem: Problem, device: mx.Device) -> Explanation:
+    if dispatch.is_empty(problem):
+        return Explanation(backend.name, "empty" if backend.has_kernels else "plain")
+    programs = partial(sources.programs, backend, problem, device)
+    return replace(backend.explain(problem, device), _programs=programs)
 
 
 def recording() -> AbstractContextManager[list[Explanation]]:
     """Yields a list that gains one explanation for each pooling call made inside."""
-    return _logging(lambda backend, problem, name: backend.explain(problem, name))
+    return _logging(explanation_of)
+
+
+def problems_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Problem]:
+    """Every problem that a call poses to a GPU, its rules' too. No kernel is compiled for them."""
+    posed: list[Problem] = []
+    with backends.using(_Noting(posed)):
+        function(*args, **kwargs)
+    return list(dict.fromkeys(posed))
+
+
+class _Noting(Backend):
+    has_kernels = True
+    serves_any_stream = True
+
+    def __init__(self, posed: list[Problem]) -> None:
+        self._posed = posed
+
+    def run(self, problem: Problem, on: Any, *arrays: mx.array) -> tuple[mx.array, ...]:
+        self._posed += steps_of(problem)
+        return tuple(on.zeros(*spec) for spec in problem.op.results(problem))
 
 
 def problem_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Problem:

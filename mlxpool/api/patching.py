@@ -12,7 +12,7 @@ import mlx.core as mx
 import mlx.nn
 
 from mlxpool.api import functional
-from mlxpool.runtime import backends
+from mlxpool.core.errors import Declined
 
 __all__ = ["patch", "unpatch"]
 
@@ -104,9 +104,8 @@ def _rerouted_call(self: Any, x: mx.array) -> mx.array:
     # mlx.nn pads only when some axis has leading padding.
     padded = any(before > 0 for before, _ in self._padding)
     window = tuple(self._kernel_size), tuple(self._stride), tuple(self._padding) if padded else 0
-    backends.choose()  # a bad MLXPOOL_BACKEND must not pass for a refusal of the input
     # What mlxpool refuses, mlx.nn answers or refuses in its own way.
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(Declined):
         if self._pooling_function is mx.max and self._padding_value == -math.inf:
             return getattr(functional, f"max_pool{rank}d")(x, *window, ties="split")
         if self._pooling_function is mx.mean and self._padding_value == 0:

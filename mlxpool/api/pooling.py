@@ -1,26 +1,29 @@
 """Pooling over 1, 2 or 3 axes: checks the arguments, resolves them and applies the operation."""
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import mlx.core as mx
 
 from mlxpool.api import resolution
-from mlxpool.api.resolution import Sliding
+from mlxpool.api.resolution import Window
 from mlxpool.core import arguments
 from mlxpool.core.arguments import OutputSize, Padding, Size
-from mlxpool.core.problem import Reduction
-from mlxpool.core.streams import StreamOrDevice, on_stream
-from mlxpool.runtime.differentiable import apply
-
-_MAX = {False: Reduction("max"), True: Reduction("max", split_ties=True)}
-_AVERAGE = Reduction("avg")
+from mlxpool.core.errors import BadType, BadValue
+from mlxpool.core.problem import Op, Problem
+from mlxpool.core.streams import Placed, StreamOrDevice
+from mlxpool.ops.average import Average, Divisor
+from mlxpool.ops.extreme import Extreme, Order, Winners
+from mlxpool.ops.lp import Lp
+from mlxpool.ops.maximum import GREATEST
+from mlxpool.ops.unpool import Unpool
+from mlxpool.runtime.dispatch import apply
 
 
 def _shape(x: mx.array, name: str = "x") -> tuple[int, ...]:
     if not isinstance(x, mx.array):
-        raise TypeError(f"{name} must be an mx.array, but is a {type(x).__name__}; use mx.array()")
+        raise BadType(f"{name} must be an mx.array, but is a {type(x).__name__}; use mx.array()")
     return x.shape
 
 
@@ -31,7 +34,7 @@ def _window(
     padding: Padding,
     dilation: Size,
     ceil_mode: bool,
-) -> Sliding:
+) -> Window:
     # Types tell 2 from 2.0 and True, but not inside a tuple, so only scalars are remembered.
     scalars = type(kernel_size) is type(padding) is type(dilation) is int
     remember = scalars and type(ceil_mode) is bool and (stride is None or type(stride) is int)
@@ -41,9 +44,9 @@ def _window(
 
 def _checked_window(
     rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> Sliding:
+) -> Window:
     kernel = arguments.sizes("kernel_size", kernel_size, rank)
-    return Sliding(
+    return Window(
         kernel,
         arguments.strides(stride, kernel),
         arguments.sizes("dilation", dilation, rank),
@@ -55,17 +58,24 @@ def _checked_window(
 _remembered_window = lru_cache(maxsize=256)(_checked_window)
 
 
-def _slide(
-    reduction: Reduction,
-    window: Sliding,
-    x: mx.array,
-    layout: str,
-    stream: StreamOrDevice,
-    indices: bool = False,
-) -> Any:
+def _results(problem: Problem, stream: StreamOrDevice, *arrays: mx.array) -> Any:
+    results = apply(problem, arrays, stream)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _slide(op: Op, window: Window, x: mx.array, layout: str, stream: StreamOrDevice) -> Any:
     last = arguments.channels_last(layout)
-    problem = resolution.sliding(reduction, window, _shape(x), x.dtype, last)
-    return apply(problem, "pool_with_indices" if indices else "pool", stream, x)
+    return _results(resolution.sliding(op, window, _shape(x), x.dtype, last), stream, x)
+
+
+@cache
+def extreme(order: Order, indices: bool = False, split_ties: bool = False) -> Op:
+    return Winners(order, split_ties=split_ties) if indices else Extreme(order, split_ties)
+
+
+@lru_cache(maxsize=256)
+def average(fixed_divisor: int | None = None, counts_padding: bool = False) -> Op:
+    return Average(Divisor(fixed_divisor, counts_padding and not fixed_divisor))
 
 
 def max_pool(
@@ -80,10 +90,11 @@ def max_pool(
     ties: str = "first",
     layout: str = "channels_last",
     stream: StreamOrDevice = None,
+    order: Order = GREATEST,
 ) -> Any:
     window = _window(rank, kernel_size, stride, padding, dilation, ceil_mode)
     indices = arguments.flag("return_indices", return_indices)
-    return _slide(_MAX[arguments.splits_ties(ties)], window, x, layout, stream, indices)
+    return _slide(extreme(order, indices, arguments.splits_ties(ties)), window, x, layout, stream)
 
 
 def avg_pool(
@@ -102,7 +113,7 @@ def avg_pool(
     window = _window(rank, kernel_size, stride, padding, dilation, ceil_mode)
     count_padding = arguments.flag("count_include_pad", count_include_pad)
     divisor = arguments.divisor_override(divisor_override) or window.fixed_divisor(count_padding)
-    return _slide(Reduction("avg", False, count_padding, divisor), window, x, layout, stream)
+    return _slide(average(divisor, count_padding), window, x, layout, stream)
 
 
 def lp_pool(
@@ -118,11 +129,8 @@ def lp_pool(
     """PyTorch's Lp pool: no absolute value, and partial windows are scaled up to full ones."""
     window = _window(rank, kernel_size, stride, 0, 1, ceil_mode)
     power = arguments.norm_type(norm_type)
-    if window.ceil_mode:
-        reduction = Reduction("lp", power=power, gain=math.prod(window.kernel))
-    else:
-        reduction = Reduction("lp", power=power, divisor=1)
-    return _power_pool(reduction, window, x, layout, stream)
+    op = Lp(power, Divisor(), math.prod(window.kernel)) if window.ceil_mode else Lp(power)
+    return _power_pool(op, window, x, layout, stream)
 
 
 def norm_pool(
@@ -139,18 +147,23 @@ def norm_pool(
 ) -> mx.array:
     """ONNX's Lp pool: the true norm of each window."""
     window = _window(rank, kernel_size, stride, padding, dilation, ceil_mode)
-    reduction = Reduction("lp", power=arguments.norm_type(p), absolute=True, divisor=1)
-    return _power_pool(reduction, window, x, layout, stream)
+    return _power_pool(Lp(arguments.norm_type(p), absolute=True), window, x, layout, stream)
 
 
 def _power_pool(
-    reduction: Reduction, window: Sliding, x: mx.array, layout: str, stream: StreamOrDevice
+    op: Lp, window: Window, x: mx.array, layout: str, stream: StreamOrDevice
 ) -> mx.array:
-    if reduction.power < math.inf:
-        return _slide(reduction, window, x, layout, stream)
-    resolution.sliding(reduction, window, _shape(x), x.dtype, arguments.channels_last(layout))
-    with on_stream(stream):
-        return _slide(_MAX[False], window, mx.abs(x), layout, None)
+    if op.power < math.inf:
+        return _slide(op, window, x, layout, stream)
+    resolution.sliding(op, window, _shape(x), x.dtype, arguments.channels_last(layout))
+    return _slide(extreme(GREATEST), window, Placed(stream).abs(x), layout, stream)
+
+
+_ADAPTIVE = {
+    ("avg", False): average(),
+    ("max", False): extreme(GREATEST),
+    ("max", True): extreme(GREATEST, indices=True),
+}
 
 
 def adaptive_pool(
@@ -162,15 +175,15 @@ def adaptive_pool(
     layout: str = "channels_last",
     stream: StreamOrDevice = None,
 ) -> Any:
+    indices = arguments.flag("return_indices", return_indices)
     problem = resolution.adaptive(
-        _MAX[False] if kind == "max" else _AVERAGE,
+        _ADAPTIVE[kind, indices],
         arguments.output_size(output_size, rank),
         _shape(x),
         x.dtype,
         arguments.channels_last(layout),
     )
-    indices = arguments.flag("return_indices", return_indices)
-    return apply(problem, "pool_with_indices" if indices else "pool", stream, x)
+    return _results(problem, stream, x)
 
 
 def global_pool(
@@ -178,7 +191,7 @@ def global_pool(
 ) -> mx.array:
     shape = _shape(x)
     if not 3 <= len(shape) <= 5:
-        raise ValueError(f"x needs batch, channels and 1 to 3 spatial axes, but has shape {shape}")
+        raise BadValue(f"x needs batch, channels and 1 to 3 spatial axes, but has shape {shape}")
     pooled = adaptive_pool(kind, len(shape) - 2, x, 1, False, layout, stream)
     if arguments.flag("keepdims", keepdims):
         return pooled
@@ -196,8 +209,12 @@ def max_unpool(
     output_size: Size | None = None,
     layout: str = "channels_last",
     stream: StreamOrDevice = None,
+    whole_tensor: bool = False,
 ) -> mx.array:
+    """With `whole_tensor`, as in ONNX, indices count through all of a channels-first array."""
+    op = Unpool(whole_tensor)
     problem = resolution.unpooling(
+        op,
         _window(rank, kernel_size, stride, padding, 1, False),
         None if output_size is None else arguments.unpooled_size(output_size),
         _shape(x),
@@ -205,12 +222,12 @@ def max_unpool(
         arguments.channels_last(layout),
     )
     if _shape(indices, "indices") != x.shape:
-        raise ValueError(f"indices must have the shape of x, {x.shape}, but has {indices.shape}")
+        raise BadValue(f"indices must have the shape of x, {x.shape}, but has {indices.shape}")
     if not mx.issubdtype(indices.dtype, mx.integer):
-        raise TypeError(f"indices must have an integer type, but is {indices.dtype}")
-    with on_stream(stream):
-        if indices.dtype != problem.index_dtype:
-            # Narrowing must not wrap an index that is out of range back into range.
-            wide = mx.clip(indices.astype(mx.int64), -1, mx.array(problem.plane, mx.int64))
-            indices = wide.astype(problem.index_dtype)
-        return apply(problem, "unpool", None, x, mx.stop_gradient(indices))
+        raise BadType(f"indices must have an integer type, but is {indices.dtype}")
+    on, wanted = Placed(stream), op.indices(problem).dtype
+    if indices.dtype != wanted:
+        # Narrowing must not wrap an index that is out of range back into range.
+        end = mx.array(op.indexed(problem).plane, mx.int64)
+        indices = on.astype(on.clip(on.astype(indices, mx.int64), -1, end), wanted)
+    return _results(problem, stream, x, on.stop_gradient(indices))

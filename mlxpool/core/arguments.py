@@ -2,12 +2,14 @@
 
 import math
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mlxpool.core import limits
+from mlxpool.core.errors import BadType, BadValue
 
 Size = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -22,18 +24,22 @@ _CHANNELS_LAST = {
 
 
 def _is_sequence(value: object) -> bool:
-    return isinstance(value, (tuple, list, range)) or (
-        isinstance(value, np.ndarray) and value.ndim > 0
-    )
+    return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
+
+
+def _as_int(name: str, value: Any) -> int:
+    """NumPy's integers, and scalar arrays of any library, count as in PyTorch."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(number, bool) or not hasattr(type(number), "__index__") or _is_sequence(number):
+        raise BadType(f"{name} takes integers, but got {value!r}")
+    return operator.index(number)
 
 
 def integer(name: str, value: Any, lowest: int, highest: int) -> int:
     if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} takes integers, but got {value!r}")
-        value = int(value)
+        value = _as_int(name, value)
     if not lowest <= value <= highest:
-        raise ValueError(f"{name} must be from {lowest} to {highest:,}, but got {value}")
+        raise BadValue(f"{name} must be from {lowest} to {highest:,}, but got {value}")
     return value
 
 
@@ -44,7 +50,7 @@ def _per_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
     if len(value) == 1:
         return (value[0],) * rank
     if len(value) != rank:
-        raise ValueError(
+        raise BadValue(
             f"{name} needs one value, or one for each of {rank} spatial axes, but got {value!r}"
         )
     return value
@@ -58,7 +64,11 @@ def sizes(name: str, value: Size, rank: int) -> tuple[int, ...]:
 
 
 def strides(value: Size | None, kernel: tuple[int, ...]) -> tuple[int, ...]:
-    return kernel if value is None else sizes("stride", value, len(kernel))
+    """As in PyTorch, an empty stride is the kernel size too."""
+    given: Any = value
+    if value is None or (_is_sequence(value) and not len(given)):
+        return kernel
+    return sizes("stride", value, len(kernel))
 
 
 def padding(value: Padding, rank: int) -> tuple[AxisPadding, ...]:
@@ -68,7 +78,7 @@ def padding(value: Padding, rank: int) -> tuple[AxisPadding, ...]:
     if isinstance(value, str):
         mode = value.lower()
         if mode not in _PADDING_MODES:
-            raise ValueError(f"padding must be sizes or one of {_PADDING_MODES}, but got {value!r}")
+            raise BadValue(f"padding must be sizes or one of {_PADDING_MODES}, but got {value!r}")
         return ((0, 0) if mode == "valid" else mode,) * rank
     return tuple([_padding_pair(entry) for entry in _per_axis("padding", value, rank)])
 
@@ -76,7 +86,7 @@ def padding(value: Padding, rank: int) -> tuple[AxisPadding, ...]:
 def _padding_pair(entry: Any) -> tuple[int, int]:
     pair = entry if _is_sequence(entry) else (entry, entry)
     if len(pair) != 2:
-        raise ValueError(f"padding takes a size or (before, after) per axis, but got {entry!r}")
+        raise BadValue(f"padding takes a size or (before, after) per axis, but got {entry!r}")
     return (
         integer("padding", pair[0], 0, limits.MAX_PADDING),
         integer("padding", pair[1], 0, limits.MAX_PADDING),
@@ -94,7 +104,7 @@ def unpooled_size(value: Any) -> tuple[int, ...]:
     """Spatial sizes or a whole shape; which of them it is depends on the input."""
     entries = value if _is_sequence(value) else (value,)
     if len(entries) > 5:
-        raise ValueError(f"output_size has too many axes: {value!r}")
+        raise BadValue(f"output_size has too many axes: {value!r}")
     return tuple(integer("output_size", v, 0, limits.MAX_AXIS) for v in entries)
 
 
@@ -103,15 +113,15 @@ def flag(name: str, value: object) -> bool:
         return value
     if isinstance(value, (np.bool_, numbers.Integral)) and value in (0, 1):
         return bool(value)
-    raise TypeError(f"{name} must be True or False, but got {value!r}")
+    raise BadType(f"{name} must be True or False, but got {value!r}")
 
 
 def channels_last(layout: str) -> bool:
     if not isinstance(layout, str):
-        raise TypeError(f"layout must be 'channels_last' or 'channels_first', but got {layout!r}")
+        raise BadType(f"layout must be 'channels_last' or 'channels_first', but got {layout!r}")
     last = _CHANNELS_LAST.get(layout.lower())
     if last is None:
-        raise ValueError(
+        raise BadValue(
             f"layout must be 'channels_last' (NHWC) or 'channels_first' (NCHW), but got {layout!r}"
         )
     return last
@@ -123,7 +133,7 @@ def layout_name(channels_last: bool) -> str:
 
 def splits_ties(ties: str) -> bool:
     if not isinstance(ties, str) or ties not in ("first", "split"):
-        raise ValueError(f"ties must be 'first' or 'split', but got {ties!r}")
+        raise BadValue(f"ties must be 'first' or 'split', but got {ties!r}")
     return ties == "split"
 
 
@@ -132,16 +142,16 @@ def divisor_override(value: int | None) -> int | None:
         return None
     divisor = integer("divisor_override", value, -limits.MAX_DIVISOR, limits.MAX_DIVISOR)
     if divisor == 0:
-        raise ValueError("divisor_override must not be 0; pass None to divide by the window size")
+        raise BadValue("divisor_override must not be 0; pass None to divide by the window size")
     return divisor
 
 
 def norm_type(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"norm_type must be a number, but got {value!r}")
+        raise BadType(f"norm_type must be a number, but got {value!r}")
     number: Any = value
     if not (1 / limits.MAX_NORM <= number <= limits.MAX_NORM or number == math.inf):
-        raise ValueError(
+        raise BadValue(
             f"norm_type must be from 1/{limits.MAX_NORM:g} to {limits.MAX_NORM:g}, or infinity, "
             f"but got {value!r}"
         )

@@ -1,70 +1,130 @@
-"""One pooling call with every argument resolved. Back ends and the planner see only this."""
+"""An op, and one call of it with every argument resolved."""
 
-import math
-from typing import Literal, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
-from mlxpool.core.windows import Axis
+from mlxpool.core.job import Job, Spec
+from mlxpool.core.streams import Placed
 
-
-class Reduction(NamedTuple):
-    """What becomes of a window's cells. Lp is `(gain * average(x ** power)) ** (1 / power)`."""
-
-    kind: Literal["max", "avg", "lp", "unpool", "blend"]
-    split_ties: bool = False
-    count_padding: bool = False
-    divisor: int | None = None  # None: the number of counted taps, window by window
-    power: float = 1.0
-    absolute: bool = False
-    gain: int = 1
+Arrays = tuple[mx.array, ...]
+Run = Callable[..., Arrays]  # takes a problem and its operands
 
 
-class Problem(NamedTuple):
-    """An array of shape `(*leading, *spatial)` or, channels last, `(*leading, *spatial, C)`.
+@dataclass(frozen=True)
+class Problem:
+    """All that back ends and schedules know of a call.
 
-    Channels-first arrays have their channels among the leading axes, so `channels` is 1 and both
-    layouts are the same thing to a kernel: samples of (depth, height, width, channels).
+    `windows` is a `Windows`, or any frozen value with `mapped` that the op understands.
     """
 
-    reduction: Reduction
-    axes: tuple[Axis, ...]
-    leading: tuple[int, ...]
-    channels: int
-    channels_last: bool
+    op: "Op"
+    windows: Any
     dtype: mx.Dtype
 
-    def shape(self, spatial: list[int]) -> tuple[int, ...]:
-        return (*self.leading, *spatial, *([self.channels] if self.channels_last else []))
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.op, self.windows, self.dtype))
+
+    def replace(self, **changes: Any) -> "Problem":
+        return replace(self, **changes)
 
     @property
-    def full_shape(self) -> tuple[int, ...]:
-        return self.shape([axis.size for axis in self.axes])
+    def full(self) -> Spec:
+        return Spec(self.windows.full_shape, self.dtype)
 
     @property
-    def pooled_shape(self) -> tuple[int, ...]:
-        return self.shape([axis.out for axis in self.axes])
-
-    @property
-    def samples(self) -> int:
-        return math.prod(self.leading)
-
-    @property
-    def plane(self) -> int:
-        return math.prod(axis.size for axis in self.axes)
-
-    @property
-    def taps(self) -> int:
-        return math.prod(axis.taps for axis in self.axes)
-
-    @property
-    def adaptive(self) -> bool:
-        return any(axis.adaptive for axis in self.axes)
-
-    @property
-    def index_dtype(self) -> mx.Dtype:
-        return mx.int32 if self.plane < 2**31 else mx.int64
+    def pooled(self) -> Spec:
+        return Spec(self.windows.pooled_shape, self.dtype)
 
     @property
     def sum_dtype(self) -> mx.Dtype:
         return mx.float64 if self.dtype == mx.float64 else mx.float32
+
+
+class Call(NamedTuple):
+    """What a derivative rule has to work with."""
+
+    problem: Problem
+    inputs: Arrays
+    on: Placed
+    run: Run  # with derivative rules of its own
+    has_kernels: bool
+
+    def apply(self, op: "Op", *arrays: mx.array, **changes: Any) -> Arrays:
+        """Another op over the same windows and type, unless `changes` replaces them."""
+        return self.run(self.problem.replace(op=op, **changes), *arrays)
+
+    def fixed(self, index: int) -> mx.array:
+        return self.on.stop_gradient(self.inputs[index])
+
+    def plain(self, *arrays: mx.array) -> list[mx.array]:
+        return list(self.problem.op.plain(self.problem, self.on, *arrays))
+
+
+class Op(ABC):
+    """What is computed over the windows. Subclasses are frozen dataclasses.
+
+    The defaults suit an op from the full array to the pooled one, whose plain form MLX can
+    differentiate.
+    """
+
+    takes_integers: ClassVar[bool] = False
+    # Whether every operand and result can take one more leading axis, which is how vmap keeps
+    # the kernels.
+    batches: ClassVar[bool] = True
+
+    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+        return (problem.full,)
+
+    def results(self, problem: Problem) -> tuple[Spec, ...]:
+        return (problem.pooled,)
+
+    @abstractmethod
+    def plain(self, problem: Problem, on: Placed, /, *arrays: Any, **kwargs: Any) -> Arrays:
+        """The results, from plain MLX operations."""
+
+    def job(self, problem: Problem) -> Job | None:
+        """The same as a kernel, if it has one."""
+        return None
+
+    def steps(
+        self, problem: Problem, on: Placed, run: Run, /, *arrays: Any, **kwargs: Any
+    ) -> Arrays:
+        """The results on a GPU, where `run` launches one job. An op may need several."""
+        return run(problem, *arrays)
+
+    def over_whole_windows(self, cells: int) -> "Op":
+        """The same op, given that every window holds exactly so many cells."""
+        return self
+
+    def for_training(self, problem: Problem) -> "Op":
+        """An op with the same results first, and then whatever makes its gradient cheaper."""
+        return self
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
+        """A gradient for each operand. None, or nothing at the end, stands for zeros."""
+        return tuple(mx.vjp(call.plain, list(call.inputs), list(cotangents))[1])
+
+    def jvp(self, call: Call, tangents: Arrays) -> tuple[mx.array | None, ...]:
+        """A tangent for each result, likewise."""
+        return tuple(mx.jvp(call.plain, list(call.inputs), list(tangents))[1])
+
+    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+        """Valid operands, for trying a kernel on."""
+        return tuple(draw(spec, on, rng) for spec in self.operands(problem))
+
+
+def draw(spec: Spec, on: Placed, rng: np.random.Generator) -> mx.array:
+    """Values that are exact in every type, and few enough to tie."""
+    values = rng.integers(1, 8, spec.shape)
+    floating = mx.issubdtype(spec.dtype, mx.floating)
+    return on.astype(mx.array(values / 8 + 0.5 if floating else values), spec.dtype)

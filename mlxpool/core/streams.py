@@ -1,32 +1,68 @@
-"""Builds operations on a chosen stream."""
+"""Builds operations on a chosen stream, without touching the default that all threads share."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from functools import partial
+from itertools import count as counting
 from typing import Any
 
 import mlx.core as mx
 
-StreamOrDevice = mx.Stream | mx.ThreadLocalStream | mx.Device | mx.DeviceType | None
+from mlxpool.core.errors import BadType, BadValue
 
-# mx.custom_function takes no stream, so the only way to place it is to change the default. MLX's
-# default device is shared by all threads: without the lock, two calls could restore each other's.
-_default_device_lock = threading.RLock()
+StreamOrDevice = mx.Stream | mx.ThreadLocalStream | mx.Device | mx.DeviceType | None
 
 
 def current_stream() -> mx.Stream:
     return mx.default_stream(mx.default_device())
 
 
-def on_stream(stream: StreamOrDevice) -> AbstractContextManager[Any]:
-    return _default_device_lock if stream is None else _switched_to(stream)
+def device_index(device: mx.Device) -> int:
+    return next(index for index in counting() if device == mx.Device(device.type, index))
 
 
-@contextmanager
-def _switched_to(stream: Any) -> Iterator[None]:
-    if not isinstance(stream, (mx.Stream, mx.ThreadLocalStream, mx.Device, mx.DeviceType)):
-        raise TypeError(f"stream must be an mx.Stream, an mx.Device or None, but got {stream!r}")
-    if stream == mx.gpu and not mx.is_available(mx.Device(mx.gpu)):
-        raise ValueError("stream is mx.gpu, but this MLX build has no GPU; leave stream out")
-    with _default_device_lock, mx.stream(stream):
-        yield
+def resolved(stream: Any) -> mx.Stream | mx.ThreadLocalStream:
+    if stream is None:
+        return current_stream()
+    if isinstance(stream, (mx.Stream, mx.ThreadLocalStream)):
+        return stream
+    if not isinstance(stream, (mx.Device, mx.DeviceType)):
+        raise BadType(f"stream must be an mx.Stream, an mx.Device or None, but got {stream!r}")
+    device = stream if isinstance(stream, mx.Device) else mx.Device(stream)
+    if not mx.is_available(device):
+        raise BadValue(f"stream is {stream}, but MLX finds no such device here; leave stream out")
+    return mx.default_stream(device)
+
+
+class Placed:
+    """The functions of `mlx.core`, each on one stream: `on.add(a, b)`.
+
+    Operators, methods and subscripts of an array use the default stream, so plain forms avoid them.
+    """
+
+    def __init__(self, stream: StreamOrDevice) -> None:
+        self.stream = resolved(stream)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = vars(self)[name] = partial(getattr(mx, name), stream=self.stream)
+        return function
+
+    def astype(self, x: mx.array, dtype: mx.Dtype) -> mx.array:
+        return x.astype(dtype, stream=self.stream)
+
+    def cut(self, x: mx.array, dim: int, start: int, count: int, step: int = 1) -> mx.array:
+        """`count` slices along `dim`, `step` apart."""
+        if self.stream == current_stream():
+            return x[(slice(None),) * dim + (slice(start, start + (count - 1) * step + 1, step),)]
+        # No function of MLX slices with a step, so the steps become an axis of their own.
+        step = step if count > 1 else 1
+        end = start + count * step
+        if end > x.shape[dim]:
+            x = self.pad(x, [(0, (end - x.shape[dim]) * (axis == dim)) for axis in range(x.ndim)])
+        steps = self.unflatten(self.split(x, [start, end], dim)[1], dim, (count, step))
+        return self.squeeze(self.split(steps, [1], dim + 1)[0], dim + 1)
+
+    def add_along_axis(
+        self, x: mx.array, indices: mx.array, values: mx.array, dim: int
+    ) -> mx.array:
+        """Zeros like `x`, with the values added at their indices. `x.at` takes no stream."""
+        return mx.vjp(lambda x: self.take_along_axis(x, indices, dim), [x], [values])[1][0]

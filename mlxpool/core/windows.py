@@ -1,107 +1,95 @@
-"""Where the windows lie along one axis. All window arithmetic on the host is here."""
+"""Which cells of an array belong to each output."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import mlx.core as mx
-import numpy as np
 
-from mlxpool.core.arguments import AxisPadding
+from mlxpool.core.axes import UNIT_AXIS, Adaptive, Axis, Sliding, sliding_axis
 
-Indices = TypeVar("Indices", np.ndarray, mx.array)
+__all__ = ["Windows", "sliding_axis", "three_axes"]
 
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
+Shape = tuple[int, ...]
 
 
-class Axis(NamedTuple):
-    """`out` windows over `size` cells. A kernel of 0 marks adaptive windows."""
+class Windows(NamedTuple):
+    """Over an array of shape `(*leading, *spatial)` or, channels last, `(*leading, *spatial, C)`.
 
-    size: int
-    out: int
-    kernel: int = 0
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
+    Channels-first arrays have their channels among the leading axes, so `channels` is 1 and both
+    layouts are the same thing to a kernel: samples of (depth, height, width, channels).
+    """
 
-    @property
-    def adaptive(self) -> bool:
-        return self.kernel == 0
+    axes: tuple[Axis, ...]
+    leading: Shape
+    channels: int
+    channels_last: bool
+
+    def shape(self, spatial: Sequence[int]) -> Shape:
+        return (*self.leading, *spatial, *([self.channels] if self.channels_last else []))
 
     @property
-    def span(self) -> int:
-        """Cells from a window's first tap to its last; for adaptive windows, a tight bound."""
-        if self.adaptive:
-            exact = self.size % self.out == 0
-            return min(self.size, ceil_div(self.size, self.out) + (0 if exact else 1))
-        return (self.kernel - 1) * self.dilation + 1
+    def full_shape(self) -> Shape:
+        return self.shape([axis.size for axis in self.axes])
+
+    @property
+    def pooled_shape(self) -> Shape:
+        return self.shape([axis.out for axis in self.axes])
+
+    @property
+    def samples(self) -> int:
+        return math.prod(self.leading)
+
+    @property
+    def plane(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
 
     @property
     def taps(self) -> int:
-        return self.kernel or self.span
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def spanned(self) -> int:
+        """The cells in the box around a window. A tap is a cell's number within that box."""
+        return math.prod(axis.span for axis in self.axes)
+
+    @property
+    def adaptive(self) -> bool:
+        return any(isinstance(axis, Adaptive) for axis in self.axes)
 
     @property
     def whole(self) -> bool:
-        """Whether one window holds exactly the whole axis."""
-        unpadded = self.before == 0 and self.dilation == 1
-        return self.out == 1 and (self.adaptive or (self.kernel == self.size and unpadded))
+        return all(axis.whole for axis in self.axes)
 
-    def empty_windows(self) -> np.ndarray:
-        """Which windows lie wholly in padding."""
-        return self.tap_counts(np.arange(self.out), count_padding=False) == 0
+    @property
+    def index_dtype(self) -> mx.Dtype:
+        return mx.int32 if self.plane < 2**31 else mx.int64
 
-    def bounds(self, windows: Indices) -> tuple[Indices, Indices]:
-        """Each window's first position and the position past its last, before clipping."""
-        if self.adaptive:
-            begin = windows * self.size
-            return begin // self.out, (begin + self.size + self.out - 1) // self.out
-        begin = windows * self.stride - self.before
-        return begin, begin + self.span
+    @property
+    def tap_dtype(self) -> mx.Dtype:
+        """The narrowest type that numbers every tap and has its two highest values to spare."""
+        narrow = (mx.uint8, mx.uint16, mx.uint32)
+        return next((each for each in narrow if self.spanned < mx.iinfo(each).max), mx.uint64)
 
-    def counted_range(self, count_padding: bool) -> tuple[int, int]:
-        """The positions an average's divisor counts. A ceil_mode overhang is never among them."""
-        return (-self.before, self.size + self.after) if count_padding else (0, self.size)
+    def mapped(self, count: int) -> "Windows":
+        """With one more leading axis."""
+        return self._replace(leading=(count, *self.leading))
 
-    def tap_counts(self, windows: Indices, count_padding: bool) -> Indices:
-        begin, end = self.bounds(windows)
-        low, high = self.counted_range(count_padding)
+    def axis_by_axis(self) -> list["Windows"]:
+        """Windows that each move along one axis, outermost first, and together make up these."""
+        done = [Sliding(axis.out, axis.out) for axis in self.axes]
+        waiting = [Sliding(axis.size, axis.size) for axis in self.axes]
+        return [
+            self._replace(axes=(*done[:moving], axis, *waiting[moving + 1 :]))
+            for moving, axis in enumerate(self.axes)
+        ]
 
-        def taps_within(distance: Indices) -> Indices:
-            return ((distance > 0) * distance + self.dilation - 1) // self.dilation
-
-        counts = taps_within(end - begin) - taps_within(low - begin) - taps_within(end - high)
-        return (counts > 0) * counts
-
-    def reach(self, windows: int) -> int:
-        """The most cells that so many neighbouring windows read."""
-        if self.adaptive:
-            return min(self.size, ceil_div(windows * self.size, self.out) + 1)
-        return min(self.size, (windows - 1) * self.stride + self.span)
-
-
-UNIT_AXIS = Axis(size=1, out=1, kernel=1)
+    def overlaps_in_several_axes(self, least: int) -> bool:
+        """Whether at least so many sliding windows hold each cell, and not all along one axis."""
+        overlaps = [min(axis.overlap, axis.out) for axis in self.axes]
+        return not self.adaptive and max(least - 1, *overlaps) < math.prod(overlaps)
 
 
 def three_axes(axes: Sequence[Axis]) -> tuple[Axis, ...]:
     """Depth, height and width, with unit axes in front of a pool that has fewer."""
     return (UNIT_AXIS, UNIT_AXIS, *axes)[-3:]
-
-
-def sliding_axis(
-    size: int, kernel: int, stride: int, dilation: int, padding: AxisPadding, ceil_mode: bool
-) -> Axis:
-    """The windows of a fixed-size pool. `out` is below 1 when none fits."""
-    span = (kernel - 1) * dilation + 1
-    if isinstance(padding, str):
-        out = ceil_div(size, stride)
-        total = max((out - 1) * stride + span - size, 0)
-        before = total // 2 if padding == "same" else total - total // 2
-        return Axis(size, out, kernel, stride, dilation, before, total - before)
-    before, after = padding
-    slack = size + before + after - span
-    out = (ceil_div(slack, stride) if ceil_mode else slack // stride) + 1
-    if ceil_mode and (out - 1) * stride >= size + before:
-        out -= 1
-    return Axis(size, out, kernel, stride, dilation, before, after)

@@ -410,7 +410,7 @@ def _max_unpool(
 ) -> Unpooling:
     planes = Planes(x.shape, rank, layout)
     kernels = windows.positive_sizes("kernel_size", kernel_size, rank)
-    steps = kernels if stride is None else windows.positive_sizes("stride", stride, rank)
+    steps = kernels if windows.is_unset(stride) else windows.positive_sizes("stride", stride, rank)
     if windows.is_same(padding):  # The padding that makes the result `step` times as large.
         pairs = [(0, kernel - step) for kernel, step in zip(kernels, steps, strict=True)]
     else:

@@ -24,11 +24,12 @@ class Axis:
 
 def per_axis(name: str, value: Any, rank: int) -> list[Any]:
     """Repeat a single value for every axis, or check the length of a sequence."""
-    listed = isinstance(value, Sequence) or np.ndim(value) > 0
+    listed = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
     values = list(value) if listed else [value]
     if len(values) not in (1, rank):
         raise ValueError(f"{name} must have {rank} entries, got {value!r}")
-    return values * (rank // len(values))
+    scalars = [each.item() if getattr(each, "ndim", None) == 0 else each for each in values]
+    return scalars * (rank // len(values))
 
 
 def positive_sizes(name: str, value: Any, rank: int) -> list[int]:
@@ -37,6 +38,11 @@ def positive_sizes(name: str, value: Any, rank: int) -> list[int]:
     if not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
         raise ValueError(f"{name} must hold positive integers, got {value!r}")
     return [int(size) for size in sizes]
+
+
+def is_unset(stride: Any) -> bool:
+    """Tell whether `stride` asks for the kernel size: None, or no entries."""
+    return stride is None or np.size(stride) == 0
 
 
 def is_same(padding: Any) -> bool:
@@ -67,7 +73,7 @@ def sliding(
     """Return windows of one size, a fixed step apart."""
     rank = len(sizes)
     kernels = positive_sizes("kernel_size", kernel_size, rank)
-    steps = kernels if stride is None else positive_sizes("stride", stride, rank)
+    steps = kernels if is_unset(stride) else positive_sizes("stride", stride, rank)
     gaps = positive_sizes("dilation", dilation, rank)
     same = is_same(padding)
     pairs = padding_pairs(0 if same else padding, rank)

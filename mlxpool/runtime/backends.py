@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
 from mlxpool.cuda_fallback import launcher as cuda_launcher
 from mlxpool.metal import launcher as metal_launcher
 from mlxpool.runtime import first_use
-from mlxpool.runtime.base import Backend
 from mlxpool.runtime.gpu import GpuBackend
-from mlxpool.runtime.plain import PLAIN
+from mlxpool.runtime.plain import PLAIN, Backend
 from mlxpool.schedules import tables
 
 NAMES = ("metal", "cuda", "mlx")
@@ -52,16 +51,17 @@ def _available(name: object, source: str) -> Backend:
     return gpu_backend(name)
 
 
-def on_gpu() -> bool:
-    return mx.default_device() == mx.gpu
+def on_gpu(stream: Any = None) -> bool:
+    return (stream.device if stream else mx.default_device()).type == mx.gpu
 
 
-def choose() -> Backend:
-    """The back end for the current stream. A CPU stream always gets plain MLX operations."""
+def choose(stream: Any = None) -> Backend:
+    """The back end for a stream, or the current one. A CPU always gets plain MLX operations."""
     backend = _requested.get() or _available(
         os.environ.get("MLXPOOL_BACKEND") or gpu_name() or "mlx", "MLXPOOL_BACKEND"
     )
-    return backend if on_gpu() and not _exporting.get() else PLAIN
+    served = backend.serves_any_stream or on_gpu(stream)
+    return backend if served and not _exporting.get() else PLAIN
 
 
 def exporting() -> bool:
@@ -69,7 +69,7 @@ def exporting() -> bool:
 
 
 @contextmanager
-def _setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -86,9 +86,9 @@ def use_backend(name: str) -> AbstractContextManager[None]:
 
 
 def using(backend: Backend) -> AbstractContextManager[None]:
-    return _setting(_requested, backend)
+    return setting(_requested, backend)
 
 
 def exportable() -> AbstractContextManager[None]:
     """Context manager: pool with plain MLX operations only, which `mx.export_function` can save."""
-    return _setting(_exporting, True)
+    return setting(_exporting, True)

@@ -1,34 +1,29 @@
-"""The "metal" and "cuda" back ends: plans each pass, and launches it. They differ in launcher."""
+"""The "metal" and "cuda" back ends: plans each job, and launches it. They differ in launcher."""
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxpool.core.problem import Problem
+from mlxpool.core.job import Job
+from mlxpool.core.launch import Kernel, Launch, Launcher, Plan
+from mlxpool.core.problem import Arrays, Problem
+from mlxpool.core.streams import Placed, device_index
 from mlxpool.runtime import tuning
-from mlxpool.runtime.base import Explanation
-from mlxpool.runtime.plain import PLAIN, pick
-from mlxpool.schedules.defaults import preferences
-from mlxpool.schedules.job import Job, Task, job_for
-from mlxpool.schedules.launch import Choice, Kernel, Launch, Plan
-from mlxpool.schedules.separation import passes
+from mlxpool.runtime.explanation import Explanation
+from mlxpool.runtime.plain import Backend
+from mlxpool.schedules.choice import Choice
+from mlxpool.schedules.planner import preferences
 from mlxpool.schedules.tables import Table
-from mlxpool.schedules.variants import build
 
-Run = Callable[[Sequence[mx.array]], list[mx.array]]
 Identity = tuple[tuple[Kernel, tuple[int, int, int]], ...]  # each kernel with its threadgroup
-Check = Callable[[Job, Plan, Callable[[Plan], Run]], None]
+Prepare = Callable[[Launch, mx.Device], Launcher]
+# Raises if the choice's kernels for the problem are unsound. It is given a way to run a plan.
+Check = Callable[[Problem, Choice, Callable[[Plan], Launcher]], None]
 
-_TASKS: dict[str, Task] = {
-    "pool": "pool",
-    "pool_with_indices": "indices",
-    "spread": "spread",
-    "unpool": "unpool",
-}
 _REMEMBERED_VERDICTS = 4096
 
 
@@ -41,108 +36,102 @@ class KernelWarning(RuntimeWarning):
 
 
 class Selection(NamedTuple):
-    plan: Plan | None  # None: every kernel failed, so plain operations serve
-    run: Run | None
-    notes: tuple[str, ...]
+    """With no choice, plain operations serve: the op has no kernel, or every kernel failed."""
+
+    job: Job | None = None
+    choice: Choice | None = None
+    plan: Plan | None = None
+    run: Launcher | None = None
+    notes: tuple[str, ...] = ()
 
 
-class GpuBackend:
+def steps_of(problem: Problem) -> list[Problem]:
+    """The problems that a GPU is posed, in order, to solve this one."""
+    on, steps = Placed(mx.cpu), list[Problem]()
+
+    def note(step: Problem, *_: mx.array) -> Arrays:
+        steps.append(step)
+        return tuple(on.zeros(*spec) for spec in step.op.results(step))
+
+    problem.op.steps(problem, on, note, *(on.zeros(*spec) for spec in problem.op.operands(problem)))
+    return steps
+
+
+class GpuBackend(Backend):
+    has_kernels = True
+
     def __init__(
-        self, name: str, prepare: Callable[[Launch], Run], table: Table, check: Check | None = None
+        self, name: str, prepare: Prepare, table: Table, check: Check | None = None
     ) -> None:
         self.name, self.table = name, table
         self._prepare, self._check = prepare, check
-        self._forced: Mapping[Task, Choice] = {}
+        self._forced: Mapping[str, Choice] = {}
         self._always_strict = False
         self._verdicts: dict[Identity, str | None] = {}
         self.selection = lru_cache(maxsize=1024)(self._select)
 
-    def strict(self, forced: Mapping[Task, Choice] | None = None) -> "GpuBackend":
+    def strict(self, forced: Mapping[str, Choice] | None = None) -> "GpuBackend":
         """A copy that raises rather than falls back, and runs the given tasks as they are told."""
         copy = GpuBackend(self.name, self._prepare, self.table, self._check)
         copy._forced, copy._always_strict, copy._verdicts = forced or {}, True, self._verdicts
         return copy
 
-    @cached_property
+    @property
     def device_name(self) -> str:
-        return str(mx.device_info(mx.default_device())["device_name"])
+        return _device_name(mx.default_device())
 
-    def pool(self, problem: Problem, x: mx.array) -> mx.array:
-        for step in self._passes(problem):
-            run, x = self.selection(step, "pool").run, x.astype(step.dtype)
-            x = run([x])[0] if run else PLAIN.pool(step, x)
-        return x.astype(problem.dtype)
+    def run(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
+        gpu = device_index(on.stream.device)
 
-    def pool_with_indices(self, problem: Problem, x: mx.array) -> tuple[mx.array, mx.array]:
-        run = self.selection(problem, "indices").run
-        values, indices = run([x]) if run else PLAIN.pool_with_indices(problem, x)
-        return values, indices
+        def launch(step: Problem, *operands: mx.array) -> Arrays:
+            run = self.selection(step, gpu).run
+            if run is None:
+                return step.op.plain(step, on, *operands)
+            specs = step.op.operands(step)
+            typed = [on.astype(x, spec.dtype) for x, spec in zip(operands, specs, strict=True)]
+            return tuple(run(typed, on.stream))
 
-    def select(self, problem: Problem, tangent: mx.array, x: mx.array) -> mx.array:
-        if problem.reduction.kind == "avg":
-            return self.pool(problem, tangent)
-        if problem.reduction.split_ties:
-            return PLAIN.select(problem, tangent, x)
-        return pick(problem, tangent, self.pool_with_indices(problem, x)[1])
+        return problem.op.steps(problem, on, launch, *arrays)
 
-    def spread(self, problem: Problem, cotangent: mx.array, x: mx.array) -> mx.array:
-        gather = self.selection(problem, "spread").run
-        if gather and problem.reduction.kind == "avg":
-            return gather([cotangent.astype(problem.dtype)])[0]
-        # The winners are found again here, so that inference never pays for them.
-        split = problem.reduction.split_ties
-        find = gather and self.selection(problem, "ties" if split else "winners").run
-        if not gather or not find:
-            return PLAIN.spread(problem, cotangent, x)
-        if not split:
-            return gather([cotangent.astype(problem.dtype), *find([x])])[0]
-        maxima, ties = find([x])
-        return gather([cotangent.astype(mx.float32) / ties, maxima, x])[0]
-
-    def unpool(self, problem: Problem, values: mx.array, indices: mx.array) -> mx.array:
-        run = self.selection(problem, "unpool").run
-        return run([values, indices])[0] if run else PLAIN.unpool(problem, values, indices)
-
-    def explain(self, problem: Problem, name: str) -> Explanation:
-        if not problem.samples * problem.channels:
-            return Explanation(self.name, "empty")
-        steps = self._passes(problem) if name == "pool" else [problem]
-        plan, _, notes = self.selection(steps[0], _TASKS[name])
+    def explain(self, problem: Problem, device: mx.Device) -> Explanation:
+        steps = steps_of(problem)
+        if not steps:
+            return super().explain(problem, device)
+        _, choice, _, _, notes = self.selection(steps[0], device_index(device))
         if len(steps) > 1:
             notes = (f"first of {len(steps)} passes", *notes)
-        if plan is None:
-            return Explanation(PLAIN.name, "plain", notes=notes)
-        choice = plan.choice
+        if choice is None:
+            return Explanation(Backend.name, "plain", notes=notes)
         details = (*choice.details(), *notes)
-        return Explanation(self.name, choice.variant, choice.width, choice.threadgroup, details)
+        return Explanation(
+            self.name, choice.variant, choice.vector_width, choice.threadgroup, details
+        )
 
-    def _passes(self, problem: Problem) -> list[Problem]:
-        return [problem] if "pool" in self._forced else passes(problem)
+    def launcher(self, plan: Plan, gpu: int = 0) -> Launcher:
+        return plan.launcher(partial(self._prepare, device=_device(gpu)))  # type: ignore[call-arg]
 
-    def runner(self, plan: Plan) -> Run:
-        first, *rest = map(self._prepare, plan.launches)
-        return (lambda inputs: rest[0](first(inputs))) if rest else first
-
-    def _select(self, problem: Problem, task: Task) -> Selection:
-        job = job_for(problem, task)
+    def _select(self, problem: Problem, gpu: int) -> Selection:
+        job = problem.op.job(problem)
+        if job is None:
+            return Selection()
         failures: dict[str, str] = {}
         unreported = False
-        chosen = Selection(None, None, ())
-        for plan, notes in self._plans(job, self._forced.get(task)):
-            if plan.choice.variant in failures:
+        chosen = Selection(job)
+        for choice, plan, notes in self._plans(job, gpu):
+            if choice.variant in failures:
                 continue
             identity = tuple((launch.kernel, launch.threadgroup) for launch in plan.launches)
-            known = identity in self._verdicts
-            failure = self._verdicts[identity] if known else self._judge(job, plan, identity)
+            if self._check and identity not in self._verdicts:
+                unreported |= self._judge(self._check, problem, job, choice, identity, gpu)
+            failure = self._verdicts.get(identity)
             if failure is None:
-                chosen = Selection(plan, self.runner(plan), notes)
+                chosen = Selection(job, choice, plan, self.launcher(plan, gpu), notes)
                 break
             if self._always_strict or os.environ.get("MLXPOOL_STRICT", "") not in ("", "0"):
                 raise KernelFailure(failure)
-            failures[plan.choice.variant] = failure
-            unreported |= not known
+            failures[choice.variant] = failure
         if unreported:
-            stand_in = f"the {chosen.plan.choice.variant} kernel" if chosen.plan else "plain MLX"
+            stand_in = f"the {chosen.choice.variant} kernel" if chosen.choice else "plain MLX"
             warnings.warn(
                 f"{next(iter(failures.values()))}\nUsing {stand_in} instead, which is slower. "
                 "Please report this to the mlxpool project, with the output of `mlxpool check`.",
@@ -151,35 +140,46 @@ class GpuBackend:
             )
         return chosen._replace(notes=(*chosen.notes, *failures.values()))
 
-    def _plans(self, job: Job, forced: Choice | None) -> Iterator[tuple[Plan, tuple[str, ...]]]:
-        if forced:
-            plan = build(job, forced)
+    def _plans(self, job: Job, gpu: int) -> Iterator[tuple[Choice, Plan, tuple[str, ...]]]:
+        if forced := self._forced.get(job.task):
+            plan = forced.plan(job)
             if plan is None:
                 raise ValueError(f"{forced} cannot run this {job.task} pass")
-            yield plan, ()
+            yield forced, plan, ()
             return
-        tuned = tuning.saved(self.device_name)
-        choice = tuned.get(tuning.job_class(job)) if tuned else None
-        if choice and (plan := build(job, choice)):
-            yield plan, ("tuned",)
+        tuned = tuning.saved(_device_name(_device(gpu)))
+        choice = tuned.get(job.tuning_class or "") if tuned else None
+        if choice and (plan := choice.plan(job)):
+            yield choice, plan, ("tuned",)
         elif choice:
             message = f"Ignoring {choice} in {tuning.path()}: it cannot run this problem"
             warnings.warn(message, tuning.TuningWarning, stacklevel=2)
         for choice in preferences(job, self.table):
-            if plan := build(job, choice):
-                yield plan, ()
+            if plan := choice.plan(job):
+                yield choice, plan, ()
 
-    def _judge(self, job: Job, plan: Plan, identity: Identity) -> str | None:
-        """Why the plan's kernels cannot be trusted, if they cannot."""
-        if self._check is None:
-            return None
+    def _judge(
+        self, check: Check, problem: Problem, job: Job, choice: Choice, identity: Identity, gpu: int
+    ) -> bool:
+        """Records why the kernels cannot be trusted, and says whether that is so."""
         verdict = None
         try:
-            self._check(job, plan, self.runner)
+            check(problem, choice, partial(self.launcher, gpu=gpu))
         except (RuntimeError, ValueError) as error:
-            variant = plan.choice.variant
-            verdict = f"the {variant} kernel ({job.task}) failed its first-use check: {error}"
+            verdict = (
+                f"the {choice.variant} kernel ({job.task}) failed its first-use check: {error}"
+            )
         if len(self._verdicts) >= _REMEMBERED_VERDICTS:
             del self._verdicts[next(iter(self._verdicts))]
         self._verdicts[identity] = verdict
-        return verdict
+        return verdict is not None
+
+
+def _device(index: int) -> mx.Device:
+    """Kernels can be planned, and emulated, on a machine with no GPU."""
+    device = mx.Device(mx.gpu, index)
+    return device if mx.is_available(device) else mx.Device(mx.cpu)
+
+
+def _device_name(device: mx.Device) -> str:
+    return str(mx.device_info(device)["device_name"])

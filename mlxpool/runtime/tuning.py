@@ -1,22 +1,35 @@
 """The tuning file: the choices that `mlxpool bench --save` found best, by GPU and class of job."""
 
-import fcntl
 import json
-import math
 import os
-import sys
 import tempfile
 import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mlxpool.schedules.job import Job
-from mlxpool.schedules.launch import Choice, type_name
-from mlxpool.schedules.variants import in_range
+import platformdirs
+from filelock import FileLock
+
+from mlxpool.schedules.choice import Choice
+from mlxpool.schedules.planner import SCHEDULES
 
 FORMAT = "mlxpool-tuning"
-VERSION = 1
+VERSION = 2
+
+# For each schedule, its fields and the version 1 fields that held them.
+_VERSION_1_FIELDS = {
+    "direct": {},
+    "vector": {"width": "width", "tile_h": "tile_h", "tile_w": "tile_w"},
+    "chunked": {"width": "width", "tile_h": "tile_h", "tile_w": "tile_w"},
+    "staged": {"stage": "stage", "tile_h": "tile_h", "tile_w": "tile_w"},
+    "reduce": {"width": "width", "batch": "tile_w", "team": "team", "parts": "parts"},
+    "staged-reduce": {"stage": "stage", "batch": "tile_w"},
+    "strips": {"stage": "stage"},
+    "gather": {"width": "width", "turns": "tile_w"},
+    "bands": {"width": "width"},
+}
+_VERSION_1_DEFAULTS = {"width": 1, "tile_h": 1, "tile_w": 1, "stage": 0, "team": 1, "parts": 1}
 
 
 class TuningWarning(UserWarning):
@@ -27,37 +40,38 @@ class UnreadableTuning(ValueError):
     """The tuning file is damaged, or is not one that this release reads."""
 
 
-def path() -> Path:
+def cache_folder() -> Path:
     if folder := os.environ.get("MLXPOOL_CACHE_DIR"):
-        return Path(folder).expanduser() / "tuning.json"
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "mlxpool/tuning.json"
+        return Path(folder).expanduser()
+    if folder := os.environ.get("XDG_CACHE_HOME"):
+        return Path(folder).expanduser() / "mlxpool"
+    return platformdirs.user_cache_path("mlxpool")
 
 
-def job_class(job: Job) -> str:
-    """Names the jobs that share a best choice. It is part of the file's format."""
-    problem, reduction = job.problem, job.problem.reduction
-    windows = "x".join(
-        f"a{axis.out}" if axis.adaptive else f"k{axis.kernel}s{axis.stride}d{axis.dilation}"
-        for axis in job.axes
-    )
-    row = job.axes[-1]
-    channels = problem.channels if problem.channels < 32 else f"{math.gcd(problem.channels, 8)}n"
-    parts = [
-        reduction.kind + ("-split" if reduction.split_ties and job.task == "spread" else ""),
-        job.task,
-        type_name(problem.dtype).removesuffix("_t"),
-        windows,
-        f"channels={channels}",
-        f"rows={math.gcd(row.size, 8)}n>{math.gcd(row.out, 8)}n",
-        f"plane=4^{problem.plane.bit_length() // 2}",
-        f"size=16^{math.prod(problem.full_shape).bit_length() // 4}",
-    ]
-    return " ".join(parts)
+def path() -> Path:
+    return cache_folder() / "tuning.json"
 
 
-def _read(file: Path) -> dict[str, Any]:
-    """The file's entries by GPU, unchecked."""
+def _from_version_1(job_class: str, entry: Any) -> Any:
+    """An entry that makes no sense stays as it is, to be reported and kept."""
+    known = {"variant", "threadgroup", *_VERSION_1_DEFAULTS}
+    if not isinstance(entry, dict) or not {"variant", "threadgroup"} <= entry.keys() <= known:
+        return entry
+    old = {**_VERSION_1_DEFAULTS, **entry}
+    schedule = str(old["variant"])
+    if schedule == "tiled":
+        schedule = "staged" if old["stage"] else "chunked"
+    elif schedule == "reduce" and old["stage"]:
+        several_axes = "x" in "".join(job_class.split()[3:4])
+        schedule = "strips" if several_axes else "staged-reduce"
+    if schedule not in _VERSION_1_FIELDS:
+        return entry
+    fields = {name: old[source] for name, source in _VERSION_1_FIELDS[schedule].items()}
+    return {"schedule": schedule, "threadgroup": old["threadgroup"], **fields}
+
+
+def read(file: Path) -> dict[str, Any]:
+    """The file's entries by GPU, in today's format and unchecked."""
     try:
         document = json.loads(file.read_bytes())
     except FileNotFoundError:
@@ -66,33 +80,42 @@ def _read(file: Path) -> dict[str, Any]:
         raise UnreadableTuning(f"it cannot be read as JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise UnreadableTuning("it is not an mlxpool tuning file")
-    if document.get("version") != VERSION:
+    version, gpus = document.get("version"), document.get("gpus")
+    if version not in (1, VERSION):
         raise UnreadableTuning(
-            f"it has format version {document.get('version')!r}, and this release reads {VERSION}"
+            f"it has format version {version!r}, and this release reads 1 to {VERSION}"
         )
-    gpus = document.get("gpus")
     if not isinstance(gpus, dict) or not all(isinstance(each, dict) for each in gpus.values()):
         raise UnreadableTuning('its "gpus" is not a table of entries for each GPU')
+    if version == 1:
+        for entries in gpus.values():
+            entries.update({name: _from_version_1(name, each) for name, each in entries.items()})
     return gpus
 
 
-def _choice(entry: Any) -> Choice | None:
+def entry_of(choice: Choice) -> dict[str, Any]:
+    return {"schedule": choice.name, **vars(choice)}
+
+
+def choice_of(entry: Any) -> Choice | None:
     try:
-        choice = Choice(**entry)
-    except TypeError:
+        fields = {**entry}
+        schedule = {each.name: each for each in SCHEDULES}[fields.pop("schedule")]
+        choice = schedule(**fields)
+    except (TypeError, KeyError):
         return None
-    return choice if in_range(choice) else None
+    return choice if choice.in_range() else None
 
 
 @cache
 def saved(gpu: str) -> dict[str, Choice]:
     """The usable entries for one GPU. The file is read once a process."""
     try:
-        entries = _read(path()).get(gpu, {})
+        entries = read(path()).get(gpu, {})
     except UnreadableTuning as error:
         warnings.warn(f"Ignoring {path()}: {error}", TuningWarning, stacklevel=2)
         return {}
-    choices = {name: _choice(entry) for name, entry in entries.items()}
+    choices = {name: choice_of(entry) for name, entry in entries.items()}
     for name in (name for name, choice in choices.items() if choice is None):
         message = f"Ignoring {name!r} in {path()}: {entries[name]!r} is not a valid choice"
         warnings.warn(message, TuningWarning, stacklevel=2)
@@ -103,17 +126,16 @@ def save(gpu: str, choices: dict[str, Choice]) -> Path:
     """Adds entries, keeping all others. A file that cannot be read is set aside, never lost."""
     file = path()
     file.parent.mkdir(parents=True, exist_ok=True)
-    with file.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(file.with_suffix(".lock")):
         try:
-            gpus = _read(file)
+            gpus = read(file)
         except UnreadableTuning as error:
             handle, aside = tempfile.mkstemp(".json", "tuning-unreadable-", file.parent)
             os.close(handle)
             file.replace(aside)
             warnings.warn(f"Moved {file} to {aside}: {error}", TuningWarning, stacklevel=2)
             gpus = {}
-        gpus.setdefault(gpu, {}).update({name: each._asdict() for name, each in choices.items()})
+        gpus.setdefault(gpu, {}).update({name: entry_of(each) for name, each in choices.items()})
         draft = file.with_suffix(".draft")
         with draft.open("w", encoding="utf-8") as stream:
             json.dump({"format": FORMAT, "version": VERSION, "gpus": gpus}, stream, indent=1)

@@ -1,13 +1,13 @@
-"""Cuts a job into boxes whose data fits threadgroup memory. See metal/staging.metal."""
+"""Cuts a job into boxes whose data fits threadgroup memory. See metal/common/staging.metal."""
 
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from mlxpool.core.windows import ceil_div
-from mlxpool.schedules.job import CHUNK_BYTES, Job
-from mlxpool.schedules.launch import AXIS_NAMES, Builder
+from mlxpool.core.axes import ceil_div
+from mlxpool.core.job import CHUNK_BYTES, WindowJob
+from mlxpool.schedules.geometry import AXIS_NAMES, WindowBuilder
 
 # What starting a threadgroup costs, as the bytes that could move meanwhile.
 _GROUP_COST = 2048
@@ -34,18 +34,18 @@ class Box(NamedTuple):
 class Staging:
     """The boxes of one job. `staged` names the arrays that are copied.
 
-    `scratch` gives the bytes that a box needs in place of a copy of the target.
+    `scratch` gives the bytes that a box needs besides.
     """
 
     def __init__(
         self,
-        job: Job,
+        job: WindowJob,
         extents: Sequence[Extent],
         staged: Sequence[str],
         scratch: Callable[[Box], int] | None = None,
     ) -> None:
         self.job, self.extents, self._scratch = job, extents, scratch
-        arrays = {**job.inputs, **job.outputs}
+        arrays = job.streams
         self._element_bytes = {name: arrays[name].size for name in staged if name in arrays}
         self._sizes = {
             True: [job.source_size(axis) for axis in job.dhw],
@@ -57,9 +57,9 @@ class Staging:
 
         With `one_turn`, no thread gets a second item.
         """
-        everything = Box(self.job.problem.samples, *(extent.items for extent in self.extents))
+        everything = Box(self.job.windows.samples, *(extent.items for extent in self.extents))
         # Small jobs get small boxes, so that there are still enough groups to go round.
-        spread_out = max(self._items(everything) // _FEWEST_GROUPS, self.job.problem.channels)
+        spread_out = max(self._items(everything) // _FEWEST_GROUPS, self.job.windows.channels)
         most_items = threadgroup if one_turn else max(threadgroup, spread_out)
 
         def fits(box: Box) -> bool:
@@ -71,11 +71,10 @@ class Staging:
         return min(self._largest_boxes(fits), key=cost, default=None)
 
     def groups(self, box: Box) -> int:
-        counts = [self.job.problem.samples, *(extent.items for extent in self.extents)]
+        counts = [self.job.windows.samples, *(extent.items for extent in self.extents)]
         return math.prod(map(ceil_div, counts, box))
 
-    def describe(self, builder: Builder, box: Box) -> None:
-        builder.define(STAGED=1)
+    def describe(self, builder: WindowBuilder, box: Box) -> None:
         builder.items(box[1:])
         for name, extent, items in zip(AXIS_NAMES, self.extents, box[1:], strict=True):
             builder.divisor(f"{name}.by_boxes", ceil_div(extent.items, items))
@@ -84,7 +83,7 @@ class Staging:
         offset = 0
         for name, size in self._bytes(box).items():
             if name != "source":
-                builder.field(f"{name}_offset", offset // CHUNK_BYTES)
+                builder.field(f"{name}_slot", offset // CHUNK_BYTES)
             offset += size
         if not self._element_bytes.keys().isdisjoint(["target", "tags"]):
             builder.field("target_pitch", self._layout(box, source=False)[1])
@@ -97,7 +96,7 @@ class Staging:
             return box._replace(**{field: ceil_div(limit, ceil_div(limit, most))}) if most else None
 
         depth, height, width = (extent.items for extent in self.extents)
-        whole = grown(Box(1, depth, height, width), "samples", self.job.problem.samples)
+        whole = grown(Box(1, depth, height, width), "samples", self.job.windows.samples)
         if whole := whole or grown(Box(1, 1, height, width), "d", depth):
             yield whole
             return
@@ -108,7 +107,7 @@ class Staging:
                 yield patch
 
     def _items(self, box: Box) -> int:
-        return math.prod(box) * self.job.problem.channels
+        return math.prod(box) * self.job.windows.channels
 
     def _layout(self, box: Box, source: bool) -> tuple[int, int]:
         """Elements of threadgroup memory, and the pitch of rows there (0: as in the array)."""
@@ -120,7 +119,7 @@ class Staging:
             )
         )
         rows = ((box.samples - 1) * depth + d - 1) * height + h
-        channels = self.job.problem.channels
+        channels = self.job.windows.channels
         if box.w == self.extents[2].items:
             return rows * width * channels, 0
         # Room for a partial chunk at both ends, and rows as far out of step as the array's.
@@ -134,5 +133,5 @@ class Staging:
             elements, _ = self._layout(box, source=name in ("source", "key"))
             sizes[name] = (ceil_div(elements * element_bytes, CHUNK_BYTES) + 2) * CHUNK_BYTES
         if self._scratch:
-            sizes["target"] = self._scratch(box)
+            sizes["scratch"] = self._scratch(box)
         return sizes

@@ -1,132 +1,236 @@
-"""Plans for the reduce variant. See metal/reduce.metal and metal/strips.metal."""
+"""A team of threads shares each window. See metal/schedules/reduce.metal."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from mlxpool.core.windows import ceil_div
+import mlx.core as mx
+
+from mlxpool.core.axes import ceil_div
+from mlxpool.core.job import CHUNK_BYTES, Spec, WindowJob
+from mlxpool.core.launch import Launch
 from mlxpool.schedules.boxes import Box, Extent, Staging
-from mlxpool.schedules.job import CHUNK_BYTES, Job
-from mlxpool.schedules.launch import Builder, Choice, Launch
+from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
+from mlxpool.schedules.geometry import WindowBuilder
+from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, Table
 
-MOST_PARTS = 1024
-_MOST_ADJACENT = 32
-_FILES = ["policies", "views", "reduce"]
-
-
-def _is_chunked(job: Job, choice: Choice) -> bool:
-    """Whether wide loads run along the row, there being no channels to run across."""
-    return job.problem.channels == 1 and choice.width > 1
+_MOST_PARTS = 1024
+_MOST_BATCH = 16
+_FILES = ["schedules/reduce"]
 
 
-def adjacent_items(job: Job, width: int) -> int:
-    return min(max(job.problem.channels // width, 1), _MOST_ADJACENT)
+def wants_teams(job: WindowJob, table: Table) -> bool:
+    if job.backward or not job.sliding:
+        return not job.backward
+    taps = job.windows.taps
+    scarce = math.prod(job.target_shape) < table.busy_threads // 16
+    overlap = math.prod(axis.overlap for axis in job.axes)
+    return (taps > 64 and overlap <= 4) or (taps >= 4096 and scarce)
 
 
-def plan_reduce(job: Job, choice: Choice) -> list[Launch] | None:
-    if job.backward or not job.has_windows:
-        return None
-    if choice.tile_h > 1 or choice.tile_w > 16 or choice.parts > MOST_PARTS:
-        return None
-    if choice.stage:
-        if max(choice.width, choice.team, choice.parts) > 1 or choice.threadgroup % 32:
+@dataclass(frozen=True)
+class Reduce(Choice):
+    name = variant = "reduce"
+
+    width: int = 1
+    batch: int = 4  # loads that a thread has in flight
+    team: int = 1  # threads to a window
+    parts: int = 1  # threadgroups to a window
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if job.backward or (job.sliding and job.windows.taps < 16):
+            return
+        row, chunked = job.dhw[2], _prefers_chunks(job)
+        width, threadgroup = job.chunk if chunked else job.channel_width, 2 * table.threadgroup
+        wide = width * job.source.size >= NARROWEST_WIDE_LOAD
+        cells_per_load = width if chunked else 1
+        items = math.prod(job.target_shape) * cells_per_load // width
+        adjacent = _adjacent_items(job, width)
+        to_coalesce = min(SIMD_WIDTH // adjacent, max(row.taps // cells_per_load // 4, 1))
+        to_fill = min(ceil_div(table.busy_threads, items), job.windows.taps // cells_per_load // 16)
+        lanes = max(to_coalesce, to_fill)
+        team = min(1 << (lanes - 1).bit_length(), threadgroup // adjacent)
+        # A second launch is worth it only when one would leave most of the GPU idle.
+        parts = min(lanes // team // (2 if wide else 1), _MOST_PARTS)
+        # Narrow loads need more in flight; a SIMD group that streams a long row needs few.
+        batch = 2 if chunked and team == SIMD_WIDTH else 4 if wide or row.taps <= 4 else 8
+        yield cls(threadgroup, width, batch, team, max(parts, 1))
+
+    def details(self) -> list[str]:
+        return [f"team {self.team}"] * (self.team > 1) + [f"{self.parts} parts"] * (self.parts > 1)
+
+    def launches(self, job: WindowJob) -> list[Launch] | None:
+        channels, results = job.windows.channels, math.prod(job.target_shape)
+        # Wide loads run along the row if there are no channels to run across.
+        chunked = channels == 1 and self.width > 1
+        lanes = 1 if chunked else self.width
+        adjacent = min(_adjacent_items(job, self.width), self.threadgroup // self.team)
+        if (
+            job.backward
+            or self.width > job.chunk
+            or self.batch > _MOST_BATCH
+            or not adjacent
+            or channels % lanes
+            or (chunked and job.dhw[2].dilation > 1)
+            or (self.parts > 1 and self.parts * results > 2**24)
+        ):
             return None
-        return (_plan_strips if len(job.axes) > 1 else _plan_staged_rows)(job, choice)
-    chunked = _is_chunked(job, choice)
-    lanes = 1 if chunked else choice.width
-    adjacent = min(adjacent_items(job, choice.width), choice.threadgroup // choice.team)
-    if not adjacent or job.problem.channels % lanes or (chunked and job.dhw[2].dilation > 1):
-        return None
-    if choice.parts > 1 and choice.parts * math.prod(job.target_shape) > 2**24:
-        return None
 
-    builder = Builder(job, lanes, fixed_window=False)
-    builder.define(CHUNKED=chunked, READ_WIDTH=choice.width)
-    builder.define(BATCH=choice.tile_w)
-    coalesced_by_channels = job.problem.channels * job.problem.dtype.size >= 64
-    columns = ceil_div(job.dhw[2].taps, choice.width if chunked else 1)
-    _arrange_lanes(builder, choice.team * choice.parts, columns, rows_first=coalesced_by_channels)
-    if choice.parts == 1:
-        return [_launch(builder, lanes, adjacent, choice.team, 1, choice.threadgroup)]
+        builder = _team_builder(job, lanes, partial=self.parts > 1)
+        builder.constants(chunked=chunked, read_width=self.width, batch=self.batch)
+        columns = ceil_div(job.dhw[2].taps, self.width if chunked else 1)
+        _arrange_lanes(builder, self.team * self.parts, columns)
+        if self.parts == 1:
+            return [self._launch(builder, "pool_reduce", lanes, adjacent, self.team, 1)]
 
-    partials = {"target": job.value_dtype}
-    if "tags" in job.outputs:
-        partials["tags"] = job.position_dtype
-    builder.outputs, builder.output_shape = partials, (choice.parts, math.prod(job.target_shape))
-    builder.define(PARTIAL=1)
-    merger = Builder(job, lanes, fixed_window=False)
-    merger.inputs = dict(zip(("source", "key"), partials.values(), strict=False))
-    merger.define(MERGING=1, BATCH=1)
-    merger.field("row_lanes", choice.parts)
-    merging_team = min(ceil_div(choice.parts, 2), choice.threadgroup // adjacent)
-    return [
-        _launch(builder, lanes, adjacent, choice.team, choice.parts, choice.threadgroup),
-        _launch(merger, lanes, adjacent, merging_team, 1, choice.threadgroup),
-    ]
+        states = Spec((self.parts, results * job.reducer.state_bytes), mx.uint8)
+        builder.write("partial", states, "parts")
+        merger = _team_builder(job, lanes, partial=False)
+        merger.read("parts", mx.uint8)
+        merging_team = min(ceil_div(self.parts, 2), self.threadgroup // adjacent)
+        return [
+            self._launch(builder, "pool_reduce", lanes, adjacent, self.team, self.parts),
+            self._launch(merger, "pool_merge_parts", lanes, adjacent, merging_team, 1),
+        ]
 
-
-def _launch(
-    builder: Builder, lanes: int, adjacent: int, team: int, parts: int, threadgroup: int
-) -> Launch:
-    job = builder.job
-    builder.items([axis.out for axis in job.dhw])
-    per_group = adjacent * (threadgroup // (adjacent * team))
-    builder.divisor("by_adjacent", adjacent, fixed=not job.problem.channels_last)
-    builder.divisor("by_team", team)
-    builder.divisor("by_parts", parts, fixed=parts == 1)
-    builder.field("items_per_group", per_group)
-    groups = ceil_div(math.prod(job.target_shape) // lanes, per_group) * parts
-    totals = _totals_bytes(job, lanes, threadgroup)
-    return builder.launch("pool_reduce", _FILES, groups, threadgroup, totals)
+    def _launch(
+        self, builder: WindowBuilder, entry: str, lanes: int, adjacent: int, team: int, parts: int
+    ) -> Launch:
+        job = builder.job
+        builder.items([axis.out for axis in job.dhw])
+        per_group = adjacent * (self.threadgroup // (adjacent * team))
+        builder.divisor("by_adjacent", adjacent, fixed=not job.windows.channels_last)
+        builder.divisor("by_team", team)
+        builder.divisor("by_parts", self.parts, fixed=self.parts == 1)
+        builder.field("items_per_group", per_group)
+        groups = ceil_div(math.prod(job.target_shape) // lanes, per_group) * parts
+        totals = _totals_bytes(job, lanes, self.threadgroup)
+        return builder.launch(entry, _FILES, groups, self.threadgroup, totals)
 
 
-def _extents(job: Job) -> list[Extent]:
+@dataclass(frozen=True)
+class StagedReduce(Choice):
+    """For short rows that wide loads do not divide."""
+
+    name, variant = "staged-reduce", "reduce"
+
+    stage: int
+    batch: int = 8
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if len(job.axes) == 1 and _worth_staging(job):
+            yield cls(table.threadgroup, _stage(table))
+
+    def details(self) -> list[str]:
+        return [stage_detail(self.stage)]
+
+    def launches(self, job: WindowJob) -> list[Launch] | None:
+        if job.backward or self.batch > _MOST_BATCH or self.threadgroup % SIMD_WIDTH:
+            return None
+        staging = Staging(job, _extents(job), ["source"])
+        box = staging.best_box(self.stage, self.threadgroup, one_turn=True)
+        if box is None:
+            return None
+        builder = _team_builder(job, 1, partial=False, fixed_channels=True)
+        staging.describe(builder, box)
+        items = math.prod(box) * job.windows.channels
+        team = max(min(self.threadgroup // items, job.windows.taps // 8), 1)
+        builder.constants(chunked=False, read_width=1, batch=self.batch)
+        builder.divisor("by_adjacent", 1, fixed=True)
+        builder.divisor("by_team", team)
+        builder.divisor("by_columns", team)
+        builder.field("row_lanes", 1, fixed=True)
+        builder.field("scratch_slot", self.stage // CHUNK_BYTES, fixed=True)
+        shared, groups = self.stage + _totals_bytes(job, 1, self.threadgroup), staging.groups(box)
+        return [builder.launch("pool_staged_reduce", _FILES, groups, self.threadgroup, shared)]
+
+
+@dataclass(frozen=True)
+class Strips(Choice):
+    """See metal/schedules/strips.metal."""
+
+    name, variant = "strips", "reduce"
+
+    stage: int
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if len(job.axes) > 1 and job.windows.taps >= 36 and _worth_staging(job):
+            yield cls(table.threadgroup, _stage(table))
+
+    def details(self) -> list[str]:
+        return [stage_detail(self.stage)]
+
+    def launches(self, job: WindowJob) -> list[Launch] | None:
+        def strips_per_row(box: Box) -> int:
+            return job.dhw[2].reach(box.w) * job.windows.channels
+
+        def strip_bytes(box: Box) -> int:
+            return box.samples * box.d * box.h * strips_per_row(box) * job.reducer.state_bytes
+
+        if job.backward or self.threadgroup % SIMD_WIDTH:
+            return None
+        staging = Staging(job, _extents(job), ["source"], strip_bytes)
+        box = staging.best_box(self.stage, self.threadgroup)
+        if box is None:
+            return None
+        builder = WindowBuilder(job, fixed_window=False, fixed_channels=True)
+        staging.describe(builder, box)
+        builder.divisor("by_columns", strips_per_row(box))
+        files, groups = ["schedules/strips"], staging.groups(box)
+        return [builder.launch("pool_strips", files, groups, self.threadgroup, self.stage)]
+
+
+def _stage(table: Table) -> int:
+    """The teams' totals take the rest of the table's threadgroup memory."""
+    return table.stage * 7 // 8
+
+
+def _rows_align(job: WindowJob) -> bool:
+    row = job.dhw[2]
+    return row.size % job.chunk == 0 and row.taps % job.chunk == 0
+
+
+def _prefers_chunks(job: WindowJob) -> bool:
+    row = job.dhw[2]
+    return job.windows.channels == 1 and row.dilation == 1 and (_rows_align(job) or row.taps >= 256)
+
+
+def _worth_staging(job: WindowJob) -> bool:
+    narrow = job.channel_width == 1 and job.windows.channels < SIMD_WIDTH
+    small = job.sliding and job.windows.taps < 16
+    return narrow and not (job.backward or small or (_prefers_chunks(job) and _rows_align(job)))
+
+
+def _adjacent_items(job: WindowJob, width: int) -> int:
+    return min(max(job.windows.channels // width, 1), SIMD_WIDTH)
+
+
+def _team_builder(
+    job: WindowJob, lanes: int, partial: bool, fixed_channels: bool = False
+) -> WindowBuilder:
+    builder = WindowBuilder(
+        job, lanes, fixed_window=False, fixed_channels=fixed_channels, results=not partial
+    )
+    builder.constants(partial=partial, state_bytes=job.reducer.state_bytes)
+    return builder
+
+
+def _extents(job: WindowJob) -> list[Extent]:
     return [Extent(axis.out, axis.reach, lambda n: n) for axis in job.dhw]
 
 
-def _plan_staged_rows(job: Job, choice: Choice) -> list[Launch] | None:
-    staging = Staging(job, _extents(job), ["source"])
-    box = staging.best_box(choice.stage, choice.threadgroup, one_turn=True)
-    if box is None:
-        return None
-    builder = Builder(job, fixed_window=False, fixed_channels=True)
-    staging.describe(builder, box)
-    items = math.prod(box) * job.problem.channels
-    team = max(min(choice.threadgroup // items, job.problem.taps // 8), 1)
-    builder.define(BATCH=choice.tile_w)
-    builder.divisor("by_adjacent", 1, fixed=True)
-    builder.divisor("by_team", team)
-    builder.divisor("by_columns", team)
-    builder.field("row_lanes", 1, fixed=True)
-    builder.field("target_offset", choice.stage // CHUNK_BYTES, fixed=True)
-    shared = choice.stage + _totals_bytes(job, 1, choice.threadgroup)
-    files = ["policies", "views", "staging", "reduce"]
-    return [builder.launch("pool_reduce", files, staging.groups(box), choice.threadgroup, shared)]
-
-
-def _plan_strips(job: Job, choice: Choice) -> list[Launch] | None:
-    def strips_per_row(box: Box) -> int:
-        return job.dhw[2].reach(box.w) * job.problem.channels
-
-    def strip_bytes(box: Box) -> int:
-        return box.samples * box.d * box.h * strips_per_row(box) * _state_bytes(job)
-
-    staging = Staging(job, _extents(job), ["source"], strip_bytes)
-    box = staging.best_box(choice.stage, choice.threadgroup)
-    if box is None:
-        return None
-    builder = Builder(job, fixed_window=False, fixed_channels=True)
-    staging.describe(builder, box)
-    builder.divisor("by_columns", strips_per_row(box))
-    files, groups = ["policies", "views", "staging", "strips"], staging.groups(box)
-    return [builder.launch("pool_strips", files, groups, choice.threadgroup, choice.stage)]
-
-
-def _arrange_lanes(builder: Builder, lanes: int, columns: int, rows_first: bool) -> None:
+def _arrange_lanes(builder: WindowBuilder, lanes: int, columns: int) -> None:
     """Lays a window's lanes out in rows and columns, using as many of them as it can."""
-    rows = builder.job.dhw[1].taps
+    job = builder.job
+    rows = job.dhw[1].taps
+    coalesced_by_channels = job.windows.channels * job.source.size >= 64
 
     def rank(across: int) -> tuple[int, int]:
         steps = ceil_div(columns, across) * ceil_div(rows, lanes // across)
-        return steps, across if rows_first else -across
+        return steps, across if coalesced_by_channels else -across
 
     small = [n for n in range(1, math.isqrt(lanes) + 1) if lanes % n == 0]
     across = min([*small, *(lanes // n for n in small)], key=rank)
@@ -134,11 +238,5 @@ def _arrange_lanes(builder: Builder, lanes: int, columns: int, rows_first: bool)
     builder.field("row_lanes", lanes // across)
 
 
-def _state_bytes(job: Job) -> int:
-    """One lane of a state, allowing for the padding between its fields."""
-    size = job.value_dtype.size
-    return 2 * max(size, job.position_dtype.size) if "tags" in job.outputs else size
-
-
-def _totals_bytes(job: Job, lanes: int, threadgroup: int) -> int:
-    return _state_bytes(job) * lanes * max(threadgroup, 256)
+def _totals_bytes(job: WindowJob, lanes: int, threadgroup: int) -> int:
+    return job.reducer.state_bytes * lanes * ceil_div(threadgroup, 256) * 256

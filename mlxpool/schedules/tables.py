@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+NARROWEST_WIDE_LOAD = 8  # bytes; below it, staging through threadgroup memory is faster
+
 
 class Table(NamedTuple):
     threadgroup: int  # the reduce variant takes twice as many

@@ -1,176 +1,230 @@
-"""Plans for the vector and tiled variants. See metal/tile.metal."""
+"""Each thread computes a tile of results in registers. See metal/schedules/tile.metal."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from mlxpool.core.windows import Axis, ceil_div
+from mlxpool.core.axes import Sliding, ceil_div
+from mlxpool.core.job import WindowJob
+from mlxpool.core.launch import Launch
+from mlxpool.schedules import tile_shapes
 from mlxpool.schedules.boxes import Extent, Staging
-from mlxpool.schedules.job import LARGEST_TILE, Job
-from mlxpool.schedules.launch import Builder, Choice, Launch
+from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
+from mlxpool.schedules.geometry import WindowBuilder
+from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, Table
+from mlxpool.schedules.tiling import LONGEST_UNROLLED_ROW, Tiling, tiling
 
-# Bounds on unrolled code: past them a kernel is slow to compile and spills registers.
-_LONGEST_UNROLLED_ROW = 96
 _MOST_UNROLLED_STEPS = 600
 _MOST_CHUNKED_CHANNELS = 4
+_LONGEST_CHUNKED_STEP = 48  # bytes between neighbouring threads' loads
+_MOST_TILE_LANES = 256
 
 
-class Tiling(NamedTuple):
-    """Tile t covers `tile` target cells, and reads `span` source cells from t * step - shift."""
+@dataclass(frozen=True)
+class _Tiles(Choice):
+    tile_h: int
+    tile_w: int
 
-    tiles: int
-    tile: int
-    step: int
-    span: int
-    shift: int
-    first: int = 0  # backward: how far into the patch's first window the tile begins
+    def details(self) -> list[str]:
+        return [f"tile {self.tile_h}x{self.tile_w}"]
 
-    def extent(self) -> Extent:
-        return Extent(
-            self.tiles, lambda n: (n - 1) * self.step + self.span, lambda n: n * self.tile
-        )
-
-
-def tiling(axis: Axis, tile: int, backward: bool) -> Tiling | None:
-    if tile > LARGEST_TILE or (tile > 1 and axis.stride > LARGEST_TILE):
-        return None
-    if not backward:
-        if (tile > 1 and axis.dilation > 1) or (tile - 1) * axis.stride > _LONGEST_UNROLLED_ROW:
+    def launches(self, job: WindowJob) -> list[Launch] | None:
+        if not job.sliding or self.vector_width > job.chunk:
             return None
-        span = (tile - 1) * axis.stride + axis.span
-        return Tiling(ceil_div(axis.out, tile), tile, tile * axis.stride, span, axis.before)
-    if tile % axis.stride:
-        return None
-    strides, phase = divmod(axis.before, axis.stride)
-    back = (axis.span - 1 - phase) // axis.stride
-    span = back + (phase + tile - 1) // axis.stride + 1
-    first = phase + back * axis.stride
-    if span < 1:
-        return None
-    return Tiling(ceil_div(axis.size, tile), tile, tile // axis.stride, span, back - strides, first)
+        _, height, width = job.sliding_dhw
+        down = tiling(height, self.tile_h, job.backward)
+        across = tiling(width, self.tile_w, job.backward)
+        if down is None or across is None or (len(job.axes) == 1 and self.tile_h > 1):
+            return None
+        if job.backward and across.span > LONGEST_UNROLLED_ROW:
+            return None
+        launch = self._launch(job, down, across)
+        return [launch] if launch else None
+
+    @abstractmethod
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None: ...
+
+    def _from_device(
+        self, job: WindowJob, down: Tiling, across: Tiling, lanes: int, chunked: bool
+    ) -> Launch | None:
+        if self.tile_h * self.tile_w * lanes > _MOST_TILE_LANES:
+            return None
+        windows = job.windows
+        builder = WindowBuilder(job, lanes, fixed_channels=chunked)
+        _describe_tile(builder, down, across, lanes, chunked)
+        tiles = builder.items([job.target_size(job.dhw[0]), down.tiles, across.tiles])
+        groups = ceil_div(windows.samples * tiles * (windows.channels // lanes), self.threadgroup)
+        if not job.backward:
+            builder.contiguous_strides()
+        return builder.launch("pool_tiles", _files(job, "tiles"), groups, self.threadgroup)
 
 
-def chunk_widths(job: Job, tile_w: int) -> tuple[int, int]:
+@dataclass(frozen=True)
+class Vector(_Tiles):
+    """Wide loads run across channels."""
+
+    name = variant = "vector"
+
+    width: int = 1
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if not job.sliding:
+            return
+        tile, width = tile_shapes.vector(job, table), job.channel_width
+        lane_bytes = tile_shapes.register_bytes(job) * math.prod(tile)
+        while width > 1 and width * lane_bytes > 4 * table.tile_registers:
+            width //= 2
+        yield cls(table.threadgroup, *tile, width)
+
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
+        if job.windows.channels % self.width:
+            return None
+        return self._from_device(job, down, across, self.width, chunked=False)
+
+
+@dataclass(frozen=True)
+class Chunked(_Tiles):
+    """Wide loads run along the row, there being few channels."""
+
+    name, variant = "chunked", "tiled"
+
+    width: int = 1
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        channels, size = job.windows.channels, job.full_dtype.size
+        if not _lacks_wide_loads(job) or (job.backward and channels > 1):
+            return
+        step = channels * size * (1 if job.backward else job.sliding_dhw[2].stride)
+        for rows, columns in tile_shapes.chunked(job, table):
+            widest = max(_chunk_widths(job, columns))
+            if widest * size >= NARROWEST_WIDE_LOAD and columns * step <= _LONGEST_CHUNKED_STEP:
+                yield cls(table.threadgroup, rows, columns, widest)
+
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
+        axis, channels = job.dhw[2], job.windows.channels
+        read, write = _chunk_widths(job, self.tile_w)
+        rows_divide = (
+            channels <= _MOST_CHUNKED_CHANNELS
+            and self.width == max(read, write)
+            and across.span <= LONGEST_UNROLLED_ROW
+            and job.source_size(axis) * channels % read == 0
+            and job.target_size(axis) * channels % write == 0
+            and job.source_size(axis) * channels < 2**30
+        )
+        return self._from_device(job, down, across, channels, True) if rows_divide else None
+
+
+@dataclass(frozen=True)
+class Staged(_Tiles):
+    """A box of the arrays goes through threadgroup memory, so any width loads well."""
+
+    name, variant = "staged", "tiled"
+
+    stage: int
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if _lacks_wide_loads(job) and job.windows.channels < 4 * SIMD_WIDTH:
+            yield cls(table.threadgroup, *tile_shapes.staged(job, table), table.stage)
+
+    def details(self) -> list[str]:
+        return [*super().details(), stage_detail(self.stage)]
+
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
+        if self.threadgroup % SIMD_WIDTH or self.tile_h * self.tile_w > _MOST_TILE_LANES:
+            return None
+        depth = job.sliding_dhw[0]
+        slices = Extent(job.target_size(depth), _depth_cells(job, depth), lambda n: n)
+        staging = Staging(job, [slices, down.extent(), across.extent()], list(job.streams))
+        box = staging.best_box(self.stage, self.threadgroup)
+        if box is None:
+            return None
+        builder = WindowBuilder(job, fixed_channels=True)
+        _describe_tile(builder, down, across, 1, chunked=False)
+        staging.describe(builder, box)
+        files, groups = _files(job, "staged_tiles"), staging.groups(box)
+        return builder.launch("pool_staged_tiles", files, groups, self.threadgroup, self.stage)
+
+
+def _lacks_wide_loads(job: WindowJob) -> bool:
+    return job.sliding and job.channel_width * job.full_dtype.size < NARROWEST_WIDE_LOAD
+
+
+def _files(job: WindowJob, entry: str) -> list[str]:
+    return [f"schedules/tile_{'backward' if job.backward else 'forward'}", f"schedules/{entry}"]
+
+
+def _chunk_widths(job: WindowJob, tile_w: int) -> tuple[int, int]:
     """Elements in each load and each store, when a thread's wide accesses run along the row."""
-    stride, channels = job.dhw[2].stride, job.problem.channels
+    stride, channels = job.sliding_dhw[2].stride, job.windows.channels
     step = tile_w // stride if job.backward else tile_w * stride
     return math.gcd(job.chunk, step * channels), math.gcd(job.chunk, tile_w * channels)
 
 
-def _rows_divide_into_chunks(job: Job, choice: Choice, across: Tiling) -> bool:
-    axis, channels = job.dhw[2], job.problem.channels
-    read, write = chunk_widths(job, choice.tile_w)
-    return (
-        channels <= _MOST_CHUNKED_CHANNELS
-        and choice.width == max(read, write)
-        and across.span <= _LONGEST_UNROLLED_ROW
-        and job.source_size(axis) * channels % read == 0
-        and job.target_size(axis) * channels % write == 0
-        and job.source_size(axis) * channels < 2**30
-    )
-
-
-def plan_tiles(job: Job, choice: Choice) -> list[Launch] | None:
-    if not job.sliding or choice.team > 1 or choice.parts > 1:
-        return None
-    depth, height, width = job.dhw
-    down = tiling(height, choice.tile_h, job.backward)
-    across = tiling(width, choice.tile_w, job.backward)
-    if down is None or across is None or (len(job.axes) == 1 and choice.tile_h > 1):
-        return None
-    if job.backward and across.span > _LONGEST_UNROLLED_ROW:
-        return None
-
-    channels = job.problem.channels
-    chunked = choice.variant == "tiled" and not choice.stage
-    if chunked:
-        applies = _rows_divide_into_chunks(job, choice, across)
-    elif choice.variant == "tiled":
-        applies = choice.width == 1 and choice.threadgroup % 32 == 0
-    else:
-        applies = channels % choice.width == 0 and not choice.stage
-    lanes = channels if chunked else choice.width
-    if not applies or choice.tile_h * choice.tile_w * lanes > 256:
-        return None
-
-    builder = Builder(job, lanes, fixed_channels=choice.variant == "tiled")
-    _describe_tile(builder, down, across, lanes, chunked)
-    if job.backward:
-        policy, tile = ["gradients", "gather"], "tile_backward"
-    else:
-        policy, tile = ["policies", "direct"], "tile_forward"
-    if choice.stage:
-        slices = Extent(job.target_size(depth), _depth_cells(job, depth), lambda n: n)
-        staging = Staging(
-            job, [slices, down.extent(), across.extent()], ["source", "key", "target", "tags"]
-        )
-        box = staging.best_box(choice.stage, choice.threadgroup)
-        if box is None:
-            return None
-        staging.describe(builder, box)
-        files, groups = [policy[0], "views", "staging"], staging.groups(box)
-    else:
-        tiles = builder.items([job.target_size(depth), down.tiles, across.tiles])
-        groups = ceil_div(job.problem.samples * tiles * (channels // lanes), choice.threadgroup)
-        files = [*policy, "misaligned", "views"]
-        if not job.backward:
-            builder.contiguous_strides()
-    files += ["tile", tile, "tiles"]
-    return [builder.launch("pool_tiles", files, groups, choice.threadgroup, choice.stage)]
-
-
-def _can_clamp(job: Job) -> bool:
+def _can_clamp(job: WindowJob) -> bool:
     """Whether the edge cell may stand in for cells beyond it: every window holds a real cell."""
-    return (job.task, job.problem.reduction.kind) == ("pool", "max") and all(
+    return job.reducer.idempotent and all(
         axis.dilation == 1
         and axis.before < axis.kernel
         and (axis.out - 1) * axis.stride < axis.size + axis.before
-        for axis in job.axes
+        for axis in job.sliding_dhw
     )
 
 
-def _depth_cells(job: Job, axis: Axis) -> Callable[[int], int]:
+def _depth_cells(job: WindowJob, axis: Sliding) -> Callable[[int], int]:
     if job.backward:
         return lambda cells: (cells + axis.span - 2) // axis.stride + 1
     return axis.reach
 
 
+def _unrolling(job: WindowJob, down: Tiling, across: Tiling, lanes: int) -> tuple[int, int]:
+    """How many taps to unroll down and across."""
+    _, height, width = job.sliding_dhw
+    if job.backward:
+        row_steps = across.tile * width.overlap * lanes
+        return down.span if down.span * row_steps <= _MOST_UNROLLED_STEPS else 1, across.span
+    row_steps = (across.tile - 1) * width.stride + width.kernel
+    rows = (down.tile - 1) * height.stride + height.kernel
+    return (
+        height.kernel if rows * row_steps <= _MOST_UNROLLED_STEPS // 4 else 1,
+        width.kernel if row_steps <= LONGEST_UNROLLED_ROW else 8,
+    )
+
+
 def _describe_tile(
-    builder: Builder, down: Tiling, across: Tiling, lanes: int, chunked: bool
+    builder: WindowBuilder, down: Tiling, across: Tiling, lanes: int, chunked: bool
 ) -> None:
     job = builder.job
-    _, height, width = job.dhw
-    for name, axis, tiles in (("H", height, down), ("W", width, across)):
-        values = {
-            "TILE": tiles.tile,
-            "STEP": tiles.step,
-            "SPAN": tiles.span,
-            "FIRST": tiles.first,
-            "TAPS": axis.kernel,
-            "STRIDE": axis.stride,
-            "DILATION": axis.dilation,
-        }
-        builder.define(**{f"{key}_{name}": value for key, value in values.items()})
+    sides = zip(
+        job.sliding_dhw[1:], (down, across), _unrolling(job, down, across, lanes), strict=True
+    )
+    for name, (axis, tiles, unroll) in zip(("Down", "Across"), sides, strict=True):
+        builder.nested(
+            name,
+            tile=tiles.tile,
+            step=tiles.step,
+            span=tiles.span,
+            first=tiles.first,
+            taps=axis.kernel,
+            stride=axis.stride,
+            dilation=axis.dilation,
+            unroll=unroll,
+        )
     builder.field("shift_h", down.shift, fixed=len(job.axes) == 1)
     builder.field("shift_w", across.shift, fixed=chunked)
-    read, write = chunk_widths(job, across.tile) if chunked else (lanes, lanes)
-    builder.define(CHUNKED=chunked, READ_WIDTH=read, WRITE_WIDTH=write)
-    if chunked:
-        builder.define(SHIFT_W=across.shift)
+    read, write = _chunk_widths(job, across.tile) if chunked else (lanes, lanes)
     clamped = not chunked and _can_clamp(job)
     # A branch for each row keeps its loads from starting early, which only costly rows can afford.
-    shortest = 8 if "tags" in job.outputs or "key" in job.inputs else 16
-    long_rows = not chunked and min(down.span, across.span) >= shortest
-    builder.define(CLAMPED=clamped, SKIPS_ROWS=long_rows and not clamped)
-
-    if job.backward:
-        row_steps = across.tile * ceil_div(width.kernel, width.stride) * lanes
-        unrolled = down.span * row_steps <= _MOST_UNROLLED_STEPS
-        builder.define(UNROLL_H=down.span if unrolled else 1)
-    else:
-        row_steps = (across.tile - 1) * width.stride + width.kernel
-        rows = (down.tile - 1) * height.stride + height.kernel
-        builder.define(
-            UNROLL_W=width.kernel if row_steps <= _LONGEST_UNROLLED_ROW else 8,
-            UNROLL_H=height.kernel if rows * row_steps <= _MOST_UNROLLED_STEPS // 4 else 1,
-        )
+    long_rows = not chunked and min(down.span, across.span) >= (8 if job.keyed else 16)
+    builder.constants(
+        chunked=chunked,
+        read_width=read,
+        write_width=write,
+        lead=-across.shift * lanes % read if chunked else 0,
+        clamped=clamped,
+        skips_rows=long_rows and not clamped,
+        deep=len(job.axes) == 3,
+    )

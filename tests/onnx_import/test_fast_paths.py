@@ -33,7 +33,7 @@ def test_bilinear_resize_runs_its_kernel(kernels, sizes, mode, channels_last):
     model = resizing(x, sizes, channels_last, mode)
     with launches(kernels) as ran:
         assert_outputs(mlxpool.onnx.load(model)(x), run_onnxruntime(model, {"x": x}))
-    assert "blend" in ran
+    assert "cell" in ran
 
 
 def test_bilinear_kernel_has_the_derivatives_of_the_plain_resize(kernels):
@@ -51,7 +51,7 @@ def test_bilinear_kernel_has_the_derivatives_of_the_plain_resize(kernels):
         actual = results()
     with mlxpool.use_backend("mlx"):
         assert_outputs(actual, [np.array(each) for each in results()])
-    assert "blend" in ran
+    assert "cell" in ran
 
 
 @pytest.mark.parametrize(

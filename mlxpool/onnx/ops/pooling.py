@@ -151,11 +151,12 @@ def max_unpool(
         raise ValueError(f"the output shape {shape} does not suit an input of shape {x.shape}")
     if x.size == 0:
         return mx.zeros(shape, x.dtype)
-    # The indices count through the whole tensor, so it is unpooled as a single row.
-    row, positions = x.reshape(1, 1, -1), indices.reshape(1, 1, -1)
-    return functional.max_unpool1d(
-        row, positions, 1, output_size=(math.prod(shape),), layout="channels_first"
-    ).reshape(shape)
+    if rank > 3:
+        row, positions = x.reshape(1, 1, -1), indices.reshape(1, 1, -1)
+        full = functional.max_unpool1d(row, positions, 1, None, 0, math.prod(shape), layout="NCL")
+        return full.reshape(shape)
+    window = kernel_shape, per_axis(strides, rank), pad_pairs(pads, rank)
+    return pooling.max_unpool(rank, x, indices, *window, shape, "channels_first", None, True)
 
 
 def _spatial_rank(x: mx.array, kernel_shape: Sequence[int]) -> int:

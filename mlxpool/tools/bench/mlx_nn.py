@@ -5,7 +5,7 @@ import math
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxpool.core.windows import Axis, sliding_axis
+from mlxpool.core.axes import Adaptive, Axis, sliding_axis
 from mlxpool.tools.bench.memory import installed_bytes
 from mlxpool.tools.bench.workloads import Pool, Row
 
@@ -15,24 +15,24 @@ class Unsupported(ValueError):
 
 
 def is_global(row: Row) -> bool:
-    return all(axis.adaptive and axis.whole for axis in row.problem.axes)
+    return row.problem.windows.adaptive and row.problem.windows.whole
 
 
 def mlx_nn_pool(row: Row, backward: bool = False) -> Pool:
     """A global pool is a plain reduction. Other channels-first rows go between transposes."""
-    problem = row.problem
-    kind, rank = problem.reduction.kind, len(problem.axes)
+    windows = row.problem.windows
+    kind, rank = row.kind, len(windows.axes)
     if is_global(row):
-        axes = tuple(range(len(problem.leading), len(problem.leading) + rank))
+        axes = tuple(range(len(windows.leading), len(windows.leading) + rank))
         reduce = mx.max if kind == "max" else mx.mean
         return lambda x: reduce(x, axes, keepdims=True)
 
     # mlx.nn may copy out every window, and its gradient holds several such copies.
-    copied = math.prod(problem.pooled_shape) * problem.taps * row.dtype.size
+    copied = math.prod(windows.pooled_shape) * windows.taps * row.dtype.size
     needed = copied * (3 if backward else 1)
     if needed > installed_bytes() / 3:
         raise Unsupported(f"its copies of the windows would take {needed / 1e9:.0f} GB")
-    kernel, stride, padding = zip(*map(_window, problem.axes), strict=True)
+    kernel, stride, padding = zip(*map(_window, windows.axes), strict=True)
     layer = getattr(nn, f"{kind.title()}Pool{rank}d")(kernel, stride, padding)
     if row.channels_last:
         return layer
@@ -40,7 +40,7 @@ def mlx_nn_pool(row: Row, backward: bool = False) -> Pool:
 
 
 def _window(axis: Axis) -> tuple[int, int, int]:
-    if axis.adaptive:
+    if isinstance(axis, Adaptive):
         if axis.size % axis.out:
             raise Unsupported("it has no adaptive pooling")
         return axis.span, axis.span, 0

@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlxpool.runtime.tuning import entry_of
 from mlxpool.tools.bench.sweep import Entry, Sweep
 
 
@@ -48,7 +49,9 @@ class Report:
         entries = [
             {
                 "label": entry.label,
-                "choice": entry.choice._asdict() if entry.choice else None,
+                "choice": {"variant": entry.choice.variant, **entry_of(entry.choice)}
+                if entry.choice
+                else None,
                 "marks": marks(sweep, entry),
                 "status": entry.status,
                 "cause": entry.cause,

@@ -28,15 +28,15 @@ class Samples:
 
     def __init__(self, workload: Workload, dtype_name: str) -> None:
         row = Row(workload, "channels_first", dtype_name)
-        problem, rng = row.problem, np.random.default_rng(0)
+        windows, rng = row.problem.windows, np.random.default_rng(0)
 
         def draw(shape: tuple[int, ...]) -> mx.array:
             values = rng.standard_normal((min(workload.batch, 3), *shape[1:]), np.float32)
             return mx.array(values).astype(row.dtype)
 
-        self.x, self.cotangent = draw(problem.full_shape), draw(problem.pooled_shape)
+        self.x, self.cotangent = draw(windows.full_shape), draw(windows.pooled_shape)
         self._workload = workload
-        taps = math.prod(problem.pooled_shape[1:]) * problem.taps
+        taps = math.prod(windows.pooled_shape[1:]) * windows.taps
         # An odd step comes to every lane of a vector.
         self._channels = slice(None, None, taps // _CHECKED_TAPS | 1)
 

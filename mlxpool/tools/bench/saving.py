@@ -2,9 +2,8 @@
 
 from mlxpool.runtime import tuning
 from mlxpool.runtime.gpu import GpuBackend
-from mlxpool.schedules.job import job_for
 from mlxpool.tools.bench.calls import Calls
-from mlxpool.tools.bench.sweep import Sweep, fastest, wins_rematch
+from mlxpool.tools.bench.sweep import Sweep, fastest, jobs_of, wins_rematch
 from mlxpool.tools.bench.workloads import Row
 
 
@@ -21,7 +20,7 @@ def save_winner(
     if default.timing and best is not default and not wins_rematch(sweep, calls, best, seconds):
         best = default
 
-    job_class = tuning.job_class(job_for(sweep.row.problem, sweep.task))
+    job_class = jobs_of(sweep.row)[sweep.task].tuning_class or ""
     # The default is saved only to replace an earlier winner.
     if best.choice and (best is not default or job_class in tuning.saved(gpu.device_name)):
         path = tuning.save(gpu.device_name, {job_class: best.choice})
@@ -29,7 +28,7 @@ def save_winner(
         notes = [f'Saved {kept} for "{job_class}" in {path}.']
     else:
         notes = ["Nothing saved: no choice beats the default beyond noise."]
-    if job_class != tuning.job_class(job_for(full.problem, sweep.task)):
+    if job_class != jobs_of(full)[sweep.task].tuning_class:
         notes.append(
             f"What was tuned is batch {sweep.row.workload.batch}. Batch {full.workload.batch} is "
             "in another class of size: tune it with --full-batch."

@@ -84,11 +84,14 @@ class Row(NamedTuple):
     def input_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.size
 
+    @property
+    def kind(self) -> str:
+        return "max" if "max" in self.workload.op else "avg"
+
     def least_bytes(self, backward: bool = False) -> int:
         """What any implementation has to read and write. A maximum's gradient rereads the input."""
-        problem = self.problem
-        passes = 2 if backward and problem.reduction.kind == "max" else 1
-        return passes * self.input_bytes + math.prod(problem.pooled_shape) * self.dtype.size
+        passes = 2 if backward and self.kind == "max" else 1
+        return passes * self.input_bytes + math.prod(self.problem.pooled.shape) * self.dtype.size
 
     def shrunk_to(self, input_bytes: int) -> "Row":
         batch = self.workload.batch

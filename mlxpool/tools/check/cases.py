@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 import mlxpool
-from mlxpool.api.explanation import problem_of
-from mlxpool.schedules.candidates import variants
-from mlxpool.schedules.job import Task, job_for
-from mlxpool.schedules.launch import Choice
+from mlxpool.api.explanation import problems_of
+from mlxpool.schedules.choice import Choice
+from mlxpool.schedules.planner import variants
 from mlxpool.schedules.tables import Table
 from mlxpool.tools.bench.workloads import LAYOUTS, Pool
 
@@ -21,7 +20,7 @@ INTEGERS = ("int8", "uint8", "int32")
 
 class Op(NamedTuple):
     stem: str  # of the function's name
-    tasks: tuple[Task, ...]  # those whose kernels a case dictates
+    tasks: tuple[str, ...]  # those whose kernels a case dictates
     options: dict[str, Any] = {}  # noqa: RUF012
     gradient: bool = False
     dtypes: tuple[str, ...] = FLOATS
@@ -37,7 +36,7 @@ OPS = {
     "lp": Op("lp", ("pool",), {"norm_type": 3}),
     # Its gradient is an average's, in float32, with whichever kernel the planner picks.
     "lp gradient": Op("lp", ("pool",), {"norm_type": 2}, gradient=True),
-    "unpool": Op("unpool", ("unpool",)),
+    "unpool": Op("unpool", ("cell", "place")),
 }
 
 
@@ -99,13 +98,9 @@ WINDOWS = (
 _BATCH = 2
 
 
-def variant_name(choice: Choice, rank: int) -> str:
-    """Tells apart the forms of a variant that run different code."""
-    if choice.variant == "tiled":
-        return "tiled staged" if choice.stage else "tiled chunked"
-    if choice.variant == "reduce" and choice.stage:
-        return "reduce strips" if rank > 1 else "reduce staged rows"
-    return "reduce in parts" if choice.parts > 1 else choice.variant
+def variant_name(choice: Choice) -> str:
+    """Tells apart the forms of a schedule that run different code."""
+    return "reduce in parts" if getattr(choice, "parts", 1) > 1 else choice.name
 
 
 class Case(NamedTuple):
@@ -113,7 +108,7 @@ class Case(NamedTuple):
     window: Window
     dtype_name: str
     layout: str
-    kernels: tuple[tuple[Task, str, Choice], ...] = ()  # with each variant's name
+    kernels: tuple[tuple[str, str, Choice], ...] = ()  # with each variant's name
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -127,11 +122,11 @@ class Case(NamedTuple):
         return (_BATCH, channels, *spatial)
 
     @property
-    def variants(self) -> dict[Task, str]:
+    def variants(self) -> dict[str, str]:
         return {task: name for task, name, _ in self.kernels}
 
     @property
-    def choices(self) -> dict[Task, Choice]:
+    def choices(self) -> dict[str, Choice]:
         return {task: choice for task, _, choice in self.kernels}
 
     @property
@@ -166,15 +161,25 @@ def all_cases(table: Table | None) -> Iterator[Case]:
             yield from _with_each_variant(case, table) if table else [case]
 
 
+def _call(case: Case) -> None:
+    op, x = OPS[case.op], mx.zeros(case.shape, case.dtype)
+    if op.stem == "unpool":
+        max_pool = getattr(mlxpool, case.function_name.replace("unpool", "pool"))
+        with mlxpool.use_backend("mlx"):
+            pooled = max_pool(x, **case.options, return_indices=True)
+        case.pool(*pooled, output_size=case.window.spatial)
+    elif op.gradient:
+        mx.grad(lambda x: case.pool(x).sum())(x)
+    else:
+        case.pool(x)
+
+
 def _with_each_variant(case: Case, table: Table) -> Iterator[Case]:
-    op = OPS[case.op]
-    if op.stem == "unpool":  # it has one kernel
-        yield case._replace(kernels=(("unpool", "direct", Choice("direct", table.threadgroup)),))
-        return
-    problem = problem_of(case.pool, mx.zeros(case.shape, case.dtype))
-    by_task = []
-    for job in (job_for(problem, task) for task in op.tasks):
-        named = [(job.task, variant_name(c, len(job.axes)), c) for c in variants(job, table)]
-        by_task.append(named)
+    jobs = [problem.op.job(problem) for problem in problems_of(_call, case)]
+    by_task = [
+        [(job.task, variant_name(choice), choice) for choice in variants(job, table)]
+        for job in jobs
+        if job and job.task in OPS[case.op].tasks
+    ]
     for turn in range(max(map(len, by_task))):
         yield case._replace(kernels=tuple(named[turn % len(named)] for named in by_task))

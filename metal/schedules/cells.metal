@@ -1,0 +1,86 @@
+// For jobs in which each pooled cell is worked out alone, by K::Rule:
+//
+//   static Target at(Rule self, thread const PoolParams& p, PoolPlace cell, Key key);
+//
+// A thread takes K::turns runs of K::run elements, so that keys and results move in whole vectors.
+// If K::has_tags, each group also writes the greatest of its results, as one tag.
+#pragma once
+#include "common/geometry.metal"
+#include "common/vectors.metal"
+
+template <typename K>
+struct PoolCellBuffers {
+  const device typename K::Key* key;  // shaped like the target
+  device typename K::Target* target;
+  device typename K::Target* tags;
+  typename K::Rule rule;
+};
+
+template <typename K>
+POOL_FN void pool_tag_group(PoolCellBuffers<K> b, PoolThread t, typename K::Target greatest) {
+  threadgroup typename K::Target* shared = (threadgroup typename K::Target*)t.memory;
+  for (int threads = t.group_size; threads > 1;) {
+    const int kept = (threads + 1) / 2;
+    if (t.index >= kept && t.index < threads) shared[t.index] = greatest;
+    pool_barrier();
+    if (t.index + kept < threads && shared[t.index + kept] > greatest) greatest = shared[t.index + kept];
+    threads = kept;
+  }
+  if (t.index == 0) b.tags[t.group] = greatest;
+}
+
+// Returns the greatest of the N results from element `offset` on.
+template <int N, typename K>
+POOL_FN typename K::Target pool_cell_run(thread const PoolParams& p, PoolCellBuffers<K> b,
+                                         pool_index offset) {
+  typedef typename K::Target Target;
+  constexpr int LANES = N < K::lanes ? N : K::lanes;
+  const pool_vec<typename K::Key, N> keys =
+      K::has_key ? pool_load_any<N>(b.key, offset) : pool_splat<N>(typename K::Key(0));
+  pool_vec<Target, N> results;
+  Target greatest = Target(0.0f);
+  POOL_UNROLL
+  for (int i = 0; i < N; i++) {
+    PoolPlace at = pool_place<K::lanes>(p, offset / K::lanes + i / LANES);
+    at.channel += i % LANES;
+    const Target result = K::Rule::at(b.rule, p, at, pool_get(keys, i));
+    if (K::has_tags && result > greatest) greatest = result;
+    pool_set(results, i, result);
+  }
+  pool_store(b.target + offset, results);
+  return greatest;
+}
+
+template <typename K>
+POOL_FN void pool_cells(thread const PoolParams& p, PoolCellBuffers<K> b, PoolThread t) {
+  typedef typename K::Target Target;
+  const pool_index elements = pool_target_elements(p);
+  Target greatest = Target(0.0f);
+  POOL_UNROLL
+  for (int turn = 0; turn < K::turns; turn++) {
+    const pool_index first = ((t.group * K::turns + turn) * t.group_size + t.index) * K::run;
+    if (first + K::run > elements) continue;
+    const Target result = pool_cell_run<K::run>(p, b, first);
+    if (K::has_tags && result > greatest) greatest = result;
+  }
+  // The elements past the last whole run.
+  const pool_index item = pool_thread_item(t);
+  POOL_ROLLED
+  for (pool_index first = elements - elements % K::run; item == 0 && first < elements; first += K::lanes) {
+    const Target result = pool_cell_run<K::lanes>(p, b, first);
+    if (K::has_tags && result > greatest) greatest = result;
+  }
+  // A grid of two dimensions may have a group to spare.
+  const bool spare = t.group * t.group_size * K::turns * K::run >= elements;
+  if (K::has_tags && !spare) pool_tag_group(b, t, greatest);
+}
+
+// One group finds the greatest of p.samples keys.
+template <typename K>
+POOL_FN void pool_greatest_key(thread const PoolParams& p, PoolCellBuffers<K> b, PoolThread t) {
+  typename K::Key greatest = 0;
+  for (int i = t.index; i < p.samples; i += t.group_size) {
+    if (b.key[i] > greatest) greatest = b.key[i];
+  }
+  pool_tag_group(b, t, greatest);
+}

@@ -1,0 +1,144 @@
+// A thread computes a tile of K::Down::tile x K::Across::tile target cells, K::lanes channels deep,
+// from the patch of K::Down::span x K::Across::span source cells under it. This file reads patches
+// and writes tiles, in one of three ways:
+//
+//   vector   a cell is one wide load, across channels
+//   chunked  a cell has all the channels, and wide loads run along the row
+//   staged   a cell is one element, in threadgroup memory
+//
+// A tile's place counts tiles along h and w.
+#pragma once
+#include "common/kernel.metal"
+#include "common/rows.metal"
+
+template <typename K, typename E>
+using PoolTileRow = pool_vec<E, K::Across::tile * K::lanes>;
+
+// One row of a patch. Cells outside the array read as `fill`.
+template <typename K, typename Rows, typename E>
+struct PoolLine {
+  // A chunked patch starts this far into a chunk, because its step is a whole number of chunks.
+  POOL_CONSTANT int lead = K::lead;
+  POOL_CONSTANT int chunks =
+      K::chunked ? (lead + K::Across::span * K::lanes - 1) / K::read_width + 1 : 1;
+
+  PoolPlace first;
+  int width, channels;
+  bool real;
+  Rows rows;
+  typename Rows::Index index;
+  E fill;
+  pool_vec<E, K::read_width> chunk[chunks];
+};
+
+POOL_FN int pool_nearest(int position, int size) {
+  return pool_clamp(position, 0, size - 1);
+}
+
+// Row `r` of the tile's patch, at depth `d`.
+template <typename K, typename Rows, typename E>
+POOL_FN PoolLine<K, Rows, E> pool_line(thread const PoolParams& p, Rows rows, PoolPlace tile, int d,
+                                       int r, E fill) {
+  typedef PoolLine<K, Rows, E> Line;
+  const int h = tile.h * K::Down::step - p.shift_h + r, w = tile.w * K::Across::step - p.shift_w;
+  Line line;
+  line.first = pool_moved(tile, d, K::clamped ? pool_nearest(h, p.h.source) : h, w);
+  line.width = p.w.source;
+  line.channels = p.channels;
+  line.real = K::clamped || K::skips_rows || pool_within(h, p.h.source);
+  line.rows = rows;
+  line.fill = fill;
+  const int column = K::clamped ? pool_nearest(w, line.width) : w;
+  const pool_index element = pool_index(column) * p.channels + tile.channel;
+  line.index = pool_row_index(rows, pool_source_row(p, tile.sample, d, line.first.h), element);
+  if (K::clamped) line.rows.data += line.index;
+  if (K::chunked) {
+    POOL_UNROLL
+    for (int i = 0; i < Line::chunks; i++) {
+      const int ahead = i * K::read_width - Line::lead;
+      const bool real = line.real & pool_within(int(element) + ahead, line.width * K::lanes);
+      line.chunk[i] = pool_read_or<K::read_width>(rows, line.index + ahead, real, fill);
+    }
+  }
+  return line;
+}
+
+template <typename K>
+POOL_FN bool pool_skips_row(thread const PoolParams& p, PoolPlace tile, int r) {
+  return K::skips_rows && !pool_within(tile.h * K::Down::step - p.shift_h + r, p.h.source);
+}
+
+template <typename K, typename Rows, typename E>
+POOL_FN bool pool_is_real(thread const PoolLine<K, Rows, E>& line, int j) {
+  return K::clamped || (line.real & pool_within(line.first.w + j, line.width));
+}
+
+template <typename K, typename Rows, typename E>
+POOL_FN PoolPlace pool_line_place(thread const PoolLine<K, Rows, E>& line, int j) {
+  return pool_moved(line.first, line.first.d, line.first.h, line.first.w + j);
+}
+
+template <typename K, typename Rows, typename E>
+POOL_FN pool_vec<E, K::lanes> pool_line_cell(thread const PoolLine<K, Rows, E>& line, int j) {
+  typedef typename Rows::Index Index;
+  if (K::chunked) {
+    pool_vec<E, K::lanes> cell;
+    POOL_UNROLL
+    for (int i = 0; i < K::lanes; i++) {
+      const int e = K::lead + j * K::lanes + i;
+      pool_set(cell, i, pool_get(line.chunk[e / K::read_width], e % K::read_width));
+    }
+    return cell;
+  }
+  if (K::clamped) {
+    // A window that overhangs the edge also holds the edge cell, and an idempotent reducer does not
+    // mind seeing that twice. It saves a test and a select on every load.
+    const int w = line.first.w, ahead = pool_nearest(w + j, line.width) - pool_nearest(w, line.width);
+    return pool_read<K::lanes>(line.rows, Index(ahead) * line.channels);
+  }
+  const Index index = line.index + Index(j) * line.channels;
+  return pool_read_or<K::lanes>(line.rows, index, pool_is_real(line, j), line.fill);
+}
+
+// The target cell in row `i` and column `j` of the tile.
+template <typename K>
+POOL_FN PoolPlace pool_tile_cell(PoolPlace tile, int i, int j) {
+  return pool_moved(tile, tile.d, tile.h * K::Down::tile + i, tile.w * K::Across::tile + j);
+}
+
+// Where the piece of a tile's row that starts at `lane` lies, and whether it is inside the target.
+template <typename K, typename Rows>
+POOL_FN bool pool_row_piece(thread const PoolParams& p, Rows rows, PoolPlace tile, int i, int lane,
+                            thread typename Rows::Index& index) {
+  typedef typename Rows::Index Index;
+  const PoolPlace first = pool_tile_cell<K>(tile, i, 0);
+  const pool_index element = pool_index(first.w) * p.channels + first.channel;
+  index = pool_row_index(rows, pool_target_row(p, first.sample, first.d, first.h), element) +
+          (K::chunked ? Index(lane) : Index(lane / K::lanes) * p.channels);
+  return first.h < p.h.target && first.w + lane / K::lanes < p.w.target;
+}
+
+template <typename K, typename Rows>
+POOL_FN PoolTileRow<K, typename K::Twin> pool_twin_row(thread const PoolParams& p, Rows rows,
+                                                       PoolPlace tile, int i) {
+  PoolTileRow<K, typename K::Twin> row;
+  POOL_UNROLL
+  for (int lane = 0; lane < K::Across::tile * K::lanes; lane += K::write_width) {
+    typename Rows::Index index = 0;
+    const bool real = K::has_twin && pool_row_piece<K>(p, rows, tile, i, lane, index);
+    pool_set_part(row, lane, pool_read_or<K::write_width>(rows, index, real, typename K::Twin(0.0f)));
+  }
+  return row;
+}
+
+template <typename K, typename Rows, typename E, int N>
+POOL_FN void pool_write_row(thread const PoolParams& p, Rows rows, PoolPlace tile, int i,
+                            pool_vec<E, N> values) {
+  POOL_UNROLL
+  for (int lane = 0; lane < N; lane += K::write_width) {
+    typename Rows::Index index;
+    if (pool_row_piece<K>(p, rows, tile, i, lane, index)) {
+      pool_write(rows, index, pool_part<K::write_width>(values, lane));
+    }
+  }
+}

@@ -1,0 +1,138 @@
+"""Average pooling. It is linear, so it and its gradient are each other's derivatives."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import mlx.core as mx
+import numpy as np
+
+from mlxpool.core.axes import Axis, Sliding
+from mlxpool.core.job import Part, Reducer, Spec, WindowJob, float_bits, type_name
+from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
+from mlxpool.core.streams import Placed
+from mlxpool.core.windows import Windows, three_axes
+from mlxpool.ops.plain import along, fold_back, reduce_windows, spatial, sums
+
+_FILES = ("reducers/average",)
+# How many windows must hold each cell before rereading it costs more than passes through float32.
+_SEPARATED_FROM = 1000
+
+
+@dataclass(frozen=True)
+class Divisor:
+    """What a window's sum is divided by: a fixed number, or else the taps that count."""
+
+    fixed: int | None = None
+    counts_padding: bool = False
+
+    def _settled(self, windows: Windows) -> "Divisor":
+        """Only a sliding axis has padding to count, and a global pool's kernel sees none."""
+        if self.fixed or not self.counts_padding:
+            return self
+        if windows.whole:
+            return Divisor(math.prod(int(self._along(axis)[0]) for axis in windows.axes))
+        return self
+
+    def _along(self, axis: Axis) -> np.ndarray:
+        if not (self.counts_padding and isinstance(axis, Sliding)):
+            return axis.cells(np.arange(axis.out))[1]
+        full, last = axis.padded_counts()
+        return np.append(np.full(axis.out - 1, full), last)
+
+    def divide(self, windows: Windows, on: Placed, pooled: mx.array) -> mx.array:
+        fixed = self._settled(windows).fixed or (windows.taps if windows.whole else None)
+        if fixed:
+            return on.divide(pooled, mx.array(float(fixed), pooled.dtype))
+        counts = [
+            on.astype(along(windows, dim, self._along(axis).astype(np.int32)), pooled.dtype)
+            for dim, axis in spatial(windows)
+        ]
+        return on.divide(pooled, on.maximum(reduce(on.multiply, counts), 1))
+
+    def part(self, windows: Windows) -> Part:
+        """The struct that a reducer holds as `count`."""
+        if fixed := self._settled(windows).fixed:
+            return Part("PoolFixedCount", fields=(("count.bits", float_bits(fixed)),))
+        if not self.counts_padding:
+            return Part("PoolCellCount")
+        fields = [
+            (f"count.{name}[{place}]", count)
+            for place, axis in enumerate(three_axes(windows.axes))
+            if isinstance(axis, Sliding)
+            for name, count in zip(("full", "last"), axis.padded_counts(), strict=True)
+        ]
+        return Part("PoolPaddedCount", fields=tuple(fields))
+
+
+SUM = Divisor(1)
+
+
+def mean(problem: Problem, on: Placed, divisor: Divisor, x: mx.array) -> mx.array:
+    """In the type of sums."""
+    total = reduce_windows(problem.windows, on.astype(x, problem.sum_dtype), sums(on), on.sum)
+    return divisor.divide(problem.windows, on, total)
+
+
+def _part(struct: str, problem: Problem, divisor: Divisor) -> Part:
+    count = divisor.part(problem.windows)
+    return Part(f"{struct}<{type_name(problem.dtype)}, {count.struct}>", _FILES, "", count.fields)
+
+
+@dataclass(frozen=True)
+class Average(Op):
+    divisor: Divisor
+
+    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+        return (on.astype(mean(problem, on, self.divisor, x), problem.dtype),)
+
+    def job(self, problem: Problem) -> WindowJob:
+        reducer = Reducer(_part("PoolAverage", problem, self.divisor))
+        return WindowJob("avg pool", problem.windows, reducer, problem.dtype, problem.dtype)
+
+    def over_whole_windows(self, cells: int) -> Op:
+        return Average(Divisor(cells))
+
+    def steps(self, problem: Problem, on: Placed, run: Run, x: mx.array) -> Arrays:
+        if not problem.windows.overlaps_in_several_axes(_SEPARATED_FROM):
+            return run(problem, x)
+        *earlier, last = problem.windows.axis_by_axis()
+        # Counted divisors multiply up axis by axis; a fixed one is applied once.
+        partial = replace(self, divisor=SUM) if self.divisor.fixed else self
+        x = on.astype(x, mx.float32)
+        for op, windows in [*((partial, each) for each in earlier), (self, last)]:
+            (x,) = run(Problem(op, windows, mx.float32), x)
+        return (on.astype(x, problem.dtype),)
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        return call.apply(AverageGradient(self.divisor), *cotangents)
+
+    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+        return call.apply(self, *tangents)
+
+
+@dataclass(frozen=True)
+class AverageGradient(Op):
+    divisor: Divisor
+
+    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+        return (problem.pooled,)
+
+    def results(self, problem: Problem) -> tuple[Spec, ...]:
+        return (problem.full,)
+
+    def plain(self, problem: Problem, on: Placed, gradient: mx.array) -> Arrays:
+        shares = self.divisor.divide(problem.windows, on, on.astype(gradient, problem.sum_dtype))
+        (total,) = fold_back(problem.windows, (shares,), sums(on))
+        return (on.astype(total, problem.dtype),)
+
+    def job(self, problem: Problem) -> WindowJob:
+        reducer = Reducer(_part("PoolAverageGradient", problem, self.divisor), uniform=True)
+        dtype = problem.dtype
+        return WindowJob("avg spread", problem.windows, reducer, dtype, dtype, backward=True)
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        return call.apply(Average(self.divisor), *cotangents)
+
+    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+        return call.apply(self, *tangents)

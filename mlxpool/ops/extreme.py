@@ -1,0 +1,262 @@
+"""Pools that keep the best cell of each window under some order. NaN beats everything.
+
+Around any input such a pool is a linear map, which picks each window's winner. Its gradient routes
+values back to the winners, and each of the two is the other's derivative.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlxpool.core.job import Part, Reducer, Spec, WindowJob, type_name
+from mlxpool.core.problem import Arrays, Call, Op, Problem, Run, draw
+from mlxpool.core.streams import Placed
+from mlxpool.ops import indexing
+from mlxpool.ops.folding import Monoid, State
+from mlxpool.ops.indexing import Pick
+from mlxpool.ops.plain import fold_back, fold_windows, reduce_windows
+
+# How many windows must hold each cell before rereading it costs more than a pass for each axis.
+_SEPARATED_FROM = 400
+
+
+class Order(NamedTuple):
+    name: str  # also that of MLX's reduction
+    struct: str
+    file: str
+    best: str  # the names of MLX's elementwise functions
+    beats: str
+    sign: int  # 1 if higher is better, -1 if lower
+
+    def worst(self, dtype: mx.Dtype) -> float | int:
+        if mx.issubdtype(dtype, mx.floating):
+            return -self.sign * math.inf
+        return mx.iinfo(dtype).min if self.sign > 0 else mx.iinfo(dtype).max
+
+    def part(self, struct: str, *arguments: str) -> Part:
+        return Part(f"{struct}<{', '.join([self.struct, *arguments])}>", (self.file,))
+
+
+def _comparable(on: Placed, x: mx.array) -> mx.array:
+    # CPUs emulate float16, so converting once costs less than comparing in it.
+    return on.astype(x, mx.float32) if x.dtype == mx.float16 else x
+
+
+def _counter(problem: Problem) -> mx.Dtype:
+    """A signed type for taps and counts."""
+    return mx.int32 if problem.windows.spanned < 2**30 else mx.int64
+
+
+@dataclass(frozen=True)
+class Extreme(Op):
+    """The values alone. The gradient goes to the first of equal cells, or is split among them."""
+
+    takes_integers: ClassVar[bool] = True
+    order: Order
+    split_ties: bool = False
+
+    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+        best, worst = getattr(on, self.order.best), self.order.worst(x.dtype)
+        monoid = Monoid(on, lambda a, b: (best(a[0], b[0]),), (worst,))
+        whole_axes = getattr(on, self.order.name)
+        values = reduce_windows(problem.windows, _comparable(on, x), monoid, whole_axes)
+        return (on.astype(values, x.dtype),)
+
+    def job(self, problem: Problem) -> WindowJob:
+        dtype = problem.dtype
+        part = self.order.part("PoolExtreme", type_name(dtype))
+        reducer = Reducer(part, dtype.size, idempotent=True)
+        return WindowJob(f"{self.order.name} pool", problem.windows, reducer, dtype, dtype)
+
+    def steps(self, problem: Problem, on: Placed, run: Run, x: mx.array) -> Arrays:
+        if not problem.windows.overlaps_in_several_axes(_SEPARATED_FROM):
+            return run(problem, x)
+        for windows in problem.windows.axis_by_axis():
+            (x,) = run(problem.replace(windows=windows), x)
+        return (x,)
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        if self.split_ties:
+            return call.apply(SpreadOverTies(self.order), cotangents[0], call.fixed(0))
+        winners = Winners(self.order, by_tap=call.has_kernels)
+        return winners.vjp(call, call.apply(winners, call.fixed(0)), cotangents)
+
+    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+        if self.split_ties:
+            return call.apply(MeanOverTies(self.order), tangents[0], call.fixed(0))
+        return Winners(self.order).jvp(call, tangents)
+
+
+@dataclass(frozen=True)
+class Winners(Op):
+    """The values, and each winner's position in the plane or, more compactly, its tap."""
+
+    takes_integers: ClassVar[bool] = True
+    order: Order
+    by_tap: bool = False
+    split_ties: bool = False
+
+    def results(self, problem: Problem) -> tuple[Spec, ...]:
+        return problem.pooled, indexing.keys(problem, self.by_tap)
+
+    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+        windows, beats = problem.windows, getattr(on, self.order.beats)
+        # Axes that grow are folded last, out of row-major order, so positions must be compared.
+        reordered = any(axis.out > axis.size for axis in windows.axes)
+
+        def wins(earlier: State, later: State) -> mx.array:
+            """Padding has position -1, and loses even to the worst value."""
+            better = on.logical_or(beats(later[0], earlier[0]), on.not_equal(later[0], later[0]))
+            return on.logical_or(better, on.less(earlier[1], 0))
+
+        def first_best(a: State, b: State) -> State:
+            takes_b = wins(a, b)
+            if reordered:
+                takes_b = on.where(on.less(a[1], b[1]), takes_b, on.logical_not(wins(b, a)))
+            return tuple(on.where(takes_b, q, p) for p, q in zip(a, b, strict=True))
+
+        state = (_comparable(on, x), indexing.positions(problem, on))
+        monoid = Monoid(on, first_best, (self.order.worst(x.dtype), -1))
+        values, indices = fold_windows(windows, state, monoid)
+        keys = indexing.to_taps(windows, on, indices) if self.by_tap else indices
+        return on.astype(values, x.dtype), keys
+
+    def job(self, problem: Problem) -> WindowJob:
+        dtype, counter = problem.dtype, _counter(problem)
+        value = dtype if mx.issubdtype(dtype, mx.integer) else mx.float32
+        naming = "PoolByTap" if self.by_tap else "PoolByPosition"
+        part = self.order.part("PoolWinner", type_name(value), type_name(counter), naming)
+        reducer = Reducer(part, 2 * max(value.size, counter.size))
+        name = f"{self.order.name} {'winners' if self.by_tap else 'indices'}"
+        tags = indexing.keys(problem, self.by_tap).dtype
+        return WindowJob(name, problem.windows, reducer, dtype, dtype, tags=tags)
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        if self.split_ties:
+            return Extreme(self.order, True).vjp(call, outputs, cotangents)
+        keys = call.on.stop_gradient(outputs[1])
+        return call.apply(indexing.Route(self.by_tap), cotangents[0], keys)
+
+    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+        if self.split_ties:
+            return Extreme(self.order, True).jvp(call, tangents)
+        _, indices = call.apply(Winners(self.order), call.fixed(0))
+        return call.apply(Pick(), tangents[0], indices)
+
+
+def _weighing(on: Placed, order: Order, weights: int) -> Monoid:
+    """The best value, and the summed weights of the cells that have it."""
+
+    def combine(a: State, b: State) -> State:
+        top = getattr(on, order.best)(a[0], b[0])
+        from_a, from_b = on.equal(a[0], top), on.equal(b[0], top)
+        pairs = zip(a[1:], b[1:], strict=True)
+        return (top, *(on.add(on.where(from_a, p, 0), on.where(from_b, q, 0)) for p, q in pairs))
+
+    return Monoid(on, combine, (order.worst(mx.float32), *[0] * weights))
+
+
+@dataclass(frozen=True)
+class MeanOverTies(Op):
+    """From a tangent and the pool's input, the tangent's mean over each window's best cells."""
+
+    order: Order
+
+    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+        return problem.full, problem.full
+
+    def plain(self, problem: Problem, on: Placed, tangent: mx.array, x: mx.array) -> Arrays:
+        weights = on.astype(tangent, problem.sum_dtype)
+        state = (x, weights, on.ones_like(weights))
+        top, total, ties = fold_windows(problem.windows, state, _weighing(on, self.order, 2))
+        mean = on.where(on.isnan(top), top, on.divide(total, on.maximum(ties, 1)))
+        return (on.astype(mean, x.dtype),)
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        return call.apply(SpreadOverTies(self.order), cotangents[0], call.fixed(1))
+
+    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+        return call.apply(self, tangents[0], call.fixed(1))
+
+
+@dataclass(frozen=True)
+class SpreadOverTies(Op):
+    """From a cotangent and the pool's input, the gradient in equal shares for equal best cells."""
+
+    order: Order
+
+    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+        return problem.pooled, problem.full
+
+    def results(self, problem: Problem) -> tuple[Spec, ...]:
+        return (problem.full,)
+
+    def plain(self, problem: Problem, on: Placed, gradient: mx.array, x: mx.array) -> Arrays:
+        def run(step: Problem, *arrays: mx.array) -> Arrays:
+            return step.op.plain(step, on, *arrays)
+
+        return self.steps(problem, on, run, gradient, x)
+
+    def steps(
+        self, problem: Problem, on: Placed, run: Run, gradient: mx.array, x: mx.array
+    ) -> Arrays:
+        best, ties = run(problem.replace(op=_CountTies(self.order)), x)
+        shares = on.divide(on.astype(gradient, problem.sum_dtype), ties)
+        return run(problem.replace(op=_RouteToTies(self.order)), shares, best, x)
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        return call.apply(MeanOverTies(self.order), cotangents[0], call.fixed(1))
+
+    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+        return call.apply(self, tangents[0], call.fixed(1))
+
+
+@dataclass(frozen=True)
+class _CountTies(Op):
+    order: Order
+
+    def results(self, problem: Problem) -> tuple[Spec, ...]:
+        return problem.pooled, problem.pooled._replace(dtype=_counter(problem))
+
+    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+        state = (_comparable(on, x), on.ones(x.shape, _counter(problem)))
+        best, ties = fold_windows(problem.windows, state, _weighing(on, self.order, 1))
+        return on.astype(best, x.dtype), ties
+
+    def job(self, problem: Problem) -> WindowJob:
+        dtype, counter = problem.dtype, _counter(problem)
+        reducer = Reducer(self.order.part("PoolTies", type_name(counter)), 2 * counter.size)
+        name = f"{self.order.name} ties"
+        return WindowJob(name, problem.windows, reducer, dtype, dtype, tags=counter)
+
+
+@dataclass(frozen=True)
+class _RouteToTies(Op):
+    order: Order
+
+    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+        return problem.pooled._replace(dtype=problem.sum_dtype), problem.pooled, problem.full
+
+    def results(self, problem: Problem) -> tuple[Spec, ...]:
+        return (problem.full,)
+
+    def plain(
+        self, problem: Problem, on: Placed, shares: mx.array, best: mx.array, x: mx.array
+    ) -> Arrays:
+        # No window's best is worse than a cell it holds, so a cell can only tie for the worst.
+        state = (on.negative(_comparable(on, best)), shares)
+        worst, total = fold_back(problem.windows, state, _weighing(on, self.order, 1))
+        tied = on.where(on.equal(worst, on.negative(_comparable(on, x))), total, 0)
+        return (on.astype(on.where(on.isnan(worst), worst, tied), problem.dtype),)
+
+    def job(self, problem: Problem) -> WindowJob:
+        dtype, name = problem.dtype, f"{self.order.name}-split spread"
+        reducer = Reducer(Part(f"PoolToTies<{type_name(dtype)}>", ("reducers/routing",)))
+        return WindowJob(name, problem.windows, reducer, mx.float32, dtype, True, dtype, dtype)
+
+    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+        shares, _, x = (draw(spec, on, rng) for spec in self.operands(problem))
+        return shares, *Extreme(self.order).plain(problem, on, x), x

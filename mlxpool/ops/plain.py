@@ -1,0 +1,63 @@
+"""What the plain MLX forms of the ops share: whole windows, axis by axis."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+import numpy as np
+
+from mlxpool.core.axes import Axis
+from mlxpool.core.streams import Placed
+from mlxpool.core.windows import Windows
+from mlxpool.ops.folding import Monoid, State, fold, fold_transposed
+
+_SMALL_PLANE = 128
+# MLX's CPU reductions add one cell after another, which drifts; a fold adds in pairs.
+_LONGEST_RUNNING_SUM = 1024
+
+
+def sums(on: Placed) -> Monoid:
+    return Monoid(on, lambda a, b: (on.add(a[0], b[0]),), (0,))
+
+
+def spatial(windows: Windows) -> list[tuple[int, Axis]]:
+    """Each axis with its place in the array."""
+    return list(enumerate(windows.axes, len(windows.leading)))
+
+
+def along(windows: Windows, dim: int, values: np.ndarray) -> mx.array:
+    """A value for each position on one axis, shaped to broadcast over the array."""
+    return mx.array(values.reshape(-1, *[1] * (len(windows.full_shape) - dim - 1)))
+
+
+def _shrinking_first(axes: list[tuple[int, Axis]], transposed: bool) -> list[tuple[int, Axis]]:
+    """Then nothing in between is larger than both the input and the result."""
+    return sorted(axes, key=lambda a: a[1].size > a[1].out if transposed else a[1].out > a[1].size)
+
+
+def fold_windows(windows: Windows, state: State, monoid: Monoid) -> State:
+    """For each window, the combination of its cells. Their order holds within an axis only."""
+    for dim, axis in _shrinking_first(spatial(windows)[::-1], transposed=False):
+        state = fold(state, monoid, axis, dim)
+    return state
+
+
+def fold_back(windows: Windows, state: State, monoid: Monoid) -> State:
+    """For each cell, the combination of the windows that hold it."""
+    for dim, axis in _shrinking_first(spatial(windows)[::-1], transposed=True):
+        state = fold_transposed(state, monoid, axis, dim)
+    return state
+
+
+def reduce_windows(
+    windows: Windows, x: mx.array, monoid: Monoid, whole_axes: Callable[..., mx.array]
+) -> mx.array:
+    """`fold_windows` of one array, where MLX has the same reduction for whole axes."""
+    if windows.whole and windows.plane <= _SMALL_PLANE:
+        return whole_axes(x, [dim for dim, _ in spatial(windows)], keepdims=True)
+    # Outermost first: the early, large steps then run over long contiguous rows.
+    for dim, axis in _shrinking_first(spatial(windows), transposed=False):
+        if axis.whole and axis.size <= _LONGEST_RUNNING_SUM:
+            x = whole_axes(x, dim, keepdims=True)
+        else:
+            (x,) = fold((x,), monoid, axis, dim)
+    return x

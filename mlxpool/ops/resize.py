@@ -1,0 +1,63 @@
+"""Bilinear resizing. Its windows come from a table: two cells and two weights along each axis."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import mlx.core as mx
+import numpy as np
+
+from mlxpool.core.job import CellJob, Part, Spec, type_name
+from mlxpool.core.problem import Arrays, Call, Op, Problem, draw
+from mlxpool.core.streams import Placed
+from mlxpool.ops.plain import spatial
+
+
+def table_of(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The entries of one axis. Both arrays have the shape (2, out)."""
+    return np.concatenate([cells, weights.astype(np.float32).view(np.int32)]).T.astype(np.int32)
+
+
+@dataclass(frozen=True)
+class Bilinear(Op):
+    """Takes the array, and the entries for its two axes one after the other."""
+
+    batches: ClassVar[bool] = False
+
+    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+        return problem.full, Spec((sum(axis.out for axis in problem.windows.axes), 4), mx.int32)
+
+    def plain(self, problem: Problem, on: Placed, x: mx.array, table: mx.array) -> Arrays:
+        (down, rows), (across, _) = spatial(problem.windows)
+        parts = on.split(table, [rows.out])
+        x = on.astype(x, problem.sum_dtype)
+        for dim, entries in zip((across, down), parts[::-1], strict=True):
+            first, second, *bits = (on.flatten(each) for each in on.split(entries, 4, 1))
+            shape = (-1, *[1] * (x.ndim - dim - 1))
+            terms = [
+                on.multiply(on.take(x, cells, dim), on.reshape(on.view(weight, mx.float32), shape))
+                for cells, weight in zip((first, second), bits, strict=True)
+            ]
+            x = on.add(*terms)
+        return (on.astype(x, problem.dtype),)
+
+    def job(self, problem: Problem) -> CellJob:
+        operands = (("source", problem.dtype), ("table", mx.int32))
+        struct = f"PoolBilinear<{type_name(problem.dtype)}>"
+        rule = Part(struct, ("reducers/resize",), operands=operands)
+        return CellJob(problem.windows, rule, problem.dtype)
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        table = call.fixed(1)
+        return tuple(mx.vjp(lambda x: call.plain(x, table), [call.inputs[0]], list(cotangents))[1])
+
+    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+        return call.apply(self, tangents[0], call.fixed(1))
+
+    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+        entries = [
+            table_of(
+                rng.integers(0, axis.size, (2, axis.out)), rng.integers(1, 8, (2, axis.out)) / 8
+            )
+            for axis in problem.windows.axes
+        ]
+        return draw(problem.full, on, rng), mx.array(np.concatenate(entries))

@@ -1,0 +1,130 @@
+"""Collects one launch of any kernel: its traits, fields, buffers and grid."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mlxpool.core.axes import ceil_div
+from mlxpool.core.job import Part, Spec, type_name
+from mlxpool.core.launch import Kernel, Launch
+
+_MOST_THREADS_ACROSS = 2**31 - 1
+
+
+def _field(name: str) -> str:
+    return name if name.startswith("b.") else f"p.{name}"
+
+
+def _constant(name: str, value: int) -> str:
+    kind, text = ("bool", str(value).lower()) if isinstance(value, bool) else ("int", value)
+    return f"POOL_CONSTANT {kind} {name} = {text};"
+
+
+class Builder:
+    """Fields are members of the parameters, such as "h.size", unless they start with "b."."""
+
+    params = "PoolParams"
+    buffers = "PoolBuffers<PoolKernel>"
+
+    def __init__(self, wide_index: bool = False) -> None:
+        self.wide_index = wide_index
+        self.detour = ""
+        self.view_strides: dict[str, int] = {}
+        self._files: list[str] = []
+        self._sources: list[str] = []
+        self._traits: dict[str, str] = {}
+        self._arguments: dict[str, int] = {}
+        self._expressions: dict[str, str] = {}
+        self._reads: dict[str, tuple[str, mx.Dtype]] = {}
+        self._writes: dict[str, tuple[str, Spec]] = {}
+
+    def types(self, **types: mx.Dtype | str) -> None:
+        """Names types in the struct PoolKernel."""
+        for name, kind in types.items():
+            spelling = kind if isinstance(kind, str) else type_name(kind)
+            self._traits[name] = f"typedef {spelling} {name};"
+
+    def constants(self, **values: int) -> None:
+        self._traits.update({name: _constant(name, value) for name, value in values.items()})
+
+    def nested(self, name: str, /, **values: int) -> None:
+        members = "".join(f"    {_constant(*each)}\n" for each in values.items())
+        self._traits[name] = f"struct {name} {{\n{members}  }};"
+
+    def field(self, name: str, value: int, fixed: bool = False) -> None:
+        """A fixed field is compiled in; any other is passed with each launch."""
+        if fixed:
+            self.expression(name, str(value))
+        else:
+            self._expressions.pop(_field(name), None)
+            self._arguments[_field(name)] = value
+
+    def expression(self, name: str, text: str) -> None:
+        """A field that is worked out in the kernel, from those set before it."""
+        self._arguments.pop(_field(name), None)
+        self._expressions[_field(name)] = text
+
+    def divisor(self, name: str, value: int, fixed: bool = False) -> None:
+        """Division of numbers below 2**31 by multiplication (Granlund and Montgomery)."""
+        shift = (value - 1).bit_length()
+        multiplier = 0 if value == 1 << shift else ((1 << shift) - value << 32) // value + 1
+        self.field(f"{name}.value", value, fixed)
+        self.field(f"{name}.multiplier", multiplier - (multiplier >> 31 << 32), fixed)
+        self.field(f"{name}.shift", shift, fixed)
+
+    def read(self, pointer: str, dtype: mx.Dtype, buffer: str | None = None) -> None:
+        """Points `b.<pointer>` at one of the plan's buffers, by default that of the same name."""
+        self._reads[f"b.{pointer}"] = (buffer or pointer, dtype)
+
+    def write(self, pointer: str, spec: Spec, buffer: str | None = None) -> None:
+        self._writes[f"b.{pointer}"] = (buffer or pointer, spec)
+
+    def part(self, role: str, part: Part, writes: bool = True) -> None:
+        """Makes the part `b.<role>`, and its struct `PoolKernel::<Role>`."""
+        self.types(**{role.capitalize(): part.struct})
+        self._files += part.files
+        self._sources += [part.source] if part.source else []
+        for name, value in part.fields:
+            self.field(f"b.{role}.{name}", value)
+        for name, dtype in part.operands:
+            self.read(f"{role}.{name}", dtype)
+        for name, spec in part.results if writes else ():
+            self.write(f"{role}.{name}", spec)
+
+    def launch(
+        self,
+        entry: str,
+        files: Sequence[str],
+        groups: int,
+        threadgroup: int,
+        shared_bytes: int = 0,
+        init_value: float | None = None,
+    ) -> Launch:
+        traits = "".join(f"  {line}\n" for line in self._traits.values())
+        kernel = Kernel(
+            entry,
+            tuple(dict.fromkeys([*self._files, *files])),
+            "\n".join([*self._sources, f"struct PoolKernel {{\n{traits}}};\n"]),
+            self.params,
+            self.buffers,
+            tuple(self._arguments),
+            tuple(self._expressions.items()),
+            tuple((pointer, dtype) for pointer, (_, dtype) in self._reads.items()),
+            tuple((pointer, spec.dtype) for pointer, (_, spec) in self._writes.items()),
+            self.wide_index,
+            shared_bytes,
+            max(threadgroup, 256),
+            self.detour,
+            tuple(self.view_strides.items()),
+        )
+        # Whole groups only, and in two dimensions when one would overflow 32 bits.
+        grid_rows = ceil_div(groups, _MOST_THREADS_ACROSS // threadgroup)
+        return Launch(
+            kernel,
+            tuple(self._arguments.values()),
+            tuple(buffer for buffer, _ in self._reads.values()),
+            tuple(self._writes.values()),
+            (ceil_div(groups, grid_rows) * threadgroup, grid_rows, 1),
+            (threadgroup, 1, 1),
+            init_value,
+        )

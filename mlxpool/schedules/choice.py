@@ -1,0 +1,80 @@
+"""What every schedule provides. Each is one frozen dataclass, whose fields are its choices."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar
+
+from mlxpool.core.job import CHUNK_BYTES, Job, WindowJob
+from mlxpool.core.launch import Launch, Plan
+from mlxpool.schedules.tables import Table
+
+# Apple's limits, which every GPU is held to.
+MOST_SHARED_BYTES = 32 * 1024
+MOST_THREADS = 1024
+SIMD_WIDTH = 32
+
+_RANGES: dict[str, Sequence[int]] = {
+    "width": (1, 2, 4, 8),
+    "stage": range(CHUNK_BYTES, MOST_SHARED_BYTES + 1, CHUNK_BYTES),
+}
+
+
+@dataclass(frozen=True)
+class Choice(ABC):
+    """Everything that the planner, or a tuning file, decides about one job.
+
+    Fields are integers. A `width` counts the elements in one load, and a `stage` the bytes of
+    threadgroup memory that hold a copy of the data.
+    """
+
+    name: ClassVar[str]  # in a tuning file
+    variant: ClassVar[str]  # in an explanation; related schedules share one
+    runs: ClassVar[type[Job]] = WindowJob
+
+    threadgroup: int
+
+    @classmethod
+    @abstractmethod
+    def offers(cls, job: Any, table: Table) -> Iterator["Choice"]:
+        """The choices that are worth considering. Some may turn out not to apply.
+
+        Sizes should only pick among a few for a given window, since most are a compilation.
+        """
+
+    @abstractmethod
+    def launches(self, job: Any) -> Sequence[Launch] | None:
+        """None if this choice cannot run the job."""
+
+    def details(self) -> list[str]:
+        """Phrases for an explanation."""
+        return []
+
+    @property
+    def vector_width(self) -> int:
+        return getattr(self, "width", 1)
+
+    def in_range(self) -> bool:
+        """Whether the choice makes sense for any job at all."""
+        return all(
+            type(value) is int and value in _RANGES.get(name, range(1, MOST_THREADS + 1))
+            for name, value in vars(self).items()
+        )
+
+    def plan(self, job: Job) -> Plan | None:
+        if not (isinstance(job, self.runs) and self.in_range()):
+            return None
+        launches = self.launches(job)
+        if not launches or any(each.kernel.shared_bytes > MOST_SHARED_BYTES for each in launches):
+            return None
+        return Plan(job.inputs, tuple(launches), job.outputs)
+
+    def neighbours(self) -> Iterator["Choice"]:
+        """With one field, other than the threadgroup, halved or doubled."""
+        for field in fields(self)[1:]:
+            value = getattr(self, field.name)
+            yield from (replace(self, **{field.name: other}) for other in (value // 2, value * 2))
+
+
+def stage_detail(stage: int) -> str:
+    return f"stage {stage / 1024:g} KB"

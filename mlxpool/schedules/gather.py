@@ -1,0 +1,65 @@
+"""Backward passes in which each cell looks up its own windows. See metal/schedules/gather.metal."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlxpool.core.axes import Adaptive, ceil_div
+from mlxpool.core.job import WindowJob
+from mlxpool.core.launch import Launch
+from mlxpool.schedules.choice import Choice
+from mlxpool.schedules.geometry import WindowBuilder
+from mlxpool.schedules.tables import Table
+
+
+@dataclass(frozen=True)
+class Gather(Choice):
+    name = variant = "gather"
+
+    width: int = 1
+    turns: int = 1  # vectors that a thread stores, one after another
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if job.backward:
+            yield cls(2 * table.threadgroup, job.chunk, turns=4)
+
+    def launches(self, job: WindowJob) -> list[Launch] | None:
+        if not job.backward or self.width > job.chunk:
+            return None
+        lanes = math.gcd(self.width, job.windows.channels)
+        builder = WindowBuilder(job, lanes)
+        builder.items([axis.size for axis in job.dhw])
+        builder.constants(run=self.width // lanes, turns=self.turns)
+        groups = ceil_div(math.prod(job.target_shape), self.width * self.turns * self.threadgroup)
+        return [builder.launch("pool_gather", ["schedules/gather"], groups, self.threadgroup)]
+
+
+@dataclass(frozen=True)
+class Bands(Choice):
+    """See metal/schedules/bands.metal."""
+
+    name = variant = "bands"
+
+    width: int = 1
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if job.backward and job.dhw[1].size > 2 * job.dhw[1].out:
+            yield cls(2 * table.threadgroup, job.channel_width)
+
+    def launches(self, job: WindowJob) -> list[Launch] | None:
+        depth, height, width = job.dhw
+        windows = job.windows
+        if (
+            not (job.backward and job.reducer.uniform and isinstance(height, Adaptive))
+            or job.store
+            or job.twin is not None
+            or height.out > height.size
+            or job.channel_width % self.width
+        ):
+            return None
+        builder = WindowBuilder(job, self.width)
+        bands = builder.items([depth.size, height.out, width.size])
+        groups = ceil_div(windows.samples * bands * windows.channels, self.width * self.threadgroup)
+        return [builder.launch("pool_bands", ["schedules/bands"], groups, self.threadgroup)]

@@ -1,0 +1,45 @@
+"""How tiles of results cover an axis, and which source cells each needs."""
+
+from typing import NamedTuple
+
+from mlxpool.core.axes import Sliding, ceil_div
+from mlxpool.core.job import LARGEST_TILE
+from mlxpool.schedules.boxes import Extent
+
+# Past it a kernel is slow to compile and spills registers.
+LONGEST_UNROLLED_ROW = 96
+
+
+class Tiling(NamedTuple):
+    """Tile t covers `tile` target cells, and reads `span` source cells from t * step - shift."""
+
+    tiles: int
+    tile: int
+    step: int
+    span: int
+    shift: int
+    first: int = 0  # backward: how far into the patch's first window the tile begins
+
+    def extent(self) -> Extent:
+        return Extent(
+            self.tiles, lambda n: (n - 1) * self.step + self.span, lambda n: n * self.tile
+        )
+
+
+def tiling(axis: Sliding, tile: int, backward: bool) -> Tiling | None:
+    if tile > LARGEST_TILE or (tile > 1 and axis.stride > LARGEST_TILE):
+        return None
+    if not backward:
+        if (tile > 1 and axis.dilation > 1) or (tile - 1) * axis.stride > LONGEST_UNROLLED_ROW:
+            return None
+        span = (tile - 1) * axis.stride + axis.span
+        return Tiling(ceil_div(axis.out, tile), tile, tile * axis.stride, span, axis.before)
+    if tile % axis.stride:
+        return None
+    strides, phase = divmod(axis.before, axis.stride)
+    back = (axis.span - 1 - phase) // axis.stride
+    span = back + (phase + tile - 1) // axis.stride + 1
+    first = phase + back * axis.stride
+    if span < 1:
+        return None
+    return Tiling(ceil_div(axis.size, tile), tile, tile // axis.stride, span, back - strides, first)
