@@ -38,6 +38,7 @@ from mlxpool.api.functional import (
     max_unpool2d,
     max_unpool3d,
 )
+from mlxpool.api.minimum import min_pool1d, min_pool2d, min_pool3d
 from mlxpool.api.patching import patch, unpatch
 from mlxpool.runtime.backends import exportable, use_backend
 from mlxpool.runtime.explanation import Explanation
@@ -72,6 +73,9 @@ __all__ = [
     "max_unpool1d",
     "max_unpool2d",
     "max_unpool3d",
+    "min_pool1d",
+    "min_pool2d",
+    "min_pool3d",
     "nn",
     "patch",
     "reference",

@@ -32,7 +32,7 @@ class Case:
 
     @property
     def is_max(self):
-        return "max" in self.function
+        return "max" in self.function or "min" in self.function
 
     def input(self, seed=0):
         rng = np.random.default_rng(seed)

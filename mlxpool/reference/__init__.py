@@ -26,6 +26,9 @@ from .functions import (
     max_unpool1d,
     max_unpool2d,
     max_unpool3d,
+    min_pool1d,
+    min_pool2d,
+    min_pool3d,
     vjp,
 )
 
@@ -50,5 +53,8 @@ __all__ = [
     "max_unpool1d",
     "max_unpool2d",
     "max_unpool3d",
+    "min_pool1d",
+    "min_pool2d",
+    "min_pool3d",
     "vjp",
 ]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from . import windows
-from .operations import Average, LargestMagnitude, Maximum, Pooling, PowerSum, Unpooling
+from .operations import Average, LargestMagnitude, Maximum, Minimum, Pooling, PowerSum, Unpooling
 from .planes import Planes
 
 Size = int | Sequence[int]
@@ -305,6 +306,22 @@ def global_max_pool(
     return _whole_planes(_adaptive_max_pool(_batched_rank(x), x, 1, layout), keepdims)
 
 
+def _min_pool_function(rank: int) -> Callable[..., Any]:
+    def min_pool(*args: Any, **kwargs: Any) -> Any:
+        """Return the minimum of each window, and its index if asked."""
+        call = inspect.signature(max_pool2d).bind(*args, **kwargs)
+        call.apply_defaults()
+        indices = call.arguments.pop("return_indices")
+        return _maxima(_max_pool(rank, **call.arguments, extreme=Minimum), indices)
+
+    min_pool.__name__ = min_pool.__qualname__ = f"min_pool{rank}d"
+    vars(min_pool)["__signature__"] = inspect.signature(max_pool2d)
+    return min_pool
+
+
+min_pool1d, min_pool2d, min_pool3d = map(_min_pool_function, (1, 2, 3))
+
+
 def vjp(
     function: Callable[..., Any], x: np.ndarray, cotangent: np.ndarray, *args: Any, **kwargs: Any
 ) -> np.ndarray:
@@ -346,10 +363,11 @@ def _max_pool(
     ceil_mode: bool,
     ties: str,
     layout: str,
+    extreme: type[Maximum] = Maximum,
 ) -> Maximum:
     planes = Planes(x.shape, rank, layout)
     axes = windows.sliding(planes.sizes, kernel_size, stride, padding, dilation, ceil_mode)
-    return Maximum(x, planes, axes, ties)
+    return extreme(x, planes, axes, ties)
 
 
 def _avg_pool(
@@ -427,6 +445,7 @@ def _max_unpool(
 
 _OPERATIONS: dict[str, Callable[..., Pooling | Unpooling]] = {
     "max_pool": _max_pool,
+    "min_pool": partial(_max_pool, extreme=Minimum),
     "avg_pool": _avg_pool,
     "lp_pool": _lp_pool,
     "adaptive_avg_pool": _adaptive_avg_pool,

@@ -114,6 +114,15 @@ class Maximum(Pooling):
         return np.where(tied.any(axis=1, keepdims=True), first_tied, last_nan)
 
 
+class Minimum(Maximum):
+    """The smallest cell of each window; NaN is smaller than everything."""
+
+    def reduce(self, block: Block) -> np.ndarray:
+        dtype = self.table.dtype
+        highest = dtype.type(np.inf if dtype.kind == "f" else np.iinfo(dtype).max)
+        return np.where(block.present, block.values, highest).min(axis=1, keepdims=True)
+
+
 class Average(Pooling):
     """The sum of each window over a divisor."""
 
