@@ -15,7 +15,6 @@ except ImportError as error:
     ) from None
 
 from mlxpool import nn, reference
-from mlxpool.api.explanation import explain
 from mlxpool.api.functional import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -40,6 +39,7 @@ from mlxpool.api.functional import (
 )
 from mlxpool.api.minimum import min_pool1d, min_pool2d, min_pool3d
 from mlxpool.api.patching import patch, unpatch
+from mlxpool.fusion.interface import explain, fuse
 from mlxpool.runtime.backends import exportable, use_backend
 from mlxpool.runtime.explanation import Explanation
 from mlxpool.runtime.gpu import KernelFailure, KernelWarning
@@ -62,6 +62,7 @@ __all__ = [
     "avg_pool3d",
     "explain",
     "exportable",
+    "fuse",
     "global_avg_pool",
     "global_max_pool",
     "lp_pool1d",

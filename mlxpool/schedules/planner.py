@@ -5,10 +5,13 @@ from dataclasses import replace
 
 from mlxpool.core.job import Job, WindowJob
 from mlxpool.schedules.cells import Cells
+from mlxpool.schedules.chain import Chained
 from mlxpool.schedules.choice import Choice
+from mlxpool.schedules.convolved import Convolved
 from mlxpool.schedules.direct import Direct
 from mlxpool.schedules.gather import Bands, Gather
 from mlxpool.schedules.reduce import Reduce, StagedReduce, Strips, wants_teams
+from mlxpool.schedules.sweep import Sweeping
 from mlxpool.schedules.tables import Table
 from mlxpool.schedules.tiles import Chunked, Staged, Vector
 
@@ -23,6 +26,9 @@ SCHEDULES: tuple[type[Choice], ...] = (
     Gather,
     Direct,
     Cells,
+    Sweeping,
+    Chained,
+    Convolved,
 )
 THREADGROUPS = (1, 32, 64, 128, 256, 512)
 

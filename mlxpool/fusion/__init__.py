@@ -1,0 +1,8 @@
+"""`mlxpool.fuse`: traces a function, and runs each pool with its neighbours in one kernel.
+
+function, calls, state, reach    find what a call depends on, and cache on it
+tracing, graph, replay           record the call's work as a graph, and run a graph
+simplify, partition, program     cut the graph into kernels
+formulas, writing                elementwise work, as a value and as kernel text
+ops, gradients                   the kernels as ops, and their fused backward passes
+"""

@@ -1,0 +1,98 @@
+"""The backward pass of a fused kernel: MLX and the ops write it, and it is fused too."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import mlx.core as mx
+
+from mlxpool.core.problem import Arrays, Call, Problem
+from mlxpool.core.streams import Placed
+from mlxpool.fusion import replay, tracing
+from mlxpool.fusion.graph import Node
+from mlxpool.fusion.program import Program
+
+
+def _is_float(value: Node | mx.array) -> bool:
+    return mx.issubdtype(value.dtype, mx.floating)
+
+
+class Backward:
+    """From a problem's operands and its results' cotangents, to the operands' gradients.
+
+    It computes what it needs of the forward pass again, so nothing but the operands is kept.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        operands = problem.op.operands(problem)
+        forward = tracing.trace(
+            lambda arrays: problem.op.unfused(problem, replay.pool, *arrays), operands
+        )
+        self._present: list[int] = []
+
+        def derive(arrays: Sequence[mx.array]) -> list[mx.array]:
+            found = _pull_back(forward, arrays[: len(operands)], arrays[len(operands) :])
+            self._present = list(found)
+            return list(found.values())
+
+        self.program = Program(tracing.trace(derive, [*operands, *forward]), backward=True)
+
+    def __call__(self, operands: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
+        found = dict(zip(self._present, self.program([*operands, *cotangents]), strict=True))
+        return tuple(map(found.get, range(len(operands))))
+
+
+backward = lru_cache(maxsize=1024)(Backward)
+
+
+def _pull_back(
+    results: Sequence[Node], arrays: Sequence[mx.array], cotangents: Sequence[mx.array]
+) -> dict[int, mx.array]:
+    """Node by node, because a pool is only a marker in a trace, which MLX cannot differentiate."""
+    values = replay.Replay(results).values(arrays)
+    varying: set[Node] = set()
+    for node in values:
+        moves = node.primitive == "Input" or any(source in varying for source in node.inputs)
+        if moves and _is_float(node) and node.primitive != "StopGradient":
+            varying.add(node)
+    totals: dict[Node, mx.array] = {}
+
+    def add(nodes: Sequence[Node], terms: Sequence[mx.array | None]) -> None:
+        for node, term in zip(nodes, terms, strict=False):
+            if node in varying and term is not None:
+                totals[node] = totals[node] + term if node in totals else term
+
+    add(results, cotangents)
+    for node in reversed(list(values)):
+        if node in totals and node.inputs:
+            inputs = [values[source] for source in node.inputs]
+            if node.primitive == "Pool":
+                add(node.inputs, _pool_vjp(node, inputs, totals[node]))
+            else:
+                moving = [i for i, source in enumerate(node.inputs) if source in varying]
+                add([node.inputs[i] for i in moving], _vjp(node, inputs, moving, totals[node]))
+    return {node.arguments[0]: total for node, total in totals.items() if not node.inputs}
+
+
+def _vjp(
+    node: Node, inputs: list[mx.array], moving: list[int], cotangent: mx.array
+) -> list[mx.array]:
+    def result(*primals: mx.array) -> mx.array:
+        given = dict(zip(moving, primals, strict=True))
+        return replay.run(node, [given.get(i, x) for i, x in enumerate(inputs)])[node.result]
+
+    return mx.vjp(result, [inputs[i] for i in moving], [cotangent])[1]
+
+
+def _pool_vjp(node: Node, inputs: list[mx.array], cotangent: mx.array) -> Sequence[mx.array | None]:
+    (problem,) = node.arguments
+    on = Placed(None)
+
+    def run(posed: Problem, *arrays: mx.array) -> Arrays:
+        # An op of several passes is taken apart, so that each pass can fuse.
+        return posed.op.steps(posed, on, replay.pool, *arrays)
+
+    outputs = replay.pool(problem, *inputs)
+    cotangents = [
+        cotangent if i == node.result else mx.zeros_like(y) for i, y in enumerate(outputs)
+    ]
+    return problem.op.vjp(Call(problem, tuple(inputs), on, run, True), outputs, tuple(cotangents))

@@ -1,0 +1,46 @@
+"""`fuse`, and the `explain` that also knows its results."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import mlx.nn
+
+from mlxpool.api import explanation
+from mlxpool.core.errors import BadType
+from mlxpool.fusion import report
+from mlxpool.fusion.function import Fused
+from mlxpool.fusion.modules import fuse_module
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def fuse(function: _Function) -> _Function:
+    """Run each pool in `function` in one kernel with the elementwise work around it.
+
+    Results and gradients stay the same, beyond rounding. What cannot be fused runs as it is, and
+    `explain` says why.
+
+    Args:
+        function: A function or method written with MLX and mlxpool, or an `mlx.nn.Module`.
+
+    Returns:
+        A callable with the same arguments. A module is changed in place and returned, so that its
+        parameters keep their names.
+    """
+    if isinstance(function, type) or not callable(function):
+        raise BadType(
+            f"fuse takes a function or an mlx.nn.Module that has a __call__, but got {function!r}"
+        )
+    if isinstance(function, mlx.nn.Module):
+        fuse_module(function)
+        return function
+    return function if isinstance(function, Fused) else cast(_Function, Fused(function))
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """How `function(*args, **kwargs)` runs. Its arguments are not evaluated.
+
+    Of a pooling function or layer: the back end, kernel variant, vector width and threadgroup of
+    its first pool. Of what `fuse` returned: every kernel, and why anything stayed out of them.
+    """
+    return report.describe(function, args, kwargs) or explanation.explain(function, *args, **kwargs)

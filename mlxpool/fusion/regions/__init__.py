@@ -1,0 +1,1 @@
+"""For each kind of fused kernel, the search for the parts of a graph that it can run."""

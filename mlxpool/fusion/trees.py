@@ -1,0 +1,65 @@
+"""Takes a call's arguments or results apart, and puts them together again."""
+
+import enum
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+_COMPARED = (type(None), int, str, bytes, range, PurePath, enum.Enum, mx.Dtype, np.dtype)
+# Their text tells -0.0 from 0.0, and makes a NaN, or a stream, equal to itself.
+_SPELLED = (float, complex, np.generic, type(...), mx.Device, mx.Stream, mx.DtypeCategory)
+_ARRAY, _OTHER = "array", "other"
+
+
+def immutable(value: Any) -> Hashable | None:
+    """A key that only equal values share, or None if `value` might change or hold an array."""
+    if isinstance(value, _COMPARED):
+        return type(value), value
+    if isinstance(value, _SPELLED):
+        return type(value), repr(value)
+    return None
+
+
+class Tree(NamedTuple):
+    structure: Hashable  # containers, and the values of immutable leaves
+    arrays: list[mx.array]
+    others: list[Any]  # every leaf that is not an array
+    objects: list[Any]  # those of `others` that are not immutable
+
+    def holding(self, arrays: Sequence[mx.array]) -> Any:
+        """A copy of the tree with other arrays in it."""
+        return _build(self.structure, iter(arrays), iter(self.others))
+
+
+def flatten(value: Any) -> Tree:
+    leaves: tuple[list[Any], ...] = [], [], []
+    return Tree(_describe(value, *leaves), *leaves)
+
+
+def _describe(value: Any, arrays: list[Any], others: list[Any], objects: list[Any]) -> Hashable:
+    kind = type(value)
+    if kind is mx.array:
+        arrays.append(value)
+        return _ARRAY
+    if kind is dict:
+        return dict, _describe(list(value.items()), arrays, others, objects)
+    if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        return kind, tuple([_describe(item, arrays, others, objects) for item in value])
+    others.append(value)
+    if (key := immutable(value)) is None:
+        objects.append(value)
+    return _OTHER, key
+
+
+def _build(structure: Any, arrays: Iterator[mx.array], others: Iterator[Any]) -> Any:
+    if structure is _ARRAY:
+        return next(arrays)
+    kind, contents = structure
+    if kind is _OTHER:
+        return next(others)
+    if kind is dict:
+        return dict(_build(contents, arrays, others))
+    return getattr(kind, "_make", kind)([_build(item, arrays, others) for item in contents])

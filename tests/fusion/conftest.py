@@ -1,0 +1,37 @@
+import mlx.core as mx
+import pytest
+
+from mlxpool.runtime import backends
+from mlxpool.runtime.plain import Backend
+
+
+class Rehearsing(Backend):
+    """Graphs are cut as for a GPU, and each kernel's plain form runs, so nothing is compiled."""
+
+    has_kernels = serves_any_stream = True
+
+    def __init__(self):
+        self.ran = []
+
+    def run(self, problem, on, *arrays):
+        self.ran.append(type(problem.op).__name__)
+        assert [(x.shape, x.dtype) for x in arrays] == list(problem.op.operands(problem))
+        results = super().run(problem, on, *arrays)
+        assert [(y.shape, y.dtype) for y in results] == list(problem.op.results(problem))
+        return results
+
+
+@pytest.fixture
+def rehearsal():
+    """Yields the names of the ops that would have launched."""
+    backend = Rehearsing()
+    with backends.using(backend):
+        yield backend.ran
+
+
+@pytest.fixture
+def uncompiled():
+    """On a CPU, mx.compile takes a second for each elementwise kernel."""
+    mx.disable_compile()
+    yield
+    mx.enable_compile()

@@ -1,0 +1,122 @@
+"""Each fused schedule, on the paths that random programs seldom take."""
+
+import random
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+import mlxpool
+from mlxpool import avg_pool2d, max_pool2d
+from mlxpool.schedules.chain import Chained
+from mlxpool.schedules.sweep import Sweeping
+from tests.conftest import GPU
+from tests.fusion.programs import assert_same, values
+from tests.fusion.test_function import assert_trains_alike
+from tests.spy import launches
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+
+def arrays(*shapes, dtype=mx.float16):
+    """The first has a NaN and infinities."""
+    rng = random.Random(2)
+    return [values(rng, shape, dtype, special=not i) for i, shape in enumerate(shapes)]
+
+
+def shifted(x):
+    """The same values, starting between vector boundaries."""
+    longer = mx.concatenate([x.flatten()[:1], x.flatten()])
+    mx.eval(longer)
+    return longer[1:].reshape(x.shape)
+
+
+def check(kernels, task, function, operands, forced=None):
+    with launches(kernels, forced and {task: forced}) as ran:
+        assert_same(function, operands, gradients=False)
+        for moved in range(len(operands)):
+            skewed = [shifted(x) if i == moved else x for i, x in enumerate(operands)]
+            assert_same(function, skewed, gradients=False)
+    assert task in ran
+
+
+def statistics(x, scale):
+    y = nn.silu(x * scale)
+    return mx.concatenate([y.mean(1), y.std(1), y.max(1), y.min(1)], -1)
+
+
+@pytest.mark.parametrize("choice", [None, Sweeping(64, 8, 3, 5, 4, 2)], ids=["default", "parts"])
+def test_sweep(choice, kernels):
+    check(kernels, "sweep", statistics, arrays((3, 70, 24), (24,)), choice)
+
+
+def test_sweep_along_the_last_axis(kernels):
+    x, mask = arrays((2, 3, 200), (2, 1, 200), dtype=mx.bfloat16)
+    check(kernels, "sweep", lambda x, m: mx.where(m, x, 0).var(-1, ddof=1), [x, mask > 0])
+
+
+def test_a_variance_far_from_zero_keeps_its_digits(kernels):
+    (x,) = arrays((1,), (2, 64, 8), dtype=mx.float32)[1:]
+    with launches(kernels):
+        variance = mlxpool.fuse(lambda x: x.var(1))(x + 4096)
+    assert mx.allclose(variance, x.var(1), rtol=2e-3)
+
+
+def sppf(x, bias):
+    parts = [x + bias]
+    for _ in range(3):
+        parts.append(max_pool2d(parts[-1], 5, 1, 2))
+    return mx.concatenate(parts, -1)
+
+
+def mixed(x):
+    def peak(x, size):
+        return max_pool2d(x, size, 1, "same", layout="channels_first")
+
+    mean = avg_pool2d(peak(x, 2), 3, 1, 1, count_include_pad=False, layout="channels_first")
+    return mx.concatenate([peak(x, (5, 4)), mean, peak(x, 2)], 1)
+
+
+@pytest.mark.parametrize("plane", [(9, 7), (37, 35)], ids=["one box", "several"])
+def test_chain(plane, kernels):
+    check(kernels, "chain", sppf, arrays((3, *plane, 16), (16,)), Chained(64, 8))
+
+
+def test_chain_of_several_kinds_channels_first(kernels):
+    check(kernels, "chain", mixed, arrays((2, 3, 11, 10), dtype=mx.float32))
+
+
+def test_convolution(kernels):
+    def stem(x, weight, bias):
+        return max_pool2d(nn.relu(mx.conv2d(x, weight, (2, 1), 1) + bias), 3, 2, 1)
+
+    x, weight, bias = arrays((1,), (2, 11, 13, 1), (8, 3, 3, 1), (8,))[1:]
+    check(kernels, "convolved", stem, [x, weight, bias])
+
+
+def test_depthwise_convolution(kernels):
+    def block(x, weight):
+        return avg_pool2d(mx.conv2d(x, weight, 1, 2, 2, groups=8), 2, ceil_mode=True) * 2
+
+    check(kernels, "convolved", block, arrays((2, 7, 9, 8), (8, 3, 3, 1), dtype=mx.float32))
+
+
+def test_load_and_store(kernels):
+    def peaks(x, scale):
+        heat = mx.sigmoid(x * scale)
+        return heat == max_pool2d(heat, 3, 1, 1)
+
+    check(kernels, "pool", peaks, arrays((2, 9, 10, 8), (8,)))
+
+
+def test_an_integer_image(kernels):
+    image = (mx.arange(2 * 8 * 8 * 3) % 251).astype(mx.uint8).reshape(2, 8, 8, 3)
+    mean = mx.array([0.4, 0.5, 0.6])
+    check(kernels, "pool", lambda x, mean: avg_pool2d(x / 255 - mean, 2), [image, mean])
+
+
+@pytest.mark.skipif(not GPU, reason="the emulator would compile for a minute")
+def test_training_ends_with_the_same_weights(kernels):
+    with launches(kernels) as ran:
+        assert_trains_alike()
+    assert {"convolved", "sweep", "pool"} <= ran.keys()

@@ -1,0 +1,208 @@
+"""What becomes one kernel, and that the cut graph keeps its values and gradients."""
+
+import random
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+import mlxpool
+from mlxpool import avg_pool2d, global_avg_pool, global_max_pool, max_pool2d
+from mlxpool.tools.bench.blocks import BLOCKS
+from tests.fusion.programs import assert_close, assert_same, values
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+X, CHANNELS = (2, 9, 8, 8), (8,)
+
+
+def arrays(*shapes, dtype=mx.float32):
+    rng = random.Random(1)
+    return [values(rng, shape, dtype) for shape in shapes]
+
+
+def summary(explanation):
+    return [" ".join(kernel.steps) for kernel in explanation.kernels]
+
+
+def left_out(explanation):
+    return [each.step for each in explanation.left_out]
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels", "rest"),
+    [
+        ("bn-relu-max", 1, []),
+        ("silu-global", 1, []),
+        ("sppf", 1, []),
+        ("peaks", 1, []),
+        ("poolformer", 1, []),
+        ("gem", 1, []),
+        ("masked-mean", 2, []),
+        ("mean-std", 1, ["Concatenate"]),
+        ("stem-conv7", 1, ["Convolution"]),
+        ("vgg-conv3", 1, ["Convolution"]),
+        ("mel-conv3", 1, []),
+        ("dense-conv1-avg", 1, ["Convolution"]),
+    ],
+)
+def test_the_benchmark_blocks(name, kernels, rest, rehearsal):
+    explanation = mlxpool.explain(mlxpool.fuse(BLOCKS[name].function), *BLOCKS[name].operands())
+    assert (len(explanation.kernels), left_out(explanation)) == (kernels, rest)
+
+
+def spp(x):
+    return mx.concatenate([*(max_pool2d(x, k, 1, k // 2) for k in (7, 3, 5)), x], -1)
+
+
+def transposed_mean(x, scale):
+    return (x.transpose(0, 3, 1, 2) * scale[:, None, None]).mean((2, 3))
+
+
+CASES = {
+    "average and max": (
+        lambda x: global_avg_pool(x) + global_max_pool(x),
+        [X],
+        ["Sum Max Divide Add"],
+    ),
+    "mean and variance": (lambda x: (x.mean((1, 2)), x.var((1, 2))), [X], ["Sum Deviation"]),
+    "spelled-out variance": (
+        lambda x: ((x - global_avg_pool(x)) ** 2).mean((1, 2)),
+        [X],
+        ["Deviation Multiply"],
+    ),
+    "another centre is no variance": (
+        lambda x: mx.square(x - 0.99 * x.mean((1, 2), keepdims=True)).sum((1, 2)),
+        [X],
+        ["Sum Multiply Multiply", "Subtract Square Sum"],
+    ),
+    "across channels": (
+        lambda x: mx.concatenate([x.mean(-1, keepdims=True), x.max(-1, keepdims=True)], -1),
+        [X],
+        ["Sum Max Multiply"],
+    ),
+    "through a transpose": (transposed_mean, [X, CHANNELS], ["Multiply Sum Multiply"]),
+    "through a reshape": (
+        lambda x, s: max_pool2d((x * s).reshape(2, 9, 16, 4), 2),
+        [X, CHANNELS],
+        ["Multiply max pool"],
+    ),
+    "residual": (
+        lambda x, y: nn.relu(avg_pool2d(x, 3, 1, 1) + y),
+        [X, X],
+        ["avg pool Add Maximum"],
+    ),
+    "two pools": (
+        lambda x: max_pool2d(mx.abs(avg_pool2d(-x, 2, 1)), 2),
+        [X],
+        ["Negative avg pool Abs", "max pool"],
+    ),
+    "two sliding pools summed": (
+        lambda x: max_pool2d(x, 2) + avg_pool2d(x, 2),
+        [X],
+        ["avg pool", "max pool Add"],
+    ),
+    "a middle value returned": (lambda x: (y := nn.relu(x), max_pool2d(y, 2)), [X], ["max pool"]),
+    "indices": (
+        lambda x: max_pool2d(-x, 2, return_indices=True),
+        [X],
+        ["Negative max indices"],
+    ),
+    "lp": (lambda x: mlxpool.lp_pool2d(mx.abs(x) + 1, 3, 2) * 2, [X], ["Abs Add lp pool Multiply"]),
+    "spp": (spp, [X], ["max pool max pool max pool Concatenate"]),
+    "layers of mlx.nn": (
+        lambda x: nn.MaxPool2d(2)(nn.relu(x)) + nn.AvgPool2d(2)(x),
+        [X],
+        ["avg pool", "Maximum max pool Add"],
+    ),
+    "depthwise": (
+        lambda x, w, b: avg_pool2d(nn.relu6(mx.conv2d(x, w, 1, 1, groups=8) + b), 2),
+        [X, (8, 3, 3, 1), CHANNELS],
+        ["Convolution Add Maximum Minimum avg pool"],
+    ),
+    "one axis": (
+        lambda x, w: mlxpool.max_pool1d(mx.conv1d(x, w, 2, 1, 2), 3, 2, 1),
+        [(2, 31, 1), (8, 5, 1)],
+        ["Convolution max pool"],
+    ),
+    "a convolution that is also returned": (
+        lambda x, w: (y := mx.conv2d(x, w), max_pool2d(nn.relu(y), 2)),
+        [(2, 9, 8, 1), (8, 3, 3, 1)],
+        ["Maximum max pool"],
+    ),
+    "1x1 convolution with a bias": (
+        lambda x, w, b: avg_pool2d(mx.conv2d(nn.relu(x), w) + b, 2),
+        [X, (4, 1, 1, 8), (4,)],
+        ["Maximum avg pool"],
+    ),
+    "1x1 convolution and a padded pool": (
+        lambda x, w, b: avg_pool2d(mx.conv2d(x, w) + b, 3, 2, 1),
+        [(2, 5, 5, 128), (4, 1, 1, 128), (4,)],
+        ["Add avg pool"],
+    ),
+    "a broadcast input": (
+        lambda s: avg_pool2d(mx.broadcast_to(s, X) * 2, 3, 1, 1) + 1,
+        [CHANNELS],
+        ["avg pool Add"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels(name, rehearsal):
+    function, shapes, kernels = CASES[name]
+    assert summary(assert_same(function, arrays(*shapes))) == kernels
+
+
+def test_more_operands_than_a_kernel_can_bind(rehearsal):
+    def function(*xs):
+        return sum(xs[20:], max_pool2d(sum(xs[:20]), 3, 1, 1)), sum(xs).mean(1)
+
+    explanation = assert_same(function, arrays(*[X] * 40))
+    assert "no room" in str(explanation)
+
+
+def test_a_long_chain_of_steps(rehearsal):
+    def function(x):
+        for _ in range(300):
+            x = mx.abs(x - 0.25)
+        return max_pool2d(x, 2)
+
+    assert 50 < len(assert_same(function, arrays(X)).kernels[0].steps) < 100
+
+
+def test_an_unused_result_does_not_spoil_the_gradient(rehearsal):
+    fused = mlxpool.fuse(lambda x: (x.mean(1), x.std(1)))
+    gradient = mx.grad(lambda x: fused(x)[0].sum())(mx.ones((2, 4, 8)))
+    assert_close(gradient, mx.full((2, 4, 8), 0.25))
+
+
+def test_the_backward_pass_is_fused(rehearsal):
+    fused = mlxpool.fuse(BLOCKS["bn-relu-max"].function)
+    operands = arrays(X, CHANNELS, CHANNELS)
+    gradient = mx.grad(lambda *given: fused(*given).sum(), (0, 1, 2))
+    gradient(*operands)
+    rehearsal.clear()
+    gradient(*operands)
+    assert rehearsal[-3:] == ["Transformed", "Route", "Sweep"]
+
+
+@pytest.mark.parametrize("name", ["average and max", "residual", "spp"])
+def test_transforms(name, rehearsal):
+    function, shapes, _ = CASES[name]
+    x, *rest = arrays(*shapes)
+    batch = mx.stack([x, x * 0.5 + 1, -x])
+
+    def transformed(f):
+        def loss(x):
+            return mx.square(f(x, *rest)).sum()
+
+        return [
+            mx.vmap(lambda x: f(x, *rest))(batch),
+            mx.vmap(mx.grad(loss))(batch),
+            mx.jvp(lambda x: f(x, *rest), [x], [batch[1]])[1][0],
+            mx.grad(lambda x: mx.square(mx.grad(loss)(x)).sum())(x),
+        ]
+
+    for pair in zip(transformed(mlxpool.fuse(function)), transformed(function), strict=True):
+        assert_close(*pair)
