@@ -87,6 +87,16 @@ POOL_FN void pool_set(pool_vec<E, N>& v, int i, E value) {
   v.set(i, value);
 }
 
+template <int N, typename E>
+POOL_FN pool_vec<E, N> pool_load(const E* from) {
+  return *(const pool_vec<E, N>*)from;
+}
+
+template <typename E, int N>
+POOL_FN void pool_store(E* to, pool_vec<E, N> v) {
+  *(pool_vec<E, N>*)to = v;
+}
+
 // A misaligned wide load kills the CUDA context, and only the kernel can see the address.
 template <int N, typename E>
 POOL_FN int pool_misalignment(const E* data) {
@@ -111,6 +121,10 @@ POOL_FN void pool_barrier() {
 }
 
 POOL_FN void pool_device_barrier() { __syncthreads(); }
+
+POOL_FN uint pool_shuffle_word(uint word, int delta) {
+  return __shfl_down_sync(0xffffffff, word, delta);
+}
 
 template <bool MAX>
 struct pool_order {};
@@ -215,3 +229,5 @@ POOL_FN float pool_quick_divide(float x, float y) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(y));
   return x * reciprocal;
 }
+
+POOL_FN float pool_share_of(float x, float cells) { return x / cells; }

@@ -31,11 +31,71 @@ POOL_FN int pool_misalignment(const device E* data) {
   return 0;
 }
 
+// Metal's vector of WIDTH words of BYTES bytes, and the packed form that it has in memory.
+template <int BYTES, int WIDTH>
+struct PoolWords;
+
+#define POOL_WORDS(Word, WIDTH)            \
+  template <>                              \
+  struct PoolWords<sizeof(Word), WIDTH> {  \
+    typedef Word##WIDTH Vector;            \
+    typedef packed_##Word##WIDTH Packed;   \
+  };
+POOL_WORDS(uchar, 2)
+POOL_WORDS(uchar, 4)
+POOL_WORDS(ushort, 2)
+POOL_WORDS(ushort, 4)
+POOL_WORDS(uint, 2)
+POOL_WORDS(uint, 4)
+
+// Moves a V to or from device memory in the widest packed vectors that divide it.
+template <typename V, int BYTES = (alignof(V) < 4 ? alignof(V) : 4),
+          int WIDTH = (sizeof(V) / BYTES % 4 == 0 ? 4 : sizeof(V) / BYTES % 2 == 0 ? 2 : 1)>
+struct PoolMover {
+  typedef typename PoolWords<BYTES, WIDTH>::Vector Vector;
+  typedef typename PoolWords<BYTES, WIDTH>::Packed Packed;
+  POOL_CONSTANT int count = sizeof(V) / sizeof(Vector);
+  union Both {
+    Vector vectors[count];
+    V value;
+  };
+
+  static POOL_FN V load(const device V* from) {
+    Both both;
+    POOL_UNROLL
+    for (int i = 0; i < count; i++) both.vectors[i] = Vector(((const device Packed*)from)[i]);
+    return both.value;
+  }
+
+  static POOL_FN void store(device V* to, V value) {
+    Both both;
+    both.value = value;
+    POOL_UNROLL
+    for (int i = 0; i < count; i++) ((device Packed*)to)[i] = Packed(both.vectors[i]);
+  }
+};
+
+template <typename V, int BYTES>
+struct PoolMover<V, BYTES, 1> {
+  static POOL_FN V load(const device V* from) { return *from; }
+  static POOL_FN void store(device V* to, V value) { *to = value; }
+};
+
+template <int N, typename E>
+POOL_FN pool_vec<E, N> pool_load(const device E* from) {
+  return PoolMover<pool_vec<E, N>>::load((const device pool_vec<E, N>*)from);
+}
+
+template <typename E, int N>
+POOL_FN void pool_store(device E* to, pool_vec<E, N> v) {
+  PoolMover<pool_vec<E, N>>::store((device pool_vec<E, N>*)to, v);
+}
+
 // Copies 16 bytes, which other threads may read after pool_barrier().
 template <typename E>
 POOL_FN void pool_copy_chunk(threadgroup E* to, const device E* from) {
-  typedef pool_vec<E, 16 / sizeof(E)> Chunk;
-  *(threadgroup Chunk*)to = *(const device Chunk*)from;
+  constexpr int N = 16 / sizeof(E);
+  *(threadgroup pool_vec<E, N>*)to = pool_load<N>(from);
 }
 
 POOL_FN void pool_barrier() {
@@ -45,6 +105,11 @@ POOL_FN void pool_barrier() {
 // Orders a group's stores to device memory.
 POOL_FN void pool_device_barrier() {
   threadgroup_barrier(mem_flags::mem_device);
+}
+
+// The word of the thread `delta` places on in this SIMD group of 32. All 32 must call it together.
+POOL_FN uint pool_shuffle_word(uint word, int delta) {
+  return metal::simd_shuffle_down(word, ushort(delta));
 }
 
 // metal::max and metal::min drop NaN.
@@ -81,3 +146,6 @@ POOL_FN int pool_bits(float x) { return as_type<int>(x); }
 POOL_FN float pool_sqrt(float x) { return metal::precise::sqrt(x); }
 POOL_FN float pool_pow(float x, float y) { return metal::precise::pow(x, y); }
 POOL_FN float pool_quick_divide(float x, float y) { return metal::fast::divide(x, y); }
+
+// A gradient's share of a window. Each cell adds up many, and an exact division takes 31 cycles.
+POOL_FN float pool_share_of(float x, float cells) { return metal::fast::divide(x, cells); }

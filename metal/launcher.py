@@ -1,16 +1,22 @@
 """Launches a planned kernel through `mx.fast.metal_kernel`."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlxpool.core.launch import Kernel, Launch, Launcher
 from mlxpool.metal import source
 
-# MLX declares an input with fewer elements `constant`, and the kernels take `device` pointers.
-_FEWEST_DEVICE_ELEMENTS = 8
+# MLX declares an input with fewer elements `constant`, and any other `device`.
+FEWEST_DEVICE_ELEMENTS = 8
+MOST_BUFFERS = 31
+# Apple's GPUs load `constant` memory once for all threads, so the arguments go in arrays that are
+# short enough for it, two to a 64-bit element.
+_ARGUMENTS_PER_BUFFER = 2 * (FEWEST_DEVICE_ELEMENTS - 1)
+_SIMD_WIDTH = 32
 _THREAD = (
     "threadgroup_position_in_grid.x",
     "threadgroup_position_in_grid.y",
@@ -22,54 +28,100 @@ _THREAD = (
 _mlx_metal_kernel = mx.fast.metal_kernel
 
 
-def _defined(kernel: Kernel, define: Callable[..., Any]) -> Any:
-    arguments = [f"arguments[{i}]" for i in range(len(kernel.arguments))]
-    return define(
-        name=kernel.entry,
-        input_names=[*(source.parameter(name) for name, _ in kernel.inputs), "arguments"],
-        output_names=[source.parameter(name) for name, _ in kernel.outputs],
-        source=source.body(kernel, arguments, _THREAD, view_strides=True),
-        header=source.header(kernel, source.kernel_file),
-        ensure_row_contiguous=not kernel.view_strides,
-    )
+@cache
+def has_shuffles() -> bool:
+    """Whether threads form SIMD groups of 32, in order. A virtual machine's GPU may have none."""
+    threads = 2 * _SIMD_WIDTH
+    text = "uint i = thread_position_in_grid.x; y[i] = metal::simd_shuffle_down(x[i], ushort(16));"
+    kernel: Any = mx.fast.metal_kernel("mlxpool_shuffles", ["x"], ["y"], text)
+    try:
+        (moved,) = kernel(
+            inputs=[mx.array(list(range(threads)))],
+            output_shapes=[(threads,)],
+            output_dtypes=[mx.int32],
+            grid=(threads, 1, 1),
+            threadgroup=(threads, 1, 1),
+        )
+        return moved.tolist() == [i | 16 for i in range(threads)]
+    except RuntimeError:
+        return False
+
+
+def argument_buffers(kernel: Kernel) -> list[range]:
+    """Which arguments each buffer holds. One holds them all if the kernel has none to spare."""
+    count = len(kernel.arguments)
+    spare = MOST_BUFFERS - len(kernel.inputs + kernel.outputs) - bool(kernel.view_strides)
+    each = _ARGUMENTS_PER_BUFFER if count <= spare * _ARGUMENTS_PER_BUFFER else count
+    return [range(first, min(first + each, count)) for first in range(0, count, max(each, 1))]
+
+
+def definition(kernel: Kernel, shuffles: Callable[[], bool] = has_shuffles) -> dict[str, Any]:
+    """The arguments of `mx.fast.metal_kernel`."""
+    buffers = {f"arguments_{n}": held for n, held in enumerate(argument_buffers(kernel))}
+    arguments = [
+        f"as_type<int2>({name}[{i // 2}]).{'xy'[i % 2]}"
+        for name, held in buffers.items()
+        for i in range(len(held))
+    ]
+    header = source.header(kernel, source.kernel_file)
+    if "POOL_NO_SHUFFLES" in header and not shuffles():
+        header = f"#define POOL_NO_SHUFFLES\n{header}"
+    if kernel.view_strides:
+        header = f"#define POOL_VIEW_STRIDES\n{header}"
+    return {
+        "name": kernel.entry,
+        "input_names": [*(source.parameter(name) for name, _ in kernel.inputs), *buffers],
+        "output_names": [source.parameter(name) for name, _ in kernel.outputs],
+        "source": source.body(kernel, arguments, _THREAD, view_strides=True),
+        "header": header,
+        "ensure_row_contiguous": not kernel.view_strides,
+    }
 
 
 @lru_cache(maxsize=512)
 def compiled(kernel: Kernel) -> Any:
-    return _defined(kernel, mx.fast.metal_kernel)
+    return mx.fast.metal_kernel(**definition(kernel))
 
 
 def _in_device_space(array: mx.array, stream: Any) -> mx.array:
-    if array.size >= _FEWEST_DEVICE_ELEMENTS:
+    """The kernels take `device` pointers to their arrays."""
+    if array.size >= FEWEST_DEVICE_ELEMENTS:
         return array
     if not array.size:
-        return mx.zeros(_FEWEST_DEVICE_ELEMENTS, array.dtype, stream=stream)
+        return mx.zeros(FEWEST_DEVICE_ELEMENTS, array.dtype, stream=stream)
     copy = array if array.ndim else mx.reshape(array, (1,), stream=stream)
-    return mx.concatenate([copy] * _FEWEST_DEVICE_ELEMENTS, stream=stream)
+    return mx.concatenate([copy] * FEWEST_DEVICE_ELEMENTS, stream=stream)
 
 
-def _launcher(function: Any, launch: Launch) -> Launcher:
-    arguments = mx.array(launch.arguments + (0,) * _FEWEST_DEVICE_ELEMENTS, mx.int32)
+def _in_pairs(values: Sequence[int]) -> mx.array:
+    return mx.array(np.array([*values, *[0] * (len(values) % 2)], np.int32).view(np.uint64))
+
+
+def bound(function: Any, launch: Launch) -> Launcher:
+    """A defined kernel, with the launch's arguments and grid."""
+    buffers = argument_buffers(launch.kernel)
+    arguments = [_in_pairs(launch.arguments[held.start : held.stop]) for held in buffers]
     options = launch.options()
 
     def run(inputs: Sequence[mx.array], stream: Any) -> list[mx.array]:
         arrays = [_in_device_space(array, stream) for array in inputs]
-        return function(inputs=[*arrays, arguments], stream=stream, **options)
+        return function(inputs=[*arrays, *arguments], stream=stream, **options)
 
     return run
 
 
 def prepare(launch: Launch, device: mx.Device) -> Launcher:
-    return _launcher(compiled(launch.kernel), launch)
+    return bound(compiled(launch.kernel), launch)
 
 
 def program(launch: Launch) -> str:
     """The text that MLX hands to Apple's compiler. It shows it, on any machine, in an export."""
     kernel, events = launch.kernel, list[dict[str, Any]]()
-    run = _launcher(_defined(kernel, _mlx_metal_kernel), launch)
+    options = definition(kernel, lambda: not mx.metal.is_available() or has_shuffles())
+    run = bound(_mlx_metal_kernel(**options), launch)
 
     def traced(_: mx.array) -> list[mx.array]:
-        return run([mx.zeros(_FEWEST_DEVICE_ELEMENTS, dtype) for _, dtype in kernel.inputs], None)
+        return run([mx.zeros(FEWEST_DEVICE_ELEMENTS, dtype) for _, dtype in kernel.inputs], None)
 
     mx.export_function(events.append, traced, mx.array(0))
     return next(event for event in events if event.get("name") == "CustomKernel")["arguments"][1]

@@ -10,16 +10,6 @@ POOL_FN pool_vec<E, N> pool_splat(E value) {
   return v;
 }
 
-template <int N, typename E>
-POOL_FN pool_vec<E, N> pool_load(const device E* from) {
-  return *(const device pool_vec<E, N>*)from;
-}
-
-template <typename E, int N>
-POOL_FN void pool_store(device E* to, pool_vec<E, N> v) {
-  *(device pool_vec<E, N>*)to = v;
-}
-
 // N lanes of `v`, from lane `first`.
 template <int N, typename E, int M>
 POOL_FN pool_vec<E, N> pool_part(pool_vec<E, M> v, int first) {

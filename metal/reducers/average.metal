@@ -63,7 +63,8 @@ struct PoolAverageGradient {
   template <typename V>
   static POOL_FN float share(PoolAverageGradient self, thread const PoolParams& p, PoolPlace window,
                              V gradient, int) {
-    return pool_divide<E>(float(gradient), Count::of(self.count, p, window));
+    const float x = float(gradient), cells = Count::of(self.count, p, window);
+    return sizeof(E) == 2 ? pool_quick_divide(x, cells) : pool_share_of(x, cells);
   }
   template <typename Twin>
   static POOL_FN float receive(float total, float share, PoolCell, Twin) { return total + share; }

@@ -6,6 +6,7 @@
 // launch puts them together.
 #pragma once
 #include "common/forward.metal"
+#include "common/shuffles.metal"
 #include "common/staging.metal"
 
 // One row of a window. `first` and `tap` are those of column 0.
@@ -142,13 +143,21 @@ POOL_FN void pool_store_team(thread const PoolParams& p, PoolBuffers<K> b, PoolT
   threadgroup Total* totals = (threadgroup Total*)(t.memory + p.scratch_slot);
   // A lane past the team's end neither gives nor takes.
   if (!busy) lane = p.by_team.value;
+  // Once what is left of every team lies within one SIMD group, totals pass by shuffles instead.
+  const int threads = p.by_team.value * p.by_adjacent.value;
+  const bool aligned = (threads & (pool_simd_width - 1)) == 0 || (threads & (threads - 1)) == 0;
+  const bool shuffles = aligned && (t.group_size & (pool_simd_width - 1)) == 0;
   for (int lanes = p.by_team.value; lanes > 1;) {
-    const int kept = (lanes + 1) / 2;
-    if (lane >= kept && lane < lanes) totals[t.index] = total;
-    pool_barrier();
-    if (lane + kept < lanes) {
-      total = pool_merge(b.reducer, total, Total(totals[t.index + kept * p.by_adjacent.value]));
+    const int kept = (lanes + 1) / 2, apart = kept * p.by_adjacent.value;
+    Total other = total;
+    if (pool_simd_width > 1 && shuffles && lanes * p.by_adjacent.value <= pool_simd_width) {
+      other = pool_shuffle_down(total, apart);
+    } else {
+      if (lane >= kept && lane < lanes) totals[t.index] = total;
+      pool_barrier();
+      if (lane + kept < lanes) other = Total(totals[t.index + apart]);
     }
+    if (lane + kept < lanes) total = pool_merge(b.reducer, total, other);
     lanes = kept;
   }
   if (lane != 0) return;
