@@ -52,8 +52,16 @@ def compiled(kernel: Kernel, architecture: str, gpu: int = 0) -> bytes:
     return nvrtc.compile_cubin(program(kernel, gpu), architecture, _OPTIONS)
 
 
+def _architecture(device: mx.Device) -> str:
+    return str(mx.device_info(device)["architecture"])
+
+
+def machine_code(text: str, device: mx.Device) -> bytes:
+    return nvrtc.compile_cubin(text, _architecture(device), _OPTIONS)
+
+
 def prepare(launch: Launch, device: mx.Device) -> Launcher:
-    gpu, architecture = device_index(device), str(mx.device_info(device)["architecture"])
+    gpu, architecture = device_index(device), _architecture(device)
     options = {
         "name": _entry(gpu),
         "compiled_source": compiled(launch.kernel, architecture, gpu),

@@ -38,8 +38,7 @@ def library() -> ctypes.CDLL:
         nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
         return nvrtc
     raise NvrtcError(
-        "libnvrtc was not found. Install 'mlxpool[cuda12]' or 'mlxpool[cuda13]' on Linux, "
-        "or set MLXPOOL_BACKEND=mlx to pool with plain MLX operations."
+        "libnvrtc was not found. Install 'mlxpool[cuda12]' or 'mlxpool[cuda13]' on Linux."
     )
 
 

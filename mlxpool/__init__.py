@@ -43,10 +43,12 @@ from mlxpool.fusion.interface import explain, fuse
 from mlxpool.runtime.backends import exportable, use_backend
 from mlxpool.runtime.explanation import Explanation
 from mlxpool.runtime.gpu import KernelFailure, KernelWarning
+from mlxpool.runtime.internals import CompatibilityWarning
 from mlxpool.runtime.tuning import TuningWarning
 
 __version__ = "0.1.0"
 __all__ = [
+    "CompatibilityWarning",
     "Explanation",
     "KernelFailure",
     "KernelWarning",

@@ -16,9 +16,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
 
-from mlxpool.metal import launcher as metal_launcher  # noqa: E402
 from mlxpool.runtime import backends  # noqa: E402
 from tests import emulator  # noqa: E402
+from tests.mac import as_a_mac  # noqa: E402
 from tests.spy import launches  # noqa: E402
 
 GPU = backends.gpu_name()
@@ -36,16 +36,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def emulated_metal(monkeypatch):
+def emulated_metal():
     """Makes this machine look like a Mac, with the emulator behind mx.fast.metal_kernel."""
-    monkeypatch.setattr(mx.fast, "metal_kernel", emulator.metal_kernel)
-    monkeypatch.setattr(backends, "gpu_name", lambda: "metal")
-    monkeypatch.setattr(backends, "on_gpu", lambda stream=None: True)
-    metal_launcher.compiled.cache_clear()
-    backends.gpu_backend.cache_clear()
-    yield backends.gpu_backend("metal")
-    metal_launcher.compiled.cache_clear()
-    backends.gpu_backend.cache_clear()
+    with as_a_mac() as backend:
+        yield backend
 
 
 def _kernels(request):

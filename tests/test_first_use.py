@@ -107,8 +107,8 @@ def test_sound_kernels_pass_in_silence(break_kernel):
 def test_apples_plans_and_the_check_run_inside_transforms_on_a_real_gpu(family, seed):
     checked = []
 
-    def check(problem, choice, launcher):
-        first_use.check(problem, choice, launcher)
+    def check(problem, *arguments):
+        first_use.prove(problem, *arguments)
         checked.append(problem.op.job(problem).task)
 
     case = random_case(50 + seed, family)

@@ -119,7 +119,9 @@ def test_every_held_layer_is_reached_and_the_model_is_otherwise_unchanged(rerout
         tree_flatten(patched_gradients), tree_flatten(gradients), strict=True
     ):
         assert_allclose(after, before, rtol=1e-4, atol=1e-5)
-    assert repr(model) == description
+    mark = ", patched by mlxpool"
+    assert repr(model).replace(mark, "") == description
+    assert repr(model).count(mark) == 6
     assert [key for key, _ in tree_flatten(model.parameters())] == [key for key, _ in parameters]
     assert model.listed[0] is model.shared
     assert isinstance(model.shared, nn.MaxPool2d)

@@ -6,8 +6,8 @@ import pytest
 
 import mlxpool
 from mlxpool.api.explanation import problem_of, problems_of
-from mlxpool.runtime.first_use import miniature
 from mlxpool.runtime.gpu import steps_of
+from mlxpool.runtime.miniature import miniature
 from mlxpool.schedules import tables
 from mlxpool.schedules.planner import candidates, variants
 from mlxpool.schedules.reduce import Reduce
@@ -76,9 +76,8 @@ def test_every_plan_fits_apples_limits_and_has_a_miniature(table, family):
             job = problem.op.job(problem)
             assert variants(job, table)[0].threadgroup <= 256
             for choice in candidates(job, table):
-                small = miniature(problem, choice)
-                kernels = kernels_of(choice.plan(job))
-                assert kernels_of(choice.plan(small.op.job(small))) == kernels, (case, choice)
+                small, plan = miniature(problem, choice, choice.plan(job))
+                assert kernels_of(plan) == kernels_of(choice.plan(job)), (case, choice)
                 assert np.prod(small.full.shape) < 2_000_000
 
 

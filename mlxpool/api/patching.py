@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
 import mlx.core as mx
@@ -13,6 +13,7 @@ import mlx.nn
 
 from mlxpool.api import functional
 from mlxpool.core.errors import Declined
+from mlxpool.runtime import internals
 
 __all__ = ["patch", "unpatch"]
 
@@ -28,6 +29,8 @@ _MLX_LAYERS: tuple[Any, ...] = (
 )
 # All six inherit one implementation from a private base class.
 _mlx_call = _MLX_LAYERS[0].__base__.__call__
+_mlx_repr = _MLX_LAYERS[0].__base__._extra_repr
+_MARK = ", patched by mlxpool"
 
 
 @overload
@@ -50,10 +53,12 @@ def patch(model: mlx.nn.Module | None = None) -> mlx.nn.Module | None:
     Returns:
         `model`.
     """
+    if not internals.pooling_layers_show_their_windows.holds():
+        return model
     if model is None:
         for layer_class in _MLX_LAYERS:
             if layer_class.__call__ is _mlx_call:
-                layer_class.__call__ = _rerouted_call
+                layer_class.__call__, layer_class._extra_repr = _rerouted_call, _rerouted_repr
         return None
     for layer in _pooling_layers(model):
         if not _is_rerouted(layer) and type(layer).__call__ in (_mlx_call, _rerouted_call):
@@ -71,7 +76,7 @@ def unpatch(model: mlx.nn.Module | None = None) -> mlx.nn.Module | None:
     if model is None:
         for layer_class in _MLX_LAYERS:
             if vars(layer_class).get("__call__") is _rerouted_call:
-                del layer_class.__call__
+                del layer_class.__call__, layer_class._extra_repr
         return None
     for layer in _pooling_layers(model):
         if _is_rerouted(layer):
@@ -114,15 +119,21 @@ def _rerouted_call(self: Any, x: mx.array) -> mx.array:
     return _mlx_call(self, x)
 
 
+def _rerouted_repr(self: Any, unpatched: Callable[[Any], str] = _mlx_repr) -> str:
+    rerouted = type(self).__call__ is _rerouted_call
+    return unpatched(self).removesuffix(_MARK) + _MARK * rerouted
+
+
 def _is_rerouted(layer: Any) -> bool:
     return "_original_class" in vars(type(layer))
 
 
 @functools.cache
-def _rerouted_class(original: type) -> type:
+def _rerouted_class(original: Any) -> type:
     members = {
         "__module__": __name__,
         "__call__": _rerouted_call,
+        "_extra_repr": lambda layer: _rerouted_repr(layer, original._extra_repr),
         "__reduce__": _reduce_layer,
         "_original_class": original,
     }

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlxpool.core.examples import draw
 from mlxpool.core.job import Job, Spec
 from mlxpool.core.streams import Placed
 
@@ -121,10 +122,3 @@ class Op(ABC):
     def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
         """Valid operands, for trying a kernel on."""
         return tuple(draw(spec, on, rng) for spec in self.operands(problem))
-
-
-def draw(spec: Spec, on: Placed, rng: np.random.Generator) -> mx.array:
-    """Values that are exact in every type, and few enough to tie."""
-    values = rng.integers(1, 8, spec.shape)
-    floating = mx.issubdtype(spec.dtype, mx.floating)
-    return on.astype(mx.array(values / 8 + 0.5 if floating else values), spec.dtype)

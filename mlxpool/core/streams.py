@@ -39,8 +39,14 @@ class Placed:
     Operators, methods and subscripts of an array use the default stream, so plain forms avoid them.
     """
 
-    def __init__(self, stream: StreamOrDevice) -> None:
-        self.stream = resolved(stream)
+    def __init__(
+        self, stream: StreamOrDevice, cpu_puts_in_order: Callable[[], bool] = lambda: False
+    ) -> None:
+        self.stream, self._cpu_puts_in_order = resolved(stream), cpu_puts_in_order
+
+    def puts_in_order(self) -> bool:
+        """Whether the last value that put_along_axis sends to a cell is sure to stay."""
+        return self.stream.device.type == mx.cpu and self._cpu_puts_in_order()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = vars(self)[name] = partial(getattr(mx, name), stream=self.stream)

@@ -11,8 +11,9 @@ from typing import ClassVar, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlxpool.core.examples import draw
 from mlxpool.core.job import Part, Reducer, Spec, WindowJob, type_name
-from mlxpool.core.problem import Arrays, Call, Op, Problem, Run, draw
+from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.ops import indexing
 from mlxpool.ops.folding import Monoid, State

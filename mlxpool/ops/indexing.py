@@ -8,8 +8,9 @@ import numpy as np
 
 from mlxpool.core import limits
 from mlxpool.core.errors import BadValue
+from mlxpool.core.examples import draw
 from mlxpool.core.job import CellJob, Part, Reducer, Spec, WindowJob, type_name
-from mlxpool.core.problem import Arrays, Call, Op, Problem, draw
+from mlxpool.core.problem import Arrays, Call, Op, Problem
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows import Windows
 from mlxpool.ops.plain import along, spatial

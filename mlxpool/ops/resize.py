@@ -6,8 +6,9 @@ from typing import ClassVar
 import mlx.core as mx
 import numpy as np
 
+from mlxpool.core.examples import draw
 from mlxpool.core.job import CellJob, Part, Spec, type_name
-from mlxpool.core.problem import Arrays, Call, Op, Problem, draw
+from mlxpool.core.problem import Arrays, Call, Op, Problem
 from mlxpool.core.streams import Placed
 from mlxpool.ops.plain import spatial
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from mlxpool.core.examples import draw
 from mlxpool.core.job import CellJob, Part, Reducer, Spec, WindowJob, type_name
-from mlxpool.core.problem import Arrays, Problem, Run, draw
+from mlxpool.core.problem import Arrays, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.ops import indexing
 from mlxpool.ops.indexing import FollowsIndices
@@ -20,8 +21,8 @@ class Unpool(FollowsIndices):
         windows = self.indexed(problem)
         cells, _ = indexing.slots(windows, on, indices)
         values = indexing.merged(windows, on, values)
-        if on.stream.device.type == mx.gpu:
-            # A CPU writes in order. Here all but the last of equal indices are sent past the end.
+        if not on.puts_in_order():
+            # All but the last of equal indices are sent past the end.
             order = on.argsort(cells, 1)
             cells, values = (on.take_along_axis(each, order, 1) for each in (cells, values))
             past = on.full((windows.samples, 1, windows.channels), windows.plane, cells.dtype)

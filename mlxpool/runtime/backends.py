@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from mlxpool.cuda_fallback import launcher as cuda_launcher
 from mlxpool.metal import launcher as metal_launcher
-from mlxpool.runtime import first_use
+from mlxpool.runtime import first_use, internals
 from mlxpool.runtime.gpu import GpuBackend
 from mlxpool.runtime.plain import PLAIN, Backend
 from mlxpool.schedules import tables
@@ -34,8 +34,10 @@ def gpu_name() -> str | None:
 @cache
 def gpu_backend(name: str) -> GpuBackend:
     if name == "metal":
-        return GpuBackend(name, metal_launcher.prepare, tables.APPLE, first_use.check)
-    return GpuBackend(name, cuda_launcher.prepare, tables.NVIDIA)
+        obstacle = internals.metal_kernels_run.failure
+        return GpuBackend(name, metal_launcher.prepare, tables.APPLE, first_use.check, obstacle)
+    obstacle = internals.cuda_kernels_run.failure
+    return GpuBackend(name, cuda_launcher.prepare, tables.NVIDIA, obstacle=obstacle)
 
 
 def _available(name: object, source: str) -> Backend:

@@ -77,7 +77,7 @@ def _bare(problem: Problem, backend: Backend, on: Placed) -> Callable[..., Array
 
 @lru_cache(maxsize=1024)
 def _function(problem: Problem, backend: Backend, named: _Named) -> Callable[..., Arrays]:
-    on = Placed(named.stream)
+    on = Placed(named.stream, internals.cpu_puts_in_order.holds)
     bare = _bare(problem, backend, on)
     if is_empty(problem):
         return bare

@@ -1,83 +1,133 @@
-"""Proves a choice's kernels on a tiny input before they serve user data."""
+"""Proves a choice's kernels on a small input before they serve user data."""
 
-from collections.abc import Callable
+import contextlib
+import hashlib
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.arguments import AxisPadding
-from mlxpool.core.axes import Adaptive, Axis, sliding_axis
 from mlxpool.core.dtypes import to_numpy
-from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launcher, Plan
 from mlxpool.core.problem import Problem
 from mlxpool.core.streams import Placed
-from mlxpool.core.windows import Windows
-from mlxpool.runtime import parity
+from mlxpool.metal import launcher as metal_launcher
+from mlxpool.runtime import parity, tuning
+from mlxpool.runtime.internals import MLX_VERSION
+from mlxpool.runtime.miniature import miniature
 from mlxpool.schedules.choice import Choice
 
-
-def check(problem: Problem, choice: Choice, launcher: Callable[[Plan], Launcher]) -> None:
-    """Raises if the kernels do not compile, do not launch, or differ from the op's plain form."""
-    small, cpu = miniature(problem, choice), Placed(mx.cpu)
-    job = small.op.job(small)
-    plan = choice.plan(job) if job else None
-    if plan is None:
-        raise ValueError("it has no small case to be tried on")
-    inputs = small.op.example(small, cpu, np.random.default_rng(0))
-    stream = mx.gpu if mx.is_available(mx.Device(mx.gpu)) else mx.cpu
-    expected = small.op.plain(small, cpu, *inputs)
-    for actual, wanted in zip(launcher(plan)(inputs, stream), expected, strict=True):
-        if difference := parity.mismatch(actual, to_numpy(wanted)):
-            raise ValueError(difference)
+_NUDGES = 4
+# How far a result may stray, in units of what a nudge to the inputs does to the plain form's.
+_SENSITIVITY_MARGIN = 4
+_FLOAT16_SPACING = 2.0**-23  # twice that of its subnormals
 
 
-def miniature(problem: Problem, choice: Choice) -> Problem:
-    """A small problem that the choice runs with the very same kernels.
+def check(
+    problem: Problem, choice: Choice, plan: Plan, launcher: Callable[[Plan], Launcher]
+) -> None:
+    """`prove`, unless these kernels have already passed on this machine."""
+    receipt = _receipt(problem, choice, plan)
+    with contextlib.suppress(OSError):
+        if receipt.exists():
+            return
+    prove(problem, choice, plan, launcher, misaligned=True)
+    # With no folder to write to, the next process proves them again.
+    with contextlib.suppress(OSError):
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
 
-    Windows of any other type than `Windows` make their own, with a method `miniature`.
+
+def prove(
+    problem: Problem,
+    choice: Choice,
+    plan: Plan,
+    launcher: Callable[[Plan], Launcher],
+    misaligned: bool = False,
+) -> None:
+    """Raises if the kernels do not compile, do not launch, or differ from the op's plain form.
+
+    `misaligned` starts each input between vector boundaries, as a slice may.
     """
-    windows, job = problem.windows, problem.op.job(problem)
-    if not isinstance(windows, Windows):
-        return problem.replace(windows=windows.miniature())
-    *outer, row = windows.axes
-    is_global = isinstance(job, WindowJob) and job.is_global
-    axes = [_small_axis(choice, axis, is_global, is_row=False) for axis in outer]
-    axes.append(_small_axis(choice, row, is_global, is_row=True))
-    channels = windows.channels
-    if channels > 16 and not hasattr(choice, "stage"):
-        channels = 8 + channels % 8
-    leading = tuple(min(size, 2) for size in windows.leading)
-    small = Windows(tuple(axes), leading, channels, windows.channels_last)
-    if small.tap_dtype != windows.tap_dtype and isinstance(job, WindowJob) and job.keyed:
-        small = _with_taps_of(small, windows)
-    return problem.replace(windows=small)
+    small, small_plan = miniature(problem, choice, plan)
+    cpu = Placed(mx.cpu)
+    inputs = small.op.example(small, cpu, np.random.default_rng(0))
+
+    def plain(arrays: Sequence[mx.array]) -> list[np.ndarray]:
+        return [to_numpy(result) for result in small.op.plain(small, cpu, *arrays)]
+
+    given = [_misaligned(array, cpu) for array in inputs] if misaligned else inputs
+    results = launcher(small_plan)(given, _device())
+    # In some releases of MLX, a compiler's error aborts the process if NumPy is first to meet it.
+    mx.eval(results)
+    for index, (result, expected) in enumerate(zip(results, plain(inputs), strict=True)):
+        actual = to_numpy(result)
+        wrong = _differs(actual, expected, result.dtype)
+        for nudged in _nudged(inputs, cpu) if wrong.any() else ():
+            wrong &= ~_excused(actual, expected, plain(nudged)[index])
+        if wrong.any():
+            raise ValueError(parity.describe(wrong, actual, expected))
 
 
-def _with_taps_of(small: Windows, windows: Windows) -> Windows:
-    """One long row, so that taps need the type that they have in the real windows."""
-    cells = 2 ** (4 * min(windows.tap_dtype.size, 4)) + 7
-    *outer, row = small.axes
-    if isinstance(row, Adaptive):
-        outer = [Adaptive(min(axis.out, 2), min(axis.out, 2)) for axis in outer]
-        row = Adaptive(cells * min(row.out, 2), min(row.out, 2))
-    else:
-        outer = [sliding_axis(1, 1, 1, axis.dilation, (0, 0), False) for axis in outer]
-        row = sliding_axis(cells * row.dilation, cells, cells, row.dilation, (0, 0), False)
-    leading = (1,) * len(small.leading)
-    return small._replace(axes=(*outer, row), leading=leading)
+def edges(problem: Problem) -> tuple[bool, ...]:
+    """Whether each axis is padded. One kernel serves both cases, by code that they do not share."""
+    axes = getattr(problem.windows, "axes", ())
+    return tuple(bool(getattr(axis, "before", 0)) for axis in axes)
 
 
-def _small_axis(choice: Choice, axis: Axis, is_global: bool, is_row: bool) -> Axis:
-    size = 43 if is_row else 5
-    if isinstance(axis, Adaptive):
-        return Adaptive(min(axis.size, size), min(axis.out, 3))
-    if is_global:
-        return sliding_axis(size, size, size, 1, (0, 0), False)
-    if choice.variant == "reduce":  # its window is not compiled in
-        padding: AxisPadding = (min(axis.before, 2), min(axis.after, 2))
-        return sliding_axis(size, min(axis.kernel, 3), 2, min(axis.dilation, 2), padding, False)
-    # Dropping eight windows at a time keeps rows divisible by the same vector widths.
-    kept, period = getattr(choice, "tile_w" if is_row else "tile_h", 1) + 1, 8 if is_row else 1
-    dropped = max(min(axis.out - kept, (axis.size - 1) // axis.stride), 0) // period * period
-    return axis._replace(size=axis.size - dropped * axis.stride, out=axis.out - dropped)
+def _device() -> mx.Device:
+    """Emulated kernels run on the CPU."""
+    return mx.Device(mx.gpu if mx.is_available(mx.Device(mx.gpu)) else mx.cpu)
+
+
+def _misaligned(array: mx.array, cpu: Placed) -> mx.array:
+    longer = cpu.concatenate([cpu.zeros(1, array.dtype), cpu.flatten(array)])
+    return cpu.reshape(cpu.split(longer, [1])[1], array.shape)
+
+
+def _receipt(problem: Problem, choice: Choice, plan: Plan) -> Path:
+    device = mx.device_info(_device())
+    machine = (device["device_name"], device["architecture"], platform.version(), MLX_VERSION)
+    texts = [metal_launcher.definition(launch.kernel) for launch in plan.launches]
+    digest = hashlib.sha256(repr((machine, choice, edges(problem), texts)).encode())
+    return tuning.cache_folder() / "checked" / digest.hexdigest()[:32]
+
+
+def _differs(actual: np.ndarray, expected: np.ndarray, dtype: mx.Dtype) -> np.ndarray:
+    if dtype not in parity.TOLERANCE:
+        return actual != expected
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    # Measured against the results' own size: a large window's gradient is nearly zero.
+    sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
+    relative = parity.TOLERANCE[dtype]
+    absolute = relative * (np.median(sizes) if sizes.size else 1)
+    absolute += _FLOAT16_SPACING * (dtype == mx.float16)
+    close = np.isclose(actual, expected, relative, absolute, equal_nan=True)
+    # Whether an infinity turns into NaN can depend on the order of the arithmetic.
+    spoilt = (np.isnan(actual) & np.isinf(expected)) | (np.isinf(actual) & np.isnan(expected))
+    return ~(close | spoilt)
+
+
+def _nudged(inputs: Sequence[mx.array], cpu: Placed) -> Iterator[list[mx.array]]:
+    """The inputs, each float moved by about one rounding. Equal values stay equal."""
+
+    def nudge(array: mx.array, seed: int) -> mx.array:
+        if not mx.issubdtype(array.dtype, mx.floating):
+            return array
+        values = to_numpy(array).astype(np.float32)
+        direction = np.sign(np.sin(np.nan_to_num(values, posinf=0, neginf=0) * 977 * seed + seed))
+        step = max(float(mx.finfo(array.dtype).eps), 2.0**-20)
+        return cpu.astype(mx.array(values * (1 + step * direction)), array.dtype)
+
+    for seed in range(1, _NUDGES + 1):
+        yield [nudge(array, seed) for array in inputs]
+
+
+def _excused(actual: np.ndarray, expected: np.ndarray, nudged: np.ndarray) -> np.ndarray:
+    """Where rounding decides the result, as in the root of a sum that cancels."""
+    actual, expected, nudged = (each.astype(np.float64) for each in (actual, expected, nudged))
+    with np.errstate(invalid="ignore"):
+        near = np.abs(actual - expected) <= _SENSITIVITY_MARGIN * np.abs(nudged - expected)
+    return near | (np.isfinite(nudged) != np.isfinite(expected))

@@ -2,27 +2,28 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlxpool.core.job import Job
-from mlxpool.core.launch import Kernel, Launch, Launcher, Plan
+from mlxpool.core.launch import Launch, Launcher, Plan
 from mlxpool.core.problem import Arrays, Problem
 from mlxpool.core.streams import Placed, device_index
-from mlxpool.runtime import tuning
+from mlxpool.runtime import first_use, tuning
 from mlxpool.runtime.explanation import Explanation
 from mlxpool.runtime.plain import Backend
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.planner import preferences
 from mlxpool.schedules.tables import Table
 
-Identity = tuple[tuple[Kernel, tuple[int, int, int]], ...]  # each kernel with its threadgroup
 Prepare = Callable[[Launch, mx.Device], Launcher]
 # Raises if the choice's kernels for the problem are unsound. It is given a way to run a plan.
-Check = Callable[[Problem, Choice, Callable[[Plan], Launcher]], None]
+Check = Callable[[Problem, Choice, Plan, Callable[[Plan], Launcher]], None]
+# Why no kernel at all can run on the GPU with this index, or None.
+Obstacle = Callable[[int], str | None]
 
 _REMEMBERED_VERDICTS = 4096
 
@@ -61,18 +62,23 @@ class GpuBackend(Backend):
     has_kernels = True
 
     def __init__(
-        self, name: str, prepare: Prepare, table: Table, check: Check | None = None
+        self,
+        name: str,
+        prepare: Prepare,
+        table: Table,
+        check: Check | None = None,
+        obstacle: Obstacle = lambda gpu: None,
     ) -> None:
         self.name, self.table = name, table
-        self._prepare, self._check = prepare, check
+        self._prepare, self._check, self._obstacle = prepare, check, obstacle
         self._forced: Mapping[str, Choice] = {}
         self._always_strict = False
-        self._verdicts: dict[Identity, str | None] = {}
+        self._verdicts: dict[Hashable, str | None] = {}
         self.selection = lru_cache(maxsize=1024)(self._select)
 
     def strict(self, forced: Mapping[str, Choice] | None = None) -> "GpuBackend":
         """A copy that raises rather than falls back, and runs the given tasks as they are told."""
-        copy = GpuBackend(self.name, self._prepare, self.table, self._check)
+        copy = GpuBackend(self.name, self._prepare, self.table, self._check, self._obstacle)
         copy._forced, copy._always_strict, copy._verdicts = forced or {}, True, self._verdicts
         return copy
 
@@ -114,21 +120,23 @@ class GpuBackend(Backend):
         job = problem.op.job(problem)
         if job is None:
             return Selection()
+        if obstacle := self._obstacle(gpu):
+            self._raise_if_strict(obstacle)
+            return Selection(job, notes=(obstacle,))
         failures: dict[str, str] = {}
         unreported = False
         chosen = Selection(job)
         for choice, plan, notes in self._plans(job, gpu):
             if choice.variant in failures:
                 continue
-            identity = tuple((launch.kernel, launch.threadgroup) for launch in plan.launches)
-            if self._check and identity not in self._verdicts:
-                unreported |= self._judge(self._check, problem, job, choice, identity, gpu)
-            failure = self._verdicts.get(identity)
+            kernels = tuple((launch.kernel, launch.threadgroup) for launch in plan.launches)
+            if self._check and kernels not in self._verdicts:
+                unreported |= self._judge(self._check, problem, job, choice, plan, kernels, gpu)
+            failure = self._verdicts.get(kernels)
             if failure is None:
                 chosen = Selection(job, choice, plan, self.launcher(plan, gpu), notes)
                 break
-            if self._always_strict or os.environ.get("MLXPOOL_STRICT", "") not in ("", "0"):
-                raise KernelFailure(failure)
+            self._raise_if_strict(failure)
             failures[choice.variant] = failure
         if unreported:
             stand_in = f"the {chosen.choice.variant} kernel" if chosen.choice else "plain MLX"
@@ -139,6 +147,10 @@ class GpuBackend(Backend):
                 stacklevel=2,
             )
         return chosen._replace(notes=(*chosen.notes, *failures.values()))
+
+    def _raise_if_strict(self, failure: str) -> None:
+        if self._always_strict or os.environ.get("MLXPOOL_STRICT", "") not in ("", "0"):
+            raise KernelFailure(failure)
 
     def _plans(self, job: Job, gpu: int) -> Iterator[tuple[Choice, Plan, tuple[str, ...]]]:
         if forced := self._forced.get(job.task):
@@ -159,20 +171,29 @@ class GpuBackend(Backend):
                 yield choice, plan, ()
 
     def _judge(
-        self, check: Check, problem: Problem, job: Job, choice: Choice, identity: Identity, gpu: int
+        self,
+        check: Check,
+        problem: Problem,
+        job: Job,
+        choice: Choice,
+        plan: Plan,
+        kernels: Hashable,
+        gpu: int,
     ) -> bool:
-        """Records why the kernels cannot be trusted, and says whether that is so."""
-        verdict = None
-        try:
-            check(problem, choice, partial(self.launcher, gpu=gpu))
-        except (RuntimeError, ValueError) as error:
-            verdict = (
-                f"the {choice.variant} kernel ({job.task}) failed its first-use check: {error}"
-            )
+        """Whether the kernels fail. A failure counts for all their uses, a pass for this one."""
+        use = (kernels, choice, first_use.edges(problem))
+        if use in self._verdicts:
+            return False
         if len(self._verdicts) >= _REMEMBERED_VERDICTS:
             del self._verdicts[next(iter(self._verdicts))]
-        self._verdicts[identity] = verdict
-        return verdict is not None
+        try:
+            check(problem, choice, plan, partial(self.launcher, gpu=gpu))
+        except (RuntimeError, ValueError) as error:
+            what = f"the {choice.variant} kernel ({job.task})"
+            self._verdicts[kernels] = f"{what} failed its first-use check: {error}"
+            return True
+        self._verdicts[use] = None
+        return False
 
 
 def _device(index: int) -> mx.Device:

@@ -20,8 +20,10 @@ def mismatch(actual: mx.array, expected: np.ndarray, exact: bool = False) -> str
         wrong = ~np.isclose(values, expected, tolerance, tolerance, equal_nan=True)
     else:
         wrong = values != expected
-    if not wrong.any():
-        return None
+    return describe(wrong, values, expected) if wrong.any() else None
+
+
+def describe(wrong: np.ndarray, values: np.ndarray, expected: np.ndarray) -> str:
     first = tuple(int(i) for i in np.argwhere(wrong)[0])
     return (
         f"{wrong.sum()} of {wrong.size} values are wrong; "

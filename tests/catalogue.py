@@ -1,0 +1,192 @@
+"""Seeded random calls of every public pool, at real sizes, and the plans that they lead to.
+
+Their arrays are lazy zeros that nothing evaluates. A new pool needs one entry in FAMILIES, and is
+then compiled for Metal, sanitized on CUDA, and tried by the first-use check.
+"""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+import mlxpool
+from mlxpool.api.explanation import problems_of
+from mlxpool.core.errors import Declined
+from mlxpool.core.launch import Plan
+from mlxpool.core.problem import Problem
+from mlxpool.onnx import bilinear
+from mlxpool.schedules.choice import Choice
+from mlxpool.schedules.planner import variants
+from mlxpool.schedules.tables import Table
+
+FLOATS = (mx.float16, mx.bfloat16, mx.float32)
+SIZES = {
+    1: (9, 100, 333, 1500, 3001, 16000, 2**20),
+    2: (7, 13, 14, 19, 28, 37, 56, 75, 112, 150, 227, 512, 1024),
+    3: (4, 8, 15, 16, 28, 33, 64),
+}
+CHANNELS = (1, 3, 4, 10, 21, 32, 48, 64, 80, 96, 255, 256, 512, 768)
+_SHAPES_PER_CALL = 6
+
+
+class Setting(NamedTuple):
+    """What one model's layer keeps from call to call."""
+
+    rank: int
+    channels: int
+    layout: str
+    dtype: mx.Dtype
+
+    def function(self, stem: str, *arguments, **options) -> Callable:
+        pool = getattr(mlxpool, f"{stem}{self.rank}d")
+        return lambda x: pool(x, *arguments, layout=self.layout, **options)
+
+    def zeros(self, batch: int, sizes) -> mx.array:
+        last = self.layout == "channels_last"
+        shape = (batch, *sizes, self.channels) if last else (batch, self.channels, *sizes)
+        return mx.zeros(shape, self.dtype)
+
+    def sizes(self, x: mx.array) -> tuple[int, ...]:
+        return x.shape[1:-1] if self.layout == "channels_last" else x.shape[2:]
+
+
+def _window(r: random.Random, setting: Setting, padded: bool = True) -> dict:
+    kernel = r.choice([2, 3] if setting.rank == 3 else [2, 2, 3, 3, 3, 4, 5, 7, 9, 15, 32, 512])
+    window = {"kernel_size": kernel, "stride": r.choice([1, 2, kernel, kernel])}
+    if kernel > 32:
+        window["stride"] = r.choice([kernel, kernel // 2])
+    if padded:
+        window["padding"] = r.choice([0, 0, kernel // 2, "same"])
+        window["dilation"] = r.choice([1, 1, 1, 1, 2])
+    return window | {"ceil_mode": r.random() < 0.2}
+
+
+def _extreme(r, setting):
+    options = r.choice([{}, {}, {"return_indices": True}, {"ties": "split"}])
+    stem = r.choice(["max_pool", "max_pool", "min_pool"])
+    return setting.function(stem, **_window(r, setting), **options)
+
+
+def _integer(r, setting):
+    pool = setting.function("max_pool", **_window(r, setting), return_indices=r.random() < 0.5)
+    dtype = r.choice([mx.int8, mx.uint8, mx.int16, mx.int32, mx.uint64])
+    return lambda x: pool(mx.stop_gradient(x).astype(dtype))
+
+
+def _average(r, setting):
+    options = r.choice([{}, {}, {"count_include_pad": False}, {"divisor_override": 7}])
+    return setting.function("avg_pool", **_window(r, setting), **options)
+
+
+def _lp(r, setting):
+    norm = r.choice([1, 2, 2, 3, 1.5, 16])
+    return setting.function("lp_pool", norm, **_window(r, setting, padded=False))
+
+
+def _adaptive(r, setting):
+    stem = r.choice(["adaptive_avg_pool", "adaptive_max_pool"])
+    return setting.function(stem, r.choice([1, 2, 3, 6, 7, 14, 40]))
+
+
+def _global(r, setting):
+    pool = r.choice([mlxpool.global_avg_pool, mlxpool.global_max_pool])
+    return partial(pool, layout=setting.layout)
+
+
+def _unpool(r, setting):
+    window = r.choice([(2, 2), (2, 2), (3, 2)])
+    pool = setting.function("max_pool", *window, return_indices=True)
+
+    def call(x):
+        values, indices = pool(x)
+        return setting.function("max_unpool", indices, *window, output_size=setting.sizes(x))(
+            values
+        )
+
+    return call
+
+
+def _resize(r, setting):
+    scale = r.choice([0.5, 2, 3])
+
+    def call(x):
+        sizes = setting.sizes(x)[-2:]
+        outs = [max(int(size * scale), 1) for size in sizes]
+        taps = [(np.zeros((2, out), np.int32), np.zeros((2, out))) for out in outs]
+        first = x.ndim - 2 - (setting.layout == "channels_last")
+        return bilinear.accelerated(lambda x: x, x, first, taps) if len(sizes) == 2 else x
+
+    return call
+
+
+FAMILIES = [_extreme, _extreme, _integer, _average, _average, _lp, _adaptive, _global, _unpool]
+FAMILIES += [_resize]
+
+
+def posed(call: Callable, x: mx.array) -> list[Problem]:
+    """The problems of a call and of its gradient. None, if the call is refused."""
+
+    def total(x):
+        results = call(x)
+        return (results[0] if isinstance(results, tuple) else results).astype(mx.float32).sum()
+
+    try:
+        problems = [*problems_of(call, x), *problems_of(mx.value_and_grad(total), x)]
+    except Declined:
+        return []
+    return [problem for problem in dict.fromkeys(problems) if problem.op.job(problem)]
+
+
+def random_problems(seed: int, elements: int = 2**27) -> Iterator[Problem]:
+    """Without end. Each call is made on several shapes, of up to about so many elements."""
+    r = random.Random(seed)
+    for family in itertools.cycle(FAMILIES):
+        layout = r.choice(["channels_last", "channels_first"])
+        setting = Setting(r.choice([1, 2, 2, 2, 3]), r.choice(CHANNELS), layout, r.choice(FLOATS))
+        call = family(r, setting)
+        for _ in range(_SHAPES_PER_CALL):
+            sizes = [r.choice(SIZES[setting.rank]) for _ in range(setting.rank)]
+            most = elements // (setting.channels * math.prod(sizes))
+            if most:
+                yield from posed(call, setting.zeros(r.choice([1, min(most, 8), most]), sizes))
+
+
+class Planned(NamedTuple):
+    problem: Problem
+    choice: Choice
+    plan: Plan
+
+    def __str__(self) -> str:
+        return f"{self.problem} by {self.choice}"
+
+
+def plans(problem: Problem, table: Table) -> Iterator[Planned]:
+    """One for each way of running the problem. The first is the default."""
+    job = problem.op.job(problem)
+    return (Planned(problem, choice, choice.plan(job)) for choice in variants(job, table))
+
+
+def every_kernel(table: Table, problems: int = 3000) -> list[Planned]:
+    """Few plans, which still pair each schedule with every op, type, rank and layout it serves."""
+    seen, kept = set(), []
+    for problem in itertools.islice(random_problems(seed=0), problems):
+        for planned in plans(problem, table):
+            schedule = tuple(
+                (each.kernel.entry, each.kernel.files) for each in planned.plan.launches
+            )
+            windows = problem.windows
+            kind = (planned.choice.name, planned.plan.launches[0].kernel.entry, schedule[-1][0])
+            traits = {
+                (planned.choice.name, schedule, type(problem.op)),
+                (kind, problem.dtype),
+                (kind, len(getattr(windows, "axes", ())), getattr(windows, "channels_last", None)),
+            }
+            if traits - seen:
+                seen |= traits
+                kept.append(planned)
+    return kept
