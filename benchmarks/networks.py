@@ -97,3 +97,67 @@ class SentenceEncoder(nn.Module):
         x = self.norms[2](x + self.mlp(x))
         weights = mask[..., None].to(x.dtype)
         return (x * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+
+
+def _unit(inputs: int, outputs: int, dilation: int = 1) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, 3, padding=dilation, dilation=dilation)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def _halved(x: torch.Tensor) -> torch.Tensor:
+    return F.max_pool2d(x, 2, ceil_mode=True)
+
+
+def _resized(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return x if x.shape[2:] == like.shape[2:] else F.interpolate(x, like.shape[2:], mode="bilinear")
+
+
+class _U(nn.Module):
+    """Levels of encoders and decoders, where each decoder also reads its level's encoder."""
+
+    def __init__(self, encoders: list[nn.Module], decoders: list[nn.Module], pools: int) -> None:
+        super().__init__()
+        self.encoders, self.decoders = nn.ModuleList(encoders), nn.ModuleList(decoders)
+        self.pools = pools
+
+    def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
+        """The deepest level first."""
+        skips = []
+        for level, encoder in enumerate(self.encoders):
+            x = encoder(_halved(x) if 0 < level <= self.pools else x)
+            skips.append(x)
+        levels = [skips.pop()]
+        for decoder, skip in zip(self.decoders, reversed(skips), strict=True):
+            levels.append(decoder(torch.cat([_resized(levels[-1], skip), skip], 1)))
+        return levels
+
+
+class _ResidualU(nn.Module):
+    """A depth of 0 is the block that dilates in place of pooling."""
+
+    def __init__(self, inputs: int, depth: int) -> None:
+        super().__init__()
+        dilations = [1] * (depth - 1) + [2] if depth else [1, 2, 4, 8]
+        encoders = [_unit(16 if level else 64, 16, d) for level, d in enumerate(dilations)]
+        decoders = [_unit(32, 16, d) for d in dilations[-2:0:-1]] + [_unit(32, 64)]
+        self.entry, self.u = _unit(inputs, 64), _U(encoders, decoders, max(depth - 2, 0))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.entry(x)
+        return x + self.u(x)[-1]
+
+
+class U2NetP(nn.Module):
+    """The architecture of u2netp, the small U-2-Net."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        depths = [7, 6, 5, 4, 0, 0]
+        encoders = [_ResidualU(64 if level else 3, depth) for level, depth in enumerate(depths)]
+        self.u = _U(encoders, [_ResidualU(128, depth) for depth in depths[-2::-1]], 5)
+        self.sides = nn.ModuleList(nn.Conv2d(64, 1, 3, padding=1) for _ in depths)
+        self.merge = nn.Conv2d(len(depths), 1, 1)
+
+    def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
+        sides = [_resized(side(y), x) for side, y in zip(self.sides, self.u(x), strict=True)]
+        return [y.sigmoid() for y in (self.merge(torch.cat(sides, 1)), *sides)]

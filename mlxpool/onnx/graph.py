@@ -37,8 +37,8 @@ class Node:
 
     @property
     def label(self) -> str:
-        """The op type as a profile shows it."""
-        return printable(self.op_type)
+        """The op type, or those of the nodes that this one stands for."""
+        return printable(self.attributes.get("block", self.op_type) if self.kind else self.op_type)
 
     @cached_property
     def subgraphs(self) -> dict[str, "Subgraph"]:
@@ -63,7 +63,7 @@ class Node:
         return replace(self, converter=BUILTINS[op_type], **parts)  # type: ignore[arg-type]
 
     def __str__(self) -> str:
-        return f"{printable(self.op_type)} node {self.name!r}"
+        return f"{self.label} node {self.name!r}"
 
 
 @dataclass(frozen=True)

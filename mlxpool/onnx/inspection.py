@@ -108,13 +108,13 @@ def _pools_of_a_call(model: Model, shapes: Shapes) -> list[PoolReport]:
         outputs, reports[node.outputs] = _run_and_report(node, values)
         return outputs
 
-    values, runner = model.prepared(watch, **placeholders(program.inputs, shapes))
+    values, runner = model.prepared(program.plain, watch, **placeholders(program.inputs, shapes))
     # The values of an input that decides a shape are not known here.
     for name in program.placement.on_host.intersection(shapes):
         values.pop(name, None)
-    for error in trace(program.nodes, values, runner).failures.values():
+    for error in trace(program.plain.nodes, values, runner).failures.values():
         raise error
-    found = (reports.get(x.outputs, PoolReport(x)) for x in walk(program.nodes))
+    found = (reports.get(x.outputs, PoolReport(x)) for x in walk(program.plain.nodes))
     return [pool for pool in found if pool.explanation or pool.node.op_type in _POOLS]
 
 

@@ -18,10 +18,10 @@ from .graph import Input, Node
 from .inputs import bind_inputs, checked_input
 from .parameters import Parameter
 from .parsing import parse_graph
-from .program import Program, build_program
+from .program import Program, Steps, build_program
 from .reading import ModelSource, read_model
 from .support import UnsupportedModelError, find_problems
-from .values import ChannelsLast, Value, in_onnx_order, on_device, stored_arrays
+from .values import ChannelsLast, Value, cast_floats, in_onnx_order, on_device, stored_arrays
 from .weights import FrozenKeys, Weights
 
 Casts = Mapping[mx.Dtype, mx.Dtype]
@@ -118,12 +118,13 @@ class Model(nn.Module):
     def run_with(self, runner: Runner, /, *inputs: Any, **named_inputs: Any) -> list[mx.array]:
         """Call the model with `runner` in charge of each node, to watch the nodes as they run."""
         program = self.program
-        values, runner = self.prepared(runner, *inputs, **named_inputs)
-        run_nodes(program.nodes, values, runner, program.last_reads)
+        steps = program.fused if backends.choose().has_kernels else program.plain
+        values, runner = self.prepared(steps, runner, *inputs, **named_inputs)
+        run_nodes(steps.nodes, values, runner, steps.last_reads)
         return [in_onnx_order(on_device(values[name])) for name in program.outputs]
 
     def prepared(
-        self, runner: Runner, /, *inputs: Any, **named_inputs: Any
+        self, steps: Steps, runner: Runner, /, *inputs: Any, **named_inputs: Any
     ) -> tuple[dict[str, Value], Runner]:
         """The tensors that a call starts from, and `runner` as it has to run the nodes."""
         program, casts = self.program, self._casts()
@@ -137,7 +138,7 @@ class Model(nn.Module):
         values.update({name: _recast(x, casts) for name, x in arguments.items()})
         if program.free_sizes and (adjustments := program.free_sizes.adjustments(values)):
             runner = partial(run_adjusted, adjustments, runner)
-        run_nodes(program.preparation, values, runner)
+        run_nodes(steps.preparation, values, runner)
         # Once evaluated, these are constants to mx.compile, which would otherwise repeat their
         # making in every call. MLX refuses if a transformation is tracing the parameters.
         with suppress(ValueError):
@@ -200,7 +201,7 @@ class Model(nn.Module):
         return {MLX_DTYPE_OF[old]: new for old, new in types.items() if MLX_DTYPE_OF[old] != new}
 
     def _extra_repr(self) -> str:
-        nodes = len(self.program.nodes)
+        nodes = len(self.program.plain.nodes)
         return f"inputs={self.input_names}, outputs={self.output_names}, nodes={nodes}"
 
 
@@ -212,8 +213,5 @@ def _run_and_recast(
 
 def _recast(value: Value, casts: Casts) -> Value:
     """After `set_dtype`, keep activations in the type of the weights."""
-    if isinstance(value, ChannelsLast) and value.dtype in casts:
-        return ChannelsLast(value.stored.astype(casts[value.dtype]))
-    if isinstance(value, mx.array) and value.dtype in casts:
-        return value.astype(casts[value.dtype])
-    return value
+    is_cast = isinstance(value, mx.array | ChannelsLast) and value.dtype in casts
+    return cast_floats(value, casts[value.dtype]) if is_cast else value  # type: ignore[index]

@@ -37,6 +37,16 @@ def place(graph: Graph) -> Placement:
     return Placement(on_host, [(node, name) for name, node in syncs.items()])
 
 
+def fixed_tensors(graph: Graph) -> set[str]:
+    """The tensors that follow from parameters and constants alone."""
+    fixed = set(graph.constants)
+    for node in graph.nodes:
+        # A user's op may draw random numbers.
+        if node.kind and fixed.issuperset(node.reads):
+            fixed.update(node.outputs)
+    return fixed
+
+
 def known_on_host(graph: Graph) -> set[str]:
     """The tensors that the host can work out without waiting for the device."""
     small_inputs = (x.name for x in graph.inputs if x.shape is None or len(x.shape) <= 1)

@@ -1,18 +1,35 @@
 """From a parsed graph to the program that a model runs."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from . import folding, rewrites
+from . import folding, grouping, rewrites
 from .execution import find_last_reads
 from .free_sizes import FreeSizes, with_free_axes
 from .graph import Graph, Input, Node
 from .parameters import Parameter, mark_buffers, name_parameters
-from .placement import Placement, place
+from .placement import Placement, fixed_tensors, place
 from .recognition import recognise_pools
 from .weights import MatrixUse, matrix_uses
+
+
+@dataclass(frozen=True)
+class Steps:
+    """One way to run a graph. `preparation` reads only parameters and constants."""
+
+    preparation: list[Node]
+    nodes: list[Node]
+    last_reads: dict[Node, list[str]]
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Steps":
+        fixed = fixed_tensors(graph)
+        preparation = [node for node in graph.nodes if fixed.intersection(node.outputs)]
+        nodes = [node for node in graph.nodes if not fixed.intersection(node.outputs)]
+        return cls(preparation, nodes, find_last_reads(nodes, graph.outputs))
 
 
 @dataclass(frozen=True)
@@ -21,8 +38,8 @@ class Program:
 
     Attributes:
         named_inputs: Constants that the file lists as inputs, and that a call may replace.
-        preparation: The nodes that read only parameters and constants.
-        nodes: The rest.
+        plain: For plain MLX operations.
+        fused: For a back end with kernels, where a node may be a block of the file's.
         parameters: By tensor name. One that a node produces is a tied weight in another form. It
             has a value of its own only after loading weights that were saved untied.
     """
@@ -31,9 +48,8 @@ class Program:
     named_inputs: list[Input]
     outputs: list[str]
     constants: dict[str, np.ndarray]
-    preparation: list[Node]
-    nodes: list[Node]
-    last_reads: dict[Node, list[str]]
+    plain: Steps
+    fused: Steps
     parameters: dict[str, Parameter]
     matrices: dict[str, MatrixUse]
     placement: Placement
@@ -62,17 +78,16 @@ def build_program(graph: Graph, free_sizes: bool) -> tuple[Program, dict[str, np
 
     # From here on, rewrites only rearrange work: the parameters keep their names and shapes.
     rewrites.pool_before_relu(graph)
+    rewrites.pool_before_pointwise_conv(graph)
     graph.drop_unused()
 
-    preparation, nodes = _split_preparation(graph)
     program = Program(
         inputs=inputs,
         named_inputs=named_inputs,
         outputs=graph.outputs,
         constants={name: x for name, x in graph.constants.items() if name not in values},
-        preparation=preparation,
-        nodes=nodes,
-        last_reads=find_last_reads(nodes, graph.outputs),
+        plain=Steps.of(graph),
+        fused=Steps.of(_fused(graph, parameters)),
         parameters=parameters,
         matrices=matrix_uses(graph, (name for name, x in values.items() if x.ndim == 2)),
         placement=place(graph),
@@ -97,14 +112,10 @@ def _settle_parameters(graph: Graph) -> dict[str, Parameter]:
     return parameters
 
 
-def _split_preparation(graph: Graph) -> tuple[list[Node], list[Node]]:
-    fixed = set(graph.constants)
-    preparation, nodes = [], []
-    for node in graph.nodes:
-        # A user's op may draw random numbers.
-        if node.kind and fixed.issuperset(node.reads):
-            preparation.append(node)
-            fixed.update(node.outputs)
-        else:
-            nodes.append(node)
-    return preparation, nodes
+def _fused(graph: Graph, parameters: Collection[str]) -> Graph:
+    graph = replace(graph)
+    rewrites.activate_after_concat(graph)
+    rewrites.share_concats(graph)
+    rewrites.spell_out_affines(graph)
+    grouping.group(graph, parameters)
+    return graph

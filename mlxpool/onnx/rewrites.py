@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
+from mlxpool.core.rows import MOST_PARTS
+
 from .graph import Graph, Node
+from .ops.normalization import DEFAULT_EPSILON
 
 
 def pool_before_relu(graph: Graph) -> None:
@@ -21,10 +24,8 @@ def pool_before_relu(graph: Graph) -> None:
         conv = producers.get(relu.inputs[0]) if relu.inputs[0] in readers else None
         if conv is not None and conv.kind == "Conv" and len(conv.inputs) == 3:
             replacements[conv] = [replace(conv, inputs=conv.inputs[:2])]
-            bias, biased = (graph.fresh_name(f"{relu.name}_{end}") for end in ("bias", "biased"))
-            axes = [axis + 1 for axis in range(len(pool.attributes["kernel_shape"]))]
-            nodes.append(conv.becomes("Unsqueeze", conv.inputs[2:], [bias], axes=axes))
-            nodes.append(conv.becomes("Add", [*relu.outputs, bias], [biased]))
+            biased = graph.fresh_name(f"{relu.name}_biased")
+            nodes.append(conv.becomes("Bias", [*relu.outputs, conv.inputs[2]], [biased]))
         replacements[relu] = []
         replacements[pool] = [*nodes, replace(relu, inputs=nodes[-1].outputs, outputs=pool.outputs)]
     graph.substitute(replacements)
@@ -38,3 +39,83 @@ def _commutes_with_relu(pool: Node) -> bool:
         pad < kernel for pad, kernel in zip(pads, 2 * attributes["kernel_shape"], strict=False)
     )
     return len(pool.outputs) == 1 and windows_hold_input
+
+
+def pool_before_pointwise_conv(graph: Graph) -> None:
+    """Average first, where a 1x1 Conv feeds only an AveragePool: the Conv then has fewer cells."""
+    readers, replacements = graph.sole_readers(), dict[Node, list[Node]]()
+    for conv in (node for node in graph.nodes if node.kind == "Conv"):
+        pool, weight = readers.get(conv.outputs[0]), graph.constants.get(conv.inputs[1])
+        if pool is None or pool.kind != "AveragePool" or weight is None or weight.ndim < 3:
+            continue
+        is_pointwise = max(*weight.shape[2:], *conv.attributes.get("strides", [1])) == 1
+        shrinks = max(pool.attributes.get("strides", [1])) > 1
+        if is_pointwise and shrinks and not (_is_padded(conv) or _is_padded(pool)):
+            first = replace(pool, inputs=conv.inputs[:1], outputs=conv.outputs)
+            second = replace(conv, inputs=(*conv.outputs, *conv.inputs[1:]), outputs=pool.outputs)
+            replacements.update({conv: [], pool: [first, second]})
+    graph.substitute(replacements)
+
+
+def _is_padded(node: Node) -> bool:
+    return any(node.attributes.get("pads", ())) or "SAME" in node.attributes.get("auto_pad", "")
+
+
+def activate_after_concat(graph: Graph) -> None:
+    """Where each part of a Concat is a Conv and a Relu, apply one bias and one Relu after it."""
+    producers, uses = graph.producers(), graph.use_counts()
+
+    def sole_source(name: str, kind: str) -> Node | None:
+        node = producers.get(name)
+        return node if node and node.kind == kind and uses[name] == 1 else None
+
+    replacements: dict[Node, list[Node]] = {}
+    for join in (x for x in graph.nodes if x.kind == "Concat" and x.attributes["axis"] == 1):
+        relus = [sole_source(name, "Relu") for name in join.inputs]
+        sources = (sole_source(relu.inputs[0], "Conv") for relu in relus if relu)
+        convs = [conv for conv in sources if conv and len(conv.inputs) == 3]
+        if len(convs) < len(relus):
+            continue
+        bias, joined, biased = (graph.fresh_name(f"{join.name}_{x}") for x in ("b", "raw", "sum"))
+        replacements.update({conv: [replace(conv, inputs=conv.inputs[:2])] for conv in convs})
+        replacements[join] = [
+            join.becomes("Concat", [conv.inputs[2] for conv in convs], [bias], axis=0),
+            replace(join, inputs=tuple(conv.outputs[0] for conv in convs), outputs=(joined,)),
+            join.becomes("Bias", [joined, bias], [biased]),
+            join.becomes("Relu", [biased]),
+        ]
+    graph.substitute(replacements)
+
+
+def share_concats(graph: Graph) -> None:
+    """Join many parts a few at a time. In a dense block, the next Concat starts the same way."""
+    shared: dict[tuple[str, ...], str] = {}
+    replacements: dict[Node, list[Node]] = {}
+    for join in (x for x in graph.nodes if x.kind == "Concat" and x.attributes["axis"] == 1):
+        parts, nodes = join.inputs, []
+        while len(parts) > MOST_PARTS:
+            first = parts[:MOST_PARTS]
+            if first not in shared:
+                shared[first] = graph.fresh_name(f"{join.name}_start")
+                nodes.append(replace(join, inputs=first, outputs=(shared[first],)))
+            parts = (shared[first], *parts[MOST_PARTS:])
+        replacements[join] = [*nodes, replace(join, inputs=parts)]
+    graph.substitute(replacements)
+
+
+def spell_out_affines(graph: Graph) -> None:
+    """Take the bias out of each Conv, and reduce each batch norm to a gain and an offset."""
+    replacements: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        if node.kind in ("Conv", "ConvTranspose") and len(node.inputs) == 3:
+            plain = graph.fresh_name(f"{node.name}_unbiased")
+            bare = replace(node, inputs=node.inputs[:2], outputs=(plain,))
+            replacements[node] = [bare, node.becomes("Bias", [plain, node.inputs[2]])]
+        elif node.kind == "BatchNormalization" and node.attributes.get("spatial", 1):
+            vectors = [graph.fresh_name(f"{node.name}_{end}") for end in ("gain", "offset")]
+            epsilon = node.attributes.get("epsilon", DEFAULT_EPSILON)
+            replacements[node] = [
+                node.becomes("GainAndOffset", node.inputs[1:], vectors, epsilon=epsilon),
+                node.becomes("Affine", [node.inputs[0], *vectors]),
+            ]
+    graph.substitute(replacements)

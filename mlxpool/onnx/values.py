@@ -136,6 +136,19 @@ def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
     return vector.reshape([vector.size if index == axis else 1 for index in range(ndim)])
 
 
+def cast_floats(value: Value, dtype: mx.Dtype) -> Value:
+    """A floating-point value on the device in another such type, and any other value as it is."""
+    if isinstance(value, np.ndarray) or value.dtype == dtype:
+        return value
+    if not (is_floating(value.dtype) and is_floating(dtype)):
+        return value
+    return (
+        ChannelsLast(value.stored.astype(dtype))
+        if isinstance(value, ChannelsLast)
+        else value.astype(dtype)
+    )
+
+
 def widened(x: Tensor) -> Tensor:
     """16-bit floats as float32, for a sum or a square."""
     return x.astype(library_of(x).float32) if is_floating(x.dtype) and x.itemsize < 4 else x

@@ -11,6 +11,7 @@ from mlxpool.schedules.convolved import Convolved
 from mlxpool.schedules.direct import Direct
 from mlxpool.schedules.gather import Bands, Gather
 from mlxpool.schedules.reduce import Reduce, StagedReduce, Strips, wants_teams
+from mlxpool.schedules.rows import RowVectors
 from mlxpool.schedules.sweep import Sweeping
 from mlxpool.schedules.tables import Table
 from mlxpool.schedules.tiles import Chunked, Staged, Vector
@@ -29,6 +30,7 @@ SCHEDULES: tuple[type[Choice], ...] = (
     Sweeping,
     Chained,
     Convolved,
+    RowVectors,
 )
 THREADGROUPS = (1, 32, 64, 128, 256, 512)
 

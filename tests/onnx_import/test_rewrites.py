@@ -67,7 +67,7 @@ def test_conv_bias_moves_with_the_relu():
         node("Relu", "n", "r"),
         node("MaxPool", "r", kernel_shape=[3, 3], pads=[1, 1, 1, 1]),
     ]
-    assert ops_run(nodes) == ["Unsqueeze", "Conv", "MaxPool", "Add", "Relu"]
+    assert ops_run(nodes) == ["Conv", "MaxPool", "Bias", "Relu"]
 
 
 @pytest.mark.parametrize(("pool_outputs", "outputs"), [("y", "y,r"), ("y,i", "y,i")])

@@ -30,7 +30,10 @@ def gemm(
 ) -> mx.array:
     if transA and a.ndim > 1:
         a = mx.swapaxes(a, -1, -2)
-    y = matmul(a, b.T if transB and isinstance(b, mx.array) else b)
+    b = b.T if transB and isinstance(b, mx.array) else b
+    if isinstance(b, mx.array) and c is not None and beta != 0:
+        return mx.addmm(c, a, b, alpha, beta)
+    y = matmul(a, b)
     if alpha != 1:
         y = alpha * y
     if c is None or beta == 0:

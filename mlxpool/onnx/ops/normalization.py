@@ -50,6 +50,26 @@ def folded_batch_normalization(
     return [tensor.astype(weight.dtype) for tensor in folded]
 
 
+@builtin("GainAndOffset", internal=True, max_outputs=2)
+def gain_and_offset(
+    scale: mx.array, bias: mx.array, mean: mx.array, variance: mx.array, *, epsilon: float
+) -> list[mx.array]:
+    """A batch norm's vectors as those of an `Affine`."""
+    gain = scale * mx.rsqrt(widened(variance) + epsilon)
+    return [gain, bias - mean * gain]
+
+
+@builtin("Affine", internal=True, layout="first_input")
+def affine(x: mx.array, gain: mx.array, offset: mx.array, *, channels_last: bool) -> mx.array:
+    gain, offset = (_per_channel(vector, x, channels_last) for vector in (gain, offset))
+    return (x * gain + offset).astype(x.dtype)
+
+
+@builtin("Bias", internal=True, layout="first_input")
+def add_bias(x: mx.array, bias: mx.array, *, channels_last: bool) -> mx.array:
+    return x + (bias if channels_last else _per_channel(bias, x, channels_last))
+
+
 @builtin("InstanceNormalization", layout="first_input")
 def instance_normalization(
     x: mx.array,
