@@ -1,6 +1,7 @@
 """Channels-last arrays seen as rows of channels, for the work between a network's pools."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -26,9 +27,9 @@ class Rows:
     def pooled_shape(self) -> tuple[int, ...]:
         return self.full_shape
 
-    def miniature(self) -> "Rows":
+    def smaller(self) -> Iterator["Rows"]:
         leading = tuple(min(size, 3) for size in self.leading)
-        return Rows(leading, tuple(8 + math.gcd(width, 8) for width in self.widths))
+        yield Rows(leading, tuple(8 + math.gcd(width, 8) for width in self.widths))
 
 
 @dataclass(frozen=True)
