@@ -10,6 +10,9 @@ from mlxpool.fusion.graph import Node
 FLOATS = (mx.float16, mx.bfloat16, mx.float32)
 
 
+Functions = dict[str, Callable[..., mx.array]]
+
+
 class Elementwise(NamedTuple):
     function: Callable[..., mx.array]
     # An expression over pool_vec operands {0}, {1} and {2}. Without one, MLX runs the primitive.
@@ -24,7 +27,7 @@ def _mapped(
     return name, Elementwise(function, text, exact)
 
 
-COMPARISONS = {
+COMPARISONS: Functions = {
     "Equal": mx.equal,
     "Greater": mx.greater,
     "GreaterEqual": mx.greater_equal,
@@ -33,15 +36,15 @@ COMPARISONS = {
     "NotEqual": mx.not_equal,
 }
 # Their results jump, so they show a last bit as comparisons do.
-STEPS = {"Ceil": mx.ceil, "Floor": mx.floor, "Round": mx.round, "Sign": mx.sign}
-_OTHER_EXACT = {
+STEPS: Functions = {"Ceil": mx.ceil, "Floor": mx.floor, "Round": mx.round, "Sign": mx.sign}
+_OTHER_EXACT: Functions = {
     "Abs": mx.abs,
     "LogicalAnd": mx.logical_and,
     "LogicalNot": mx.logical_not,
     "LogicalOr": mx.logical_or,
     "Negative": mx.negative,
 }
-_INEXACT = {
+_INEXACT: Functions = {
     "Cos": mx.cos,
     "Divide": mx.divide,
     "Erf": mx.erf,
@@ -59,7 +62,7 @@ _INEXACT = {
     "Sqrt": mx.sqrt,
     "Tanh": mx.tanh,
 }
-_LEFT_TO_MLX = {
+_LEFT_TO_MLX: Functions = {
     "ArcCos": mx.arccos,
     "ArcCosh": mx.arccosh,
     "ArcSin": mx.arcsin,

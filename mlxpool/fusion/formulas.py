@@ -57,6 +57,16 @@ def steps(formulas: Iterable[Node]) -> list[str]:
     return [node.primitive for node in graph.ordered(formulas) if node.inputs]
 
 
+def precise(formula: Node) -> Node:
+    """Without quick forms."""
+
+    def slowed(node: Node) -> Node:
+        is_inexact = node.inputs and node.arguments
+        return graph.make(node.primitive, node.inputs, (False,), (), node.dtype) if is_inexact else node
+
+    return graph.rewrite([formula], slowed)[0]
+
+
 def named(arrays: Sequence[mx.array]) -> dict[str, mx.array]:
     return {operand_name(position): array for position, array in enumerate(arrays)}
 

@@ -66,7 +66,7 @@ class _Variant:
             arrays, traced = self._compiled(*inputs)
         finally:
             self._pending.pop()
-        return arrays, traced and traced.effects
+        return arrays, traced.effects if traced else None
 
     def _run(self, *inputs: mx.array) -> tuple[list[mx.array], Traced | None]:
         if tracing.is_shapeless():

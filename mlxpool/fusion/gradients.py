@@ -7,8 +7,10 @@ import mlx.core as mx
 
 from mlxpool.core.problem import Arrays, Call, Problem
 from mlxpool.core.streams import Placed
-from mlxpool.fusion import replay, tracing
+from mlxpool.fusion import graph, replay, tracing
 from mlxpool.fusion.graph import Node
+from mlxpool.fusion.ops.base import FusedOp
+from mlxpool.fusion.ops.sweep import SUMS
 from mlxpool.fusion.program import Program
 
 
@@ -17,16 +19,16 @@ def _is_float(value: Node | mx.array) -> bool:
 
 
 class Backward:
-    """From a problem's operands and its results' cotangents, to the operands' gradients.
+    """From a problem's operands, results and cotangents, to the operands' gradients.
 
-    It computes what it needs of the forward pass again, so nothing but the operands is kept.
+    It reads keys and sums from the results, and computes all else of the forward pass again. A
+    maximum that it compares cells with then has the same last bit as they do.
     """
 
     def __init__(self, problem: Problem) -> None:
-        operands = problem.op.operands(problem)
-        forward = tracing.trace(
-            lambda arrays: problem.op.unfused(problem, replay.pool, *arrays), operands
-        )
+        op, operands = problem.op, problem.op.operands(problem)
+        assert isinstance(op, FusedOp)
+        forward = tracing.trace(lambda arrays: op.unfused(problem, replay.pool, *arrays), operands)
         self._present: list[int] = []
 
         def derive(arrays: Sequence[mx.array]) -> list[mx.array]:
@@ -34,10 +36,19 @@ class Backward:
             self._present = list(found)
             return list(found.values())
 
-        self.program = Program(tracing.trace(derive, [*operands, *forward]), backward=True)
+        gradients = tracing.trace(derive, [*operands, *forward])
+        kept = {
+            node: graph.placeholder(position, node)
+            for position, node in enumerate(forward, len(operands) + len(forward))
+            if node.primitive in SUMS or (node.primitive == "Pool" and not _is_float(node))
+        }
+        self.program = Program(graph.redirect(gradients, kept), backward=True)
 
-    def __call__(self, operands: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
-        found = dict(zip(self._present, self.program([*operands, *cotangents]), strict=True))
+    def __call__(
+        self, operands: Arrays, results: Arrays, cotangents: Arrays
+    ) -> tuple[mx.array | None, ...]:
+        gradients = self.program([*operands, *cotangents, *results])
+        found = dict(zip(self._present, gradients, strict=True))
         return tuple(map(found.get, range(len(operands))))
 
 

@@ -34,7 +34,7 @@ def _cut(cutting: Cutting, table: Table, backward: bool) -> None:
     linked = {pool for found in joined.values() for pool in found.pools}
     calls: dict[Any, list[Node]] = {}
     for node in nodes:
-        if node not in linked and windows.window_job(node):
+        if node not in linked and windows.is_host(node):
             calls.setdefault(node.call, []).append(node)
     pools = [sorted(results, key=lambda node: node.result) for results in calls.values()]
     reductions = [

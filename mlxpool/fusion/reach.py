@@ -137,7 +137,7 @@ class Reach:
                 seen[id(value)] = len(seen), value
                 self.signature.append(self._visit(label, value))
 
-    def _visit(self, label: str, value: Any) -> Hashable:
+    def _visit(self, label: str, value: Any) -> Any:
         if type(value) is mx.array:
             self.arrays.append(value)
             return mx.array

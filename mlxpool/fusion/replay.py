@@ -18,7 +18,7 @@ from mlxpool.runtime.dispatch import apply
 # A rule takes a node and its input arrays, and gives the primitive's result or results.
 Rule = Callable[..., Any]
 
-REDUCTIONS = {
+REDUCTIONS: dict[str, Rule] = {
     "And": mx.all,
     "Or": mx.any,
     "Sum": mx.sum,
@@ -125,7 +125,7 @@ def _arg_reduce(node: Node, x: mx.array) -> mx.array:
 def _fourier(node: Node, x: mx.array) -> mx.array:
     axes, inverse, real = node.arguments
     if real and inverse:
-        return mx.fft.irfftn(x, [node.shape[axis] for axis in axes], axes)
+        return mx.fft.irfftn(x, tuple(node.shape[axis] for axis in axes), axes)
     return (mx.fft.rfftn if real else mx.fft.ifftn if inverse else mx.fft.fftn)(x, axes=axes)
 
 
@@ -157,7 +157,7 @@ _RULES: dict[str, Rule] = {
     **{name: _with_arguments(op.function) for name, op in ELEMENTWISE.items()},
     **{name: _reducing(function) for name, function in REDUCTIONS.items()},
     "AddMM": lambda node, a, b, c: mx.addmm(c, a, b, *node.arguments),
-    "Arange": lambda node: mx.arange(*node.arguments, dtype=node.dtype),
+    "Arange": lambda node: mx.arange(*node.arguments, node.dtype),
     "ArgPartition": _with_arguments(mx.argpartition),
     "ArgReduce": _arg_reduce,
     "ArgSort": _with_arguments(mx.argsort),

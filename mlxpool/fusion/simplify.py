@@ -107,6 +107,7 @@ def _pooled_before_convolving(node: Node, readers: Readers, shared: set[Node]) -
 
 
 def _is_true_mean(problem: Problem) -> bool:
+    assert isinstance(problem.op, Average | AverageGradient)
     windows, divisor = problem.windows, problem.op.divisor
     unpadded = all(
         axis.before == axis.after == 0 and (axis.out - 1) * axis.stride + axis.span <= axis.size

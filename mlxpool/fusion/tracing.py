@@ -30,7 +30,7 @@ _FAMILIES = {
     "Sqrt": ("Sqrt", "Rsqrt"),
 }
 _MARKER = "mlxpool_marker_"
-_metal_kernel = mx.fast.metal_kernel
+_metal_kernel: Any = mx.fast.metal_kernel
 _tracing = ContextVar("mlxpool_tracing", default=False)
 
 

@@ -35,7 +35,7 @@ class Transform(NamedTuple):
         ]
         transform = Transform(
             formula,
-            main and (names[main], main.dtype),
+            (names[main], main.dtype) if main else None,
             tuple((name, Operand.of(array, shape)) for name, array in rest),
         )
         return transform, [*([main] if main else []), *(array for _, array in rest)]

@@ -1,7 +1,7 @@
 """Takes a call's arguments or results apart, and puts them together again."""
 
 import enum
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ _SPELLED = (float, complex, np.generic, type(...), mx.Device, mx.Stream, mx.Dtyp
 _ARRAY, _OTHER = "array", "other"
 
 
-def immutable(value: Any) -> Hashable | None:
+def immutable(value: Any) -> tuple[type, Any] | None:
     """A key that only equal values share, or None if `value` might change or hold an array."""
     if isinstance(value, _COMPARED):
         return type(value), value
@@ -24,8 +24,8 @@ def immutable(value: Any) -> Hashable | None:
 
 
 class Tree(NamedTuple):
-    structure: Hashable  # containers, and the values of immutable leaves
-    arrays: list[mx.array]
+    structure: Any  # containers, and the values of immutable leaves
+    arrays: list[Any]
     others: list[Any]  # every leaf that is not an array
     objects: list[Any]  # those of `others` that are not immutable
 
@@ -39,7 +39,7 @@ def flatten(value: Any) -> Tree:
     return Tree(_describe(value, *leaves), *leaves)
 
 
-def _describe(value: Any, arrays: list[Any], others: list[Any], objects: list[Any]) -> Hashable:
+def _describe(value: Any, arrays: list[Any], others: list[Any], objects: list[Any]) -> Any:
     kind = type(value)
     if kind is mx.array:
         arrays.append(value)

@@ -47,7 +47,8 @@ def left_out(explanation):
     ],
 )
 def test_the_benchmark_blocks(name, kernels, rest, rehearsal):
-    explanation = mlxpool.explain(mlxpool.fuse(BLOCKS[name].function), *BLOCKS[name].operands())
+    function, operands, batch, *_ = BLOCKS[name]
+    explanation = mlxpool.explain(function, *operands(batch, mx.float16))
     assert (len(explanation.kernels), left_out(explanation)) == (kernels, rest)
 
 
@@ -178,7 +179,7 @@ def test_an_unused_result_does_not_spoil_the_gradient(rehearsal):
 
 
 def test_the_backward_pass_is_fused(rehearsal):
-    fused = mlxpool.fuse(BLOCKS["bn-relu-max"].function)
+    fused = BLOCKS["bn-relu-max"].function
     operands = arrays(X, CHANNELS, CHANNELS)
     gradient = mx.grad(lambda *given: fused(*given).sum(), (0, 1, 2))
     gradient(*operands)

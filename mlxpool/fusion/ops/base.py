@@ -25,7 +25,7 @@ class FusedOp(Op):
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
         from mlxpool.fusion import gradients  # which partitions into these ops
 
-        return gradients.backward(call.problem)(call.inputs, cotangents)
+        return gradients.backward(call.problem)(call.inputs, outputs, cotangents)
 
     def jvp(self, call: Call, tangents: Arrays) -> tuple[mx.array | None, ...]:
         def unfused(*arrays: mx.array) -> list[mx.array]:

@@ -89,7 +89,7 @@ class Chain(FusedOp):
 
     def job(self, problem: Problem) -> ChainJob:
         order, source = passes(self.parts) or [], self.operands(problem)[0]
-        reach = {}
+        reach: dict[int, tuple[Margins, Margins]] = {}
         for part, link in order:
             reach[part] = (
                 link.margins if link.reads is None else _added(reach[link.reads], link.margins)

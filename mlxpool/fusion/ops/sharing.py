@@ -9,13 +9,14 @@ from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.fusion.ops.base import FusedOp
+from mlxpool.fusion.ops.window import Transformed
 
 
 @dataclass(frozen=True)
 class Sharing(FusedOp):
     """Takes each array once, so that its gradient is summed inside the backward kernel."""
 
-    kernel: FusedOp
+    kernel: Transformed
     sources: tuple[int, ...]  # for each of the kernel's operands, which of this op's it is
 
     def _launched(self, problem: Problem) -> Problem:
@@ -35,6 +36,9 @@ class Sharing(FusedOp):
         self, problem: Problem, on: Placed, run: Run, /, *arrays: Any, **kwargs: Any
     ) -> Arrays:
         return run(self._launched(problem), *(arrays[i] for i in self.sources))
+
+    def for_training(self, problem: Problem) -> "Sharing":
+        return Sharing(self.kernel.for_training(self._launched(problem)), self.sources)
 
     def contents(self, problem: Problem) -> list[str]:
         return self.kernel.contents(self._launched(problem))

@@ -9,8 +9,21 @@ from mlxpool.core.job import Spec, WindowJob
 from mlxpool.core.problem import Arrays, Op, Problem, Run, draw
 from mlxpool.core.streams import Placed
 from mlxpool.fusion import formulas
+from mlxpool.fusion.elementwise import FLOATS
+from mlxpool.runtime.gpu import steps_of
 from mlxpool.fusion.ops.base import FusedOp
 from mlxpool.fusion.transforms import RESULT, Transform
+
+
+def hosts(problem: Problem) -> bool:
+    """Whether a problem is one window kernel on floats, whose load and store are free."""
+    job = problem.op.job(problem) if problem.dtype in FLOATS else None
+    if not isinstance(job, WindowJob) or job.load or job.store or job.reducer.detour:
+        return False
+    operands, target = problem.op.operands(problem), problem.op.results(problem)[0]
+    is_plain = len(job.inputs) == len(operands) and not job.reducer.part.operands
+    fits = (operands[0].dtype, target) == (job.source, (job.target_shape, job.target))
+    return is_plain and fits and {job.source, job.target} <= {*FLOATS} and steps_of(problem) == [problem]
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,14 @@ class Transformed(FusedOp):
             load=self.load.as_load(job.windows, source.shape),
             store=self.store.as_store(job.windows, job.target_shape, job.target),
         )
+
+    def for_training(self, problem: Problem) -> "Transformed":
+        """The pool's own choice, such as keeping its winners, whose ties need every bit."""
+        pool = self.pool.for_training(self._pooling(problem))
+        if pool == self.pool or not hosts(problem.replace(op=pool)):
+            return self
+        load = self.load._replace(formula=formulas.precise(self.load.formula))
+        return Transformed(pool, load, self.store)
 
     def contents(self, problem: Problem) -> list[str]:
         before, after = (formulas.steps([each.formula]) for each in (self.load, self.store))

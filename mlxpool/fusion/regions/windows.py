@@ -11,7 +11,7 @@ from mlxpool.fusion.elementwise import FLOATS
 from mlxpool.fusion.formulas import TooLarge
 from mlxpool.fusion.graph import Node
 from mlxpool.fusion.ops.convolved import ConvolvedPool
-from mlxpool.fusion.ops.window import Transformed
+from mlxpool.fusion.ops.window import Transformed, hosts
 from mlxpool.fusion.transforms import Transform
 from mlxpool.fusion.views import beneath
 from mlxpool.runtime.gpu import steps_of
@@ -26,17 +26,8 @@ class Epilogue(NamedTuple):
     last: Node
 
 
-def window_job(node: Node) -> WindowJob | None:
-    """Of a pool of floats that is one kernel, whose load and store are free."""
-    if node.primitive != "Pool" or not node.size or not node.inputs[0].size:
-        return None
-    (problem,) = node.arguments
-    job = problem.op.job(problem) if problem.dtype in FLOATS else None
-    if not isinstance(job, WindowJob) or job.load or job.store or job.reducer.detour:
-        return None
-    is_plain = len(job.inputs) == len(node.inputs) and not job.reducer.part.operands
-    fits = job.source == node.inputs[0].dtype and job.source in FLOATS and job.target in FLOATS
-    return job if is_plain and fits and steps_of(problem) == [problem] else None
+def is_host(node: Node) -> bool:
+    return node.primitive == "Pool" and min(node.size, node.inputs[0].size) > 0 and hosts(*node.arguments)
 
 
 def epilogue(cutting: Cutting, pool: Node, absorbed: set[Node]) -> Epilogue:
@@ -69,8 +60,8 @@ def load_of(cutting: Cutting, source: Node, problem: Problem) -> tuple[Transform
 def fuse_pool(cutting: Cutting, results: list[Node], after: Epilogue, table: Table) -> None:
     """`results` are those of one call that are used. `after` follows its first."""
     pool = results[0]
-    (problem,), job = pool.arguments, window_job(pool)
-    assert job
+    (problem,) = pool.arguments
+    job = problem.op.job(problem)
     load, (source, *loaded) = load_of(cutting, pool.inputs[0], problem)
     store, stored = transforms.identity(job.target, streams=False), list[Node]()
     if after.nodes:
