@@ -62,7 +62,11 @@ def precise(formula: Node) -> Node:
 
     def slowed(node: Node) -> Node:
         is_inexact = node.inputs and node.arguments
-        return graph.make(node.primitive, node.inputs, (False,), (), node.dtype) if is_inexact else node
+        return (
+            graph.make(node.primitive, node.inputs, (False,), (), node.dtype)
+            if is_inexact
+            else node
+        )
 
     return graph.rewrite([formula], slowed)[0]
 

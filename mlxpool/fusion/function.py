@@ -14,6 +14,7 @@ from mlxpool.fusion.graph import Unfusable
 from mlxpool.fusion.program import Program
 from mlxpool.fusion.state import State
 from mlxpool.runtime import backends
+from mlxpool.runtime.gpu import KernelFailure
 
 # Each Python value that differs between calls costs a trace, and often a kernel.
 _MOST_VARIANTS = 16
@@ -37,6 +38,8 @@ class Traced:
             self.program([mx.zeros(array.shape, array.dtype) for array in call.inputs()])
         except Unfusable as reason:
             self.program, self.refusal = None, str(reason)
+        except KernelFailure:  # raised only on request, by MLXPOOL_STRICT
+            raise
         except Exception as error:  # if the fault is the function's own, running it raises again
             self.program, self.refusal = None, f"tracing it raised {type(error).__name__}: {error}"
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -157,7 +158,7 @@ _RULES: dict[str, Rule] = {
     **{name: _with_arguments(op.function) for name, op in ELEMENTWISE.items()},
     **{name: _reducing(function) for name, function in REDUCTIONS.items()},
     "AddMM": lambda node, a, b, c: mx.addmm(c, a, b, *node.arguments),
-    "Arange": lambda node: mx.arange(*node.arguments, node.dtype),
+    "Arange": lambda node: _with_arguments(partial(mx.arange, dtype=node.dtype))(node),
     "ArgPartition": _with_arguments(mx.argpartition),
     "ArgReduce": _arg_reduce,
     "ArgSort": _with_arguments(mx.argsort),

@@ -84,7 +84,7 @@ def assert_same(function, arrays, gradients=True, reference="mlx"):
     """Returns the explanation of the fused function."""
     fused = mlxpool.fuse(function)
     explanation = mlxpool.explain(fused, *arrays)
-    assert not explanation.refusal
+    assert not explanation.refusal, explanation
     with mlxpool.use_backend(reference):
         wanted = outcome(function, arrays, gradients)
     tolerance = max(TOLERANCES.get(x.dtype, 0) for x in [*arrays, *wanted])

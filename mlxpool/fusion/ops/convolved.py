@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import mlx.core as mx
+import numpy as np
 
 from mlxpool.core.axes import Sliding
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Problem, Run
+from mlxpool.core.streams import Placed
 from mlxpool.fusion.ops.base import FusedOp
 from mlxpool.fusion.ops.window import Transformed
 from mlxpool.schedules.convolved import ConvolvedJob, Filter
@@ -59,6 +61,11 @@ class ConvolvedPool(FusedOp):
 
     def job(self, problem: Problem) -> ConvolvedJob:
         return ConvolvedJob(self.then.job(problem), self._fitted(problem))
+
+    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+        """With finite weights: MLX's own convolutions differ on whether padding meets a weight."""
+        weights, *rest = super().example(problem, on, rng)
+        return on.nan_to_num(weights, 0.5, 1, -1), *rest
 
     def contents(self, problem: Problem) -> list[str]:
         return ["Convolution", *self.then.contents(problem)]

@@ -10,9 +10,9 @@ from mlxpool.core.problem import Arrays, Op, Problem, Run, draw
 from mlxpool.core.streams import Placed
 from mlxpool.fusion import formulas
 from mlxpool.fusion.elementwise import FLOATS
-from mlxpool.runtime.gpu import steps_of
 from mlxpool.fusion.ops.base import FusedOp
 from mlxpool.fusion.transforms import RESULT, Transform
+from mlxpool.runtime.gpu import steps_of
 
 
 def hosts(problem: Problem) -> bool:
@@ -23,7 +23,12 @@ def hosts(problem: Problem) -> bool:
     operands, target = problem.op.operands(problem), problem.op.results(problem)[0]
     is_plain = len(job.inputs) == len(operands) and not job.reducer.part.operands
     fits = (operands[0].dtype, target) == (job.source, (job.target_shape, job.target))
-    return is_plain and fits and {job.source, job.target} <= {*FLOATS} and steps_of(problem) == [problem]
+    return (
+        is_plain
+        and fits
+        and {job.source, job.target} <= {*FLOATS}
+        and steps_of(problem) == [problem]
+    )
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from mlxpool.core.axes import Sliding
-from mlxpool.core.job import WindowJob
 from mlxpool.core.problem import Problem
 from mlxpool.fusion import graph, transforms
 from mlxpool.fusion.cutting import Cutting
@@ -14,7 +13,6 @@ from mlxpool.fusion.ops.convolved import ConvolvedPool
 from mlxpool.fusion.ops.window import Transformed, hosts
 from mlxpool.fusion.transforms import Transform
 from mlxpool.fusion.views import beneath
-from mlxpool.runtime.gpu import steps_of
 from mlxpool.schedules.convolved import Convolved, Filter
 from mlxpool.schedules.tables import Table
 
@@ -27,7 +25,11 @@ class Epilogue(NamedTuple):
 
 
 def is_host(node: Node) -> bool:
-    return node.primitive == "Pool" and min(node.size, node.inputs[0].size) > 0 and hosts(*node.arguments)
+    return (
+        node.primitive == "Pool"
+        and min(node.size, node.inputs[0].size) > 0
+        and hosts(*node.arguments)
+    )
 
 
 def epilogue(cutting: Cutting, pool: Node, absorbed: set[Node]) -> Epilogue:
