@@ -40,13 +40,29 @@ class Placed:
     """
 
     def __init__(
-        self, stream: StreamOrDevice, cpu_puts_in_order: Callable[[], bool] = lambda: False
+        self,
+        stream: StreamOrDevice,
+        cpu_puts_in_order: Callable[[], bool] = lambda: False,
+        cpu_sums_in_float32: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.stream, self._cpu_puts_in_order = resolved(stream), cpu_puts_in_order
+        self.stream = resolved(stream)
+        self.is_cpu = self.stream.device.type == mx.cpu
+        self.transformable = True
+        self._cpu_puts_in_order, self._cpu_sums_in_float32 = cpu_puts_in_order, cpu_sums_in_float32
+
+    def behind_rules(self) -> "Placed":
+        """For a graph that no transform will look into, since the op's rules stand for it."""
+        hidden = Placed(self.stream, self._cpu_puts_in_order, self._cpu_sums_in_float32)
+        hidden.transformable = False
+        return hidden
 
     def puts_in_order(self) -> bool:
         """Whether the last value that put_along_axis sends to a cell is sure to stay."""
-        return self.stream.device.type == mx.cpu and self._cpu_puts_in_order()
+        return self.is_cpu and self._cpu_puts_in_order()
+
+    def sums_in_float32(self) -> bool:
+        """Whether `sum` is sure to accumulate bfloat16 in float32."""
+        return self.is_cpu and self._cpu_sums_in_float32()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = vars(self)[name] = partial(getattr(mx, name), stream=self.stream)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 
 import mlx.core as mx
 import numpy as np
@@ -13,6 +13,7 @@ from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows import Windows, three_axes
 from mlxpool.ops.plain import along, fold_back, reduce_windows, spatial, sums
+from mlxpool.ops.reductions import cheap_bfloat16_sum
 
 _FILES = ("reducers/average",)
 # How many windows must hold each cell before rereading it costs more than passes through float32.
@@ -41,8 +42,7 @@ class Divisor:
         return np.append(np.full(axis.out - 1, full), last)
 
     def divide(self, windows: Windows, on: Placed, pooled: mx.array) -> mx.array:
-        fixed = self._settled(windows).fixed or (windows.taps if windows.whole else None)
-        if fixed:
+        if fixed := _shared_divisor(self, windows):
             return on.divide(pooled, mx.array(float(fixed), pooled.dtype))
         counts = [
             on.astype(along(windows, dim, self._along(axis).astype(np.int32)), pooled.dtype)
@@ -68,6 +68,11 @@ class Divisor:
 SUM = Divisor(1)
 
 
+@lru_cache(maxsize=1024)
+def _shared_divisor(divisor: Divisor, windows: Windows) -> int | None:
+    return divisor._settled(windows).fixed or (windows.taps if windows.whole else None)
+
+
 def mean(problem: Problem, on: Placed, divisor: Divisor, x: mx.array) -> mx.array:
     """In the type of sums."""
     total = reduce_windows(problem.windows, on.astype(x, problem.sum_dtype), sums(on), on.sum)
@@ -84,6 +89,17 @@ class Average(Op):
     divisor: Divisor
 
     def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+        windows = problem.windows
+        if (
+            x.dtype == mx.bfloat16
+            and (dims := cheap_bfloat16_sum(windows))
+            and on.sums_in_float32()
+        ):
+            # One more rounding, as in mx.mean. Converting first would take three times as long.
+            x = on.astype(on.sum(x, dims, keepdims=True), mx.float32)
+            if others := tuple(range(len(windows.leading), dims[0])):
+                x = on.sum(x, others, keepdims=True)
+            return (on.astype(self.divisor.divide(windows, on, x), problem.dtype),)
         return (on.astype(mean(problem, on, self.divisor, x), problem.dtype),)
 
     def job(self, problem: Problem) -> WindowJob:

@@ -1,7 +1,5 @@
 """What the plain MLX forms of the ops share: whole windows, axis by axis."""
 
-from collections.abc import Callable
-
 import mlx.core as mx
 import numpy as np
 
@@ -9,10 +7,7 @@ from mlxpool.core.axes import Axis
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows import Windows
 from mlxpool.ops.folding import Monoid, State, fold, fold_transposed
-
-_SMALL_PLANE = 128
-# MLX's CPU reductions add one cell after another, which drifts; a fold adds in pairs.
-_LONGEST_RUNNING_SUM = 1024
+from mlxpool.ops.reductions import Reduction, has_long_rows, reduce_axis, reduce_planes, window_view
 
 
 def sums(on: Placed) -> Monoid:
@@ -48,16 +43,20 @@ def fold_back(windows: Windows, state: State, monoid: Monoid) -> State:
     return state
 
 
-def reduce_windows(
-    windows: Windows, x: mx.array, monoid: Monoid, whole_axes: Callable[..., mx.array]
-) -> mx.array:
-    """`fold_windows` of one array, where MLX has the same reduction for whole axes."""
-    if windows.whole and windows.plane <= _SMALL_PLANE:
-        return whole_axes(x, [dim for dim, _ in spatial(windows)], keepdims=True)
+def reduce_windows(windows: Windows, x: mx.array, monoid: Monoid, reduction: Reduction) -> mx.array:
+    """`fold_windows` of one array, where MLX has the same reduction. bfloat16 may be widened."""
+    on = monoid.on
+    if windows.whole:
+        # Cell by cell, a CPU converts bfloat16 at each step.
+        widened = x.dtype == mx.bfloat16 and on.is_cpu and not has_long_rows(windows)
+        return reduce_planes(windows, on.astype(x, mx.float32) if widened else x, monoid, reduction)
+    # MLX cannot vmap a strided view.
+    if on.is_cpu and not on.transformable and (view := window_view(windows)):
+        return view.reduce(x, monoid, reduction)
     # Outermost first: the early, large steps then run over long contiguous rows.
     for dim, axis in _shrinking_first(spatial(windows), transposed=False):
-        if axis.whole and axis.size <= _LONGEST_RUNNING_SUM:
-            x = whole_axes(x, dim, keepdims=True)
+        if axis.whole:
+            x = reduce_axis(x, dim, monoid, reduction)
         else:
             (x,) = fold((x,), monoid, axis, dim)
     return x

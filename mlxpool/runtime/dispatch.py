@@ -77,8 +77,10 @@ def _bare(problem: Problem, backend: Backend, on: Placed) -> Callable[..., Array
 
 @lru_cache(maxsize=1024)
 def _function(problem: Problem, backend: Backend, named: _Named) -> Callable[..., Arrays]:
-    on = Placed(named.stream, internals.cpu_puts_in_order.holds)
-    bare = _bare(problem, backend, on)
+    on = Placed(
+        named.stream, internals.cpu_puts_in_order.holds, internals.cpu_sums_in_float32.holds
+    )
+    bare = _bare(problem, backend, on.behind_rules())
     if is_empty(problem):
         return bare
     ruled = with_rules(problem, on, bare, partial(_run, backend, on.stream), backend.has_kernels)

@@ -176,6 +176,14 @@ def cpu_puts_in_order() -> bool:
     return written.tolist() == [count - 2, count - 1]
 
 
+@_reliance("a CPU summing bfloat16 in float32", "a global average converts its input first")
+def cpu_sums_in_float32() -> bool:
+    count = 512  # a running sum in bfloat16 stops at 256
+    ones = mx.array([[1.0] * count] * 2, mx.bfloat16), mx.array([[1.0] * 2] * count, mx.bfloat16)
+    sums = (mx.sum(each, each.shape.index(count), stream=mx.cpu) for each in ones)
+    return all(each.tolist() == [count] * 2 for each in sums)
+
+
 def replayed(function: Function, bare: Function, operands: Sequence[Spec]) -> Function:
     """`function`, at a third of its cost in Python when no transform is watching.
 
