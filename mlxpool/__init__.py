@@ -15,6 +15,12 @@ except ImportError as error:
     ) from None
 
 from mlxpool import nn, reference
+from mlxpool.api.downsampling import (
+    blur_pool1d,
+    blur_pool2d,
+    fractional_max_pool2d,
+    fractional_max_pool3d,
+)
 from mlxpool.api.functional import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -39,6 +45,8 @@ from mlxpool.api.functional import (
 )
 from mlxpool.api.minimum import min_pool1d, min_pool2d, min_pool3d
 from mlxpool.api.patching import patch, unpatch
+from mlxpool.api.regions import multi_scale_roi_align, roi_align, roi_pool
+from mlxpool.api.sequences import gem_pool, masked_pool, segment_pool, stats_pool
 from mlxpool.fusion.interface import explain, fuse
 from mlxpool.runtime.backends import exportable, use_backend
 from mlxpool.runtime.explanation import Explanation
@@ -62,14 +70,20 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "blur_pool1d",
+    "blur_pool2d",
     "explain",
     "exportable",
+    "fractional_max_pool2d",
+    "fractional_max_pool3d",
     "fuse",
+    "gem_pool",
     "global_avg_pool",
     "global_max_pool",
     "lp_pool1d",
     "lp_pool2d",
     "lp_pool3d",
+    "masked_pool",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
@@ -79,9 +93,14 @@ __all__ = [
     "min_pool1d",
     "min_pool2d",
     "min_pool3d",
+    "multi_scale_roi_align",
     "nn",
     "patch",
     "reference",
+    "roi_align",
+    "roi_pool",
+    "segment_pool",
+    "stats_pool",
     "unpatch",
     "use_backend",
 ]

@@ -23,9 +23,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mlxpool
 from mlxpool import reference
+from mlxpool.api import functional
 from mlxpool.core import limits
 
-FUNCTIONS = [name for name in mlxpool.__all__ if "pool" in name]
+FUNCTIONS = [name for name in mlxpool.__all__ if name in vars(functional)]
 ON_GPU = mx.default_device() == mx.gpu
 CASES = 500 if ON_GPU else 3000
 CPU_SECONDS = 1

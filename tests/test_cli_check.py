@@ -45,7 +45,7 @@ def test_cases_cover_everything_with_few_kernels(table):
         assert {case.dtype_name for case in group} >= set(FLOATS)
         assert {case.layout for case in group} == {"channels_last", "channels_first"}
     assert {case.dtype_name for case in cases} >= set(INTEGERS)
-    functions = {name for name in mlxpool.__all__ if "pool" in name}
+    functions = {name for name in mlxpool.__all__ if name in vars(mlxpool.api.functional)}
     assert {case.function_name for case in cases} == functions
 
 

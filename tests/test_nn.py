@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import re
 
 import mlx.core as mx
 import mlx.nn
@@ -69,7 +70,7 @@ def test_unpool_matches_the_reference(rank, layout):
 
 
 def test_every_function_has_a_documented_layer():
-    functions = {name.replace("_", "") for name in mlxpool.__all__ if "pool" in name}
+    functions = {name.replace("_", "") for name in mlxpool.__all__ if re.search("pool|roi", name)}
     assert {name.lower() for name in nn.__all__} == functions
     assert all(getattr(nn, name).__doc__ for name in nn.__all__)
 

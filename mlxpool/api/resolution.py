@@ -39,7 +39,7 @@ def _spatial(shape: Shape, rank: int, channels_last: bool) -> Shape:
     return shape[-rank - 1 : -1] if channels_last else shape[-rank:]
 
 
-def _checked_spatial(shape: Shape, rank: int, channels_last: bool) -> Shape:
+def checked_spatial(shape: Shape, rank: int, channels_last: bool) -> Shape:
     if len(shape) not in (rank + 1, rank + 2):
         raise BadValue(
             f"x must have {rank + 2} axes for {rank}-D pooling, or {rank + 1} without a batch, "
@@ -86,7 +86,7 @@ def _problem(
 @lru_cache(maxsize=1024)
 def sliding(op: Op, window: Window, shape: Shape, dtype: mx.Dtype, channels_last: bool) -> Problem:
     rank = len(window.kernel)
-    spatial = _checked_spatial(shape, rank, channels_last)
+    spatial = checked_spatial(shape, rank, channels_last)
     axes = window.over(spatial)
     if any(axis.span > limits.MAX_WINDOW for axis in axes):
         raise BadValue(
@@ -120,7 +120,7 @@ def adaptive(
     dtype: mx.Dtype,
     channels_last: bool,
 ) -> Problem:
-    spatial = _checked_spatial(shape, len(output_size), channels_last)
+    spatial = checked_spatial(shape, len(output_size), channels_last)
     axes: list[Axis] = [
         Adaptive(size, out or size) for size, out in zip(spatial, output_size, strict=True)
     ]
@@ -143,7 +143,7 @@ def unpooling(
 ) -> Problem:
     """The pool that is being undone: `shape` is its pooled shape."""
     rank = len(window.kernel)
-    pooled = _checked_spatial(shape, rank, channels_last)
+    pooled = checked_spatial(shape, rank, channels_last)
     if output_size is None:
         full = _natural_size(window, pooled)
     elif len(output_size) in (rank, len(shape)):

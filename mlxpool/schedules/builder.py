@@ -15,7 +15,7 @@ def _field(name: str) -> str:
     return name if name.startswith("b.") else f"p.{name}"
 
 
-def _constant(name: str, value: int) -> str:
+def _constant(name: str, value: int | str) -> str:
     kind, text = ("bool", str(value).lower()) if isinstance(value, bool) else ("int", value)
     return f"POOL_CONSTANT {kind} {name} = {text};"
 
@@ -44,7 +44,7 @@ class Builder:
             spelling = kind if isinstance(kind, str) else type_name(kind)
             self._traits[name] = f"typedef {spelling} {name};"
 
-    def constants(self, **values: int) -> None:
+    def constants(self, **values: int | str) -> None:
         self._traits.update({name: _constant(name, value) for name, value in values.items()})
 
     def nested(self, name: str, /, **values: int) -> None:

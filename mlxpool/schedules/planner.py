@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mlxpool.core.job import Job, WindowJob
+from mlxpool.schedules.blur import BlurStrips
 from mlxpool.schedules.cells import Cells
 from mlxpool.schedules.chain import Chained
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.convolved import Convolved
 from mlxpool.schedules.direct import Direct
+from mlxpool.schedules.fractional import FractionalStrips
 from mlxpool.schedules.gather import Bands, Gather
 from mlxpool.schedules.reduce import Reduce, StagedReduce, Strips, wants_teams
+from mlxpool.schedules.regions import RegionBins, RegionPatches, Transposition
 from mlxpool.schedules.rows import RowVectors
+from mlxpool.schedules.runs import ReduceRuns, SpreadRuns
 from mlxpool.schedules.sweep import Sweeping
 from mlxpool.schedules.tables import Table
 from mlxpool.schedules.tiles import Chunked, Staged, Vector
@@ -27,6 +31,13 @@ SCHEDULES: tuple[type[Choice], ...] = (
     Gather,
     Direct,
     Cells,
+    ReduceRuns,
+    SpreadRuns,
+    BlurStrips,
+    FractionalStrips,
+    RegionBins,
+    RegionPatches,
+    Transposition,
     Sweeping,
     Chained,
     Convolved,

@@ -18,6 +18,7 @@ from . import (  # noqa: F401  (importing a module registers its ops)
     quantization,
     recurrent,
     reduction,
+    regions,
     resize,
     scattering,
     selection,

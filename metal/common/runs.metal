@@ -1,0 +1,178 @@
+// Runs of tokens in an array of (rows, length, channels), and what their reducers see.
+//
+// A sequence is by_rows neighbouring rows: more than one if channels come before the tokens. A
+// padded row holds one run, and a packed row holds by_segments of them.
+#pragma once
+#include "common/threads.metal"
+#include "common/vectors.metal"
+
+// What `bounds` holds: nothing; a length or one position for each sequence; offsets for all rows.
+enum { POOL_ALL, POOL_LEADING, POOL_TRAILING, POOL_SINGLE, POOL_PACKED };
+// What `weights` holds. A token that weighs 0 is never looked at.
+enum { POOL_UNWEIGHTED, POOL_MASK, POOL_TOKEN_WEIGHTS, POOL_CELL_WEIGHTS };
+
+struct PoolRunParams {
+  int rows, length, channels, parameters, parameter_bits, constant_bits;
+  int items_per_group, longest_for_team;
+  PoolDivisor by_rows, by_segments, by_length;
+  PoolDivisor by_block, by_blocks, by_tiles, by_adjacent, by_team;
+};
+
+// Results and notes are pooled arrays one after the other, except that the two results of a
+// sequence lie together. Going backward the results are cotangents.
+template <typename K>
+struct PoolRunInputs {
+  const device typename K::Source* source;
+  const device int* bounds;
+  const device typename K::Weight* weights;
+  const device float* parameters;  // one, or one for each channel
+};
+
+struct PoolRun {
+  pool_index row, sequence, number;
+  PoolRange tokens;
+};
+
+struct PoolToken {
+  float value, weight;
+  int position;
+};
+
+// A number that may be learned, such as an exponent, and one that may not.
+struct PoolSettings {
+  float parameter, fixed;
+};
+
+// Notes are for the gradient, and the tag is a position.
+struct PoolOutcome {
+  float result[2], note[4];
+  int tag;
+};
+
+template <typename K>
+POOL_FN PoolRun pool_run(thread const PoolRunParams& p, PoolRunInputs<K> in, pool_index row,
+                         int segment) {
+  PoolRun run = {row, pool_quotient(row, p.by_rows), row * p.by_segments.value + segment,
+                 {0, p.length}};
+  if (K::bounds == POOL_PACKED) {
+    run.tokens.begin = pool_clamp(in.bounds[segment], 0, p.length);
+    run.tokens.end = pool_clamp(in.bounds[segment + 1], run.tokens.begin, p.length);
+  } else if (K::bounds != POOL_ALL) {
+    const int bound = in.bounds[run.sequence], count = pool_clamp(bound, 0, p.length);
+    if (K::bounds == POOL_LEADING) run.tokens.end = count;
+    if (K::bounds == POOL_TRAILING) run.tokens.begin = p.length - count;
+    if (K::bounds == POOL_SINGLE) {
+      run.tokens.begin = count;
+      run.tokens.end = count + int(pool_within(bound, p.length));
+    }
+  }
+  return run;
+}
+
+// The first offset beyond `token`, from number `low` on. The segment before it holds the token.
+POOL_FN int pool_next_offset(thread const PoolRunParams& p, const device int* offsets, int token,
+                             int low) {
+  int high = p.by_segments.value + 1;
+  // A thread that walks along the tokens usually wants the very next segment.
+  for (int probe = low ? low : high / 2; low < high; probe = low + (high - low) / 2) {
+    if (offsets[probe] > token) {
+      high = probe;
+    } else {
+      low = probe + 1;
+    }
+  }
+  return low;
+}
+
+// The run that may hold a token. Before the first segment and after the last, it is empty.
+template <typename K>
+POOL_FN PoolRun pool_run_before(thread const PoolRunParams& p, PoolRunInputs<K> in, pool_index row,
+                                int next_offset) {
+  if (K::bounds != POOL_PACKED) return pool_run(p, in, row, 0);
+  PoolRun run = pool_run(p, in, row, pool_clamp(next_offset - 1, 0, p.by_segments.value - 1));
+  if (!pool_within(next_offset - 1, p.by_segments.value)) run.tokens.end = run.tokens.begin;
+  return run;
+}
+
+POOL_FN bool pool_holds(PoolRange tokens, int token) {
+  return pool_within(token - tokens.begin, tokens.end - tokens.begin);
+}
+
+POOL_FN pool_index pool_token_offset(thread const PoolRunParams& p, PoolRun run, int token,
+                                     int channel) {
+  return (run.row * p.length + token) * p.channels + channel;
+}
+
+// The weight that all channels of a token share.
+template <typename K>
+POOL_FN float pool_token_weight(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
+                                int token) {
+  if (!pool_holds(run.tokens, token)) return 0.0f;
+  if (K::weights == POOL_UNWEIGHTED || K::weights == POOL_CELL_WEIGHTS) return 1.0f;
+  const float weight = float(in.weights[run.sequence * p.length + token]);
+  return K::weights == POOL_MASK ? float(weight != 0.0f) : weight;
+}
+
+template <typename K>
+POOL_FN PoolSettings pool_settings(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
+                                   int channel) {
+  PoolSettings settings = {pool_from_bits(p.parameter_bits), pool_from_bits(p.constant_bits)};
+  const int own = int(run.row - run.sequence * p.by_rows.value) * p.channels + channel;
+  if (K::has_parameters) settings.parameter = in.parameters[p.parameters > 1 ? own : 0];
+  return settings;
+}
+
+// Where a run's pooled values lie, in its notes and tags and in one of its results.
+POOL_FN pool_index pool_note_offset(thread const PoolRunParams& p, PoolRun run, int note,
+                                    int channel) {
+  return (pool_index(note) * p.rows * p.by_segments.value + run.number) * p.channels + channel;
+}
+
+template <typename K>
+POOL_FN pool_index pool_result_offset(thread const PoolRunParams& p, PoolRunInputs<K>, PoolRun run,
+                                      int result, int channel) {
+  const pool_index skipped = (run.sequence * (K::results - 1) + result) * p.by_rows.value;
+  return (run.number + skipped) * p.channels + channel;
+}
+
+template <bool ALIGNED, int N, typename E>
+POOL_FN pool_vec<E, N> pool_fetch(const device E* array, pool_index offset) {
+  return ALIGNED ? pool_load<N>(array + offset) : pool_load_any<N>(array, offset);
+}
+
+template <int N, typename K>
+POOL_FN bool pool_tokens_aligned(PoolRunInputs<K> in) {
+  const bool weights = K::weights != POOL_CELL_WEIGHTS || pool_misalignment<N>(in.weights) == 0;
+  return weights && pool_misalignment<N>(in.source) == 0;
+}
+
+// N channels of one token.
+template <typename K, int N>
+struct PoolTokens {
+  pool_vec<typename K::Source, N> values;
+  pool_vec<typename K::CellWeight, N> weights;
+  float weight;
+};
+
+template <bool ALIGNED, int N, typename K>
+POOL_FN PoolTokens<K, N> pool_read_token(thread const PoolRunParams& p, PoolRunInputs<K> in,
+                                         PoolRun run, int token, int channel) {
+  typedef typename K::CellWeight CellWeight;
+  PoolTokens<K, N> read = {pool_splat<N>(typename K::Source(0.0f)), pool_splat<N>(CellWeight(0.0f)),
+                           pool_token_weight(p, in, run, token)};
+  if (read.weight == 0.0f) return read;
+  const pool_index offset = pool_token_offset(p, run, token, channel);
+  if (K::has_source) read.values = pool_fetch<ALIGNED, N>(in.source, offset);
+  if (K::weights == POOL_CELL_WEIGHTS) {
+    read.weights = pool_fetch<ALIGNED, N>((const device CellWeight*)in.weights, offset);
+  }
+  return read;
+}
+
+template <typename K, int N>
+POOL_FN PoolToken pool_token_lane(PoolTokens<K, N> read, int lane, int position) {
+  const float weight =
+      K::weights == POOL_CELL_WEIGHTS ? float(pool_get(read.weights, lane)) : read.weight;
+  const PoolToken token = {float(pool_get(read.values, lane)), weight, position};
+  return token;
+}

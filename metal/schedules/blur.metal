@@ -1,0 +1,207 @@
+// A binomial filter over samples of (h, w, channels), and its transpose.
+//
+// A thread takes K::rows rows of one column of the target. It filters each source row across once,
+// and adds the result to the rows that it belongs to. K::H and K::W are PoolFilters.
+#pragma once
+#include "common/threads.metal"
+#include "common/vectors.metal"
+
+enum { POOL_REFLECT, POOL_REPLICATE, POOL_ZEROS };
+
+struct PoolBlurParams {
+  int samples, channels, height, width, out_height, out_width;
+  int clean_begin, clean_end;  // the rows that padding never repeats
+  PoolDivisor by_vectors, by_columns, by_strips;
+};
+
+template <typename K>
+struct PoolBlurBuffers {
+  const device typename K::Element* source;
+  device typename K::Element* target;
+};
+
+template <int TAPS, int STRIDE, int BEFORE, int AFTER, int MODE>
+struct PoolFilter {
+  POOL_CONSTANT int taps = TAPS;
+  POOL_CONSTANT int stride = STRIDE;
+  POOL_CONSTANT int before = BEFORE;
+  POOL_CONSTANT bool zeros = MODE == POOL_ZEROS;
+  // How far a padded tap can reach past its window's first and last cell.
+  POOL_CONSTANT int back = zeros || 2 * AFTER < TAPS ? 0 : 2 * AFTER - TAPS + 1;
+  POOL_CONSTANT int ahead = zeros || 2 * BEFORE < TAPS ? 0 : 2 * BEFORE - TAPS + 1;
+  POOL_CONSTANT int readers = (back + TAPS + ahead + STRIDE - 1) / STRIDE;
+
+  static POOL_FN float weight(int tap) {
+    int ways = 1;
+    POOL_UNROLL
+    for (int i = 1; i < TAPS; i++) ways = i <= tap ? ways * (TAPS - i) / i : ways;
+    return float(ways) / float(1 << (TAPS - 1));
+  }
+
+  // The cell that stands at a place, which may be in the padding or beyond it.
+  static POOL_FN int cell(int place, int size) {
+    if (MODE == POOL_REFLECT) place = pool_lesser(place < 0 ? -place : place, 2 * (size - 1) - place);
+    return pool_clamp(place, 0, size - 1);
+  }
+
+  // Of the `readers` windows up to this one, some read cell `i`, and no others do.
+  static POOL_FN int last_reader(int i) { return int(uint(i + BEFORE + back) / STRIDE); }
+
+  static POOL_FN float weight_in(int window, int i, int size, int out) {
+    float total = 0.0f;
+    POOL_UNROLL
+    for (int tap = 0; tap < TAPS; tap++) {
+      const int place = window * STRIDE - BEFORE + tap;
+      total += (zeros ? place : cell(place, size)) == i ? weight(tap) : 0.0f;
+    }
+    return pool_within(window, out) ? total : 0.0f;
+  }
+};
+
+struct PoolStrip {
+  pool_index sample;
+  int row, column, channel;
+};
+
+// Up to N cells of a row, with their weights. One that weighs nothing may be NaN.
+template <int N>
+struct PoolAcross {
+  pool_index offset[N];
+  float weight[N];
+};
+
+template <int LANES, bool SPARSE, typename E, int N>
+POOL_FN pool_vec<float, LANES> pool_filter_across(const device E* row, thread const PoolAcross<N>& across) {
+  pool_vec<float, LANES> line = pool_splat<LANES>(0.0f);
+  POOL_UNROLL
+  for (int i = 0; i < N; i++) {
+    const pool_vec<E, LANES> cells = pool_load<LANES>(row + across.offset[i]);
+    POOL_UNROLL
+    for (int c = 0; c < LANES; c++) {
+      const float sum = pool_get(line, c) + across.weight[i] * float(pool_get(cells, c));
+      pool_set(line, c, SPARSE && across.weight[i] == 0.0f ? pool_get(line, c) : sum);
+    }
+  }
+  return line;
+}
+
+template <int LANES>
+POOL_FN void pool_add_line(thread pool_vec<float, LANES>& total, float weight,
+                           pool_vec<float, LANES> line, bool counts) {
+  POOL_UNROLL
+  for (int c = 0; c < LANES; c++) {
+    pool_set(total, c, counts ? pool_get(total, c) + weight * pool_get(line, c) : pool_get(total, c));
+  }
+}
+
+template <int LANES, typename K>
+POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolStrip at) {
+  typedef typename K::H H;
+  typedef typename K::W W;
+  PoolAcross<W::taps> across;
+  POOL_UNROLL
+  for (int tap = 0; tap < W::taps; tap++) {
+    const int place = at.column * W::stride - W::before + tap;
+    across.offset[tap] = pool_index(W::cell(place, p.width)) * p.channels + at.channel;
+    across.weight[tap] = W::zeros && !pool_within(place, p.width) ? 0.0f : W::weight(tap);
+  }
+  pool_vec<float, LANES> totals[K::rows];
+  POOL_UNROLL
+  for (int r = 0; r < K::rows; r++) totals[r] = pool_splat<LANES>(0.0f);
+  POOL_UNROLL
+  for (int i = 0; i < (K::rows - 1) * H::stride + H::taps; i++) {
+    const int place = at.row * H::stride - H::before + i;
+    const pool_index row = (at.sample * p.height + H::cell(place, p.height)) * p.width * p.channels;
+    const auto line = pool_filter_across<LANES, W::zeros>(b.source + row, across);
+    POOL_UNROLL
+    for (int r = 0; r < K::rows; r++) {
+      const int tap = i - r * H::stride;
+      if (!pool_within(tap, H::taps)) continue;
+      pool_add_line(totals[r], H::weight(tap), line, !H::zeros || pool_within(place, p.height));
+    }
+  }
+  POOL_UNROLL
+  for (int r = 0; r < K::rows; r++) {
+    if (at.row + r >= p.out_height) continue;
+    const pool_index cell = (at.sample * p.out_height + at.row + r) * p.out_width + at.column;
+    pool_store(b.target + (cell * p.channels + at.channel),
+               pool_convert(totals[r], typename K::Element(0.0f)));
+  }
+}
+
+// K::rows is a multiple of the stride, so every strip meets its windows at the same taps.
+template <int LANES, typename K>
+POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolStrip at) {
+  typedef typename K::H H;
+  typedef typename K::W W;
+  typedef typename K::Element Element;
+  PoolAcross<W::readers> across;
+  POOL_UNROLL
+  for (int i = 0; i < W::readers; i++) {
+    const int window = W::last_reader(at.column) - i;
+    across.offset[i] = pool_index(pool_clamp(window, 0, p.out_width - 1)) * p.channels + at.channel;
+    across.weight[i] = W::weight_in(window, at.column, p.width, p.out_width);
+  }
+  const pool_index pitch = pool_index(p.out_width) * p.channels, step = pool_index(p.width) * p.channels;
+  const device Element* source = b.source + at.sample * p.out_height * pitch;
+  device Element* target = b.target + (at.sample * p.height * step + pool_index(at.column) * p.channels + at.channel);
+
+  pool_vec<float, LANES> totals[K::rows];
+  POOL_UNROLL
+  for (int r = 0; r < K::rows; r++) totals[r] = pool_splat<LANES>(0.0f);
+  constexpr int EARLIER = H::before < H::taps ? (H::taps - 1 - H::before) / H::stride : 0;
+  POOL_UNROLL
+  for (int i = -EARLIER; i <= (K::rows - 1 + H::before) / H::stride; i++) {
+    const int window = at.row / H::stride + i;
+    const auto line = pool_filter_across<LANES, true>(
+        source + pool_clamp(window, 0, p.out_height - 1) * pitch, across);
+    POOL_UNROLL
+    for (int r = 0; r < K::rows; r++) {
+      const int tap = r + H::before - i * H::stride;
+      if (!pool_within(tap, H::taps)) continue;
+      pool_add_line(totals[r], H::weight(tap), line, pool_within(window, p.out_height));
+    }
+  }
+  POOL_UNROLL
+  for (int r = 0; r < K::rows; r++) {
+    if (!pool_within(at.row + r - p.clean_begin, p.clean_end - p.clean_begin)) continue;
+    pool_store(target + (at.row + r) * step, pool_convert(totals[r], Element(0.0f)));
+  }
+
+  // The few rows that padding repeats have weights of their own.
+  POOL_ROLLED
+  for (int row = at.row;; row++) {
+    if (row >= p.clean_begin && row < p.clean_end) row = p.clean_end;
+    if (row >= pool_lesser(at.row + K::rows, p.height)) break;
+    pool_vec<float, LANES> total = pool_splat<LANES>(0.0f);
+    POOL_ROLLED
+    for (int window = H::last_reader(row), i = 0; i < H::readers; window--, i++) {
+      const float weight = H::weight_in(window, row, p.height, p.out_height);
+      if (weight == 0.0f) continue;
+      pool_add_line(total, weight, pool_filter_across<LANES, true>(source + window * pitch, across), true);
+    }
+    pool_store(target + row * step, pool_convert(total, Element(0.0f)));
+  }
+}
+
+template <int LANES, typename K>
+POOL_FN void pool_blur_lanes(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolStrip at) {
+  if (K::backward) {
+    pool_unblur_strip<LANES>(p, b, at);
+  } else {
+    pool_blur_strip<LANES>(p, b, at);
+  }
+}
+
+template <typename K>
+POOL_FN void pool_blur(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolThread t) {
+  PoolStrip at;
+  at.sample = pool_thread_item(t);
+  at.channel = pool_take_digit(at.sample, p.by_vectors) * K::lanes;
+  at.column = pool_take_digit(at.sample, p.by_columns);
+  at.row = pool_take_digit(at.sample, p.by_strips) * K::rows;
+  if (at.sample >= p.samples) return;
+  if (pool_misalignment<K::lanes>(b.source) == 0) return pool_blur_lanes<K::lanes>(p, b, at);
+  POOL_ROLLED
+  for (int c = 0; c < K::lanes; c++, at.channel++) pool_blur_lanes<1>(p, b, at);
+}

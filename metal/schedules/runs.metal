@@ -1,0 +1,235 @@
+// Reduces runs of tokens with K::Reducer:
+//
+//   static State start();
+//   static State add(State, PoolToken, PoolSettings);  // positions come in rising order
+//   static State merge(State, State);
+//   static PoolOutcome finish(State, PoolSettings);
+//
+// A thread's index is (item, lane in the team, adjacent channels). An item that is too long for its
+// team waits until the whole group can take it. Runs too long for a group take two launches: the
+// first (K::partial) reduces blocks of tokens, each for the run that holds its first token, and the
+// second (K::merging) adds a run's blocks to its tokens before them.
+#pragma once
+#include "common/runs.metal"
+
+template <typename K>
+struct PoolRunBuffers {
+  PoolRunInputs<K> in;
+  device typename K::Source* results;
+  device float* notes;
+  device int* tags;
+  device uint8_t* partial;
+  const device uint8_t* parts;
+};
+
+template <typename K>
+struct PoolRunTotals {
+  typename K::Reducer::State lane[K::lanes];
+};
+
+template <int BATCH, bool ALIGNED, typename K>
+POOL_FN void pool_add_tokens(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
+                             int channel, int lane, int team, thread PoolRunTotals<K>& totals) {
+  PoolSettings settings[K::lanes];
+  POOL_UNROLL
+  for (int c = 0; c < K::lanes; c++) settings[c] = pool_settings(p, in, run, channel + c);
+  POOL_ROLLED
+  for (int first = run.tokens.begin + lane; first < run.tokens.end; first += BATCH * team) {
+    PoolTokens<K, K::lanes> read[BATCH];
+    POOL_UNROLL
+    for (int i = 0; i < BATCH; i++) {
+      read[i] = pool_read_token<ALIGNED, K::lanes>(p, in, run, first + i * team, channel);
+    }
+    POOL_UNROLL
+    for (int i = 0; i < BATCH; i++) {
+      if (read[i].weight == 0.0f) continue;
+      POOL_UNROLL
+      for (int c = 0; c < K::lanes; c++) {
+        const PoolToken token = pool_token_lane(read[i], c, first + i * team);
+        if (token.weight != 0.0f) totals.lane[c] = K::Reducer::add(totals.lane[c], token, settings[c]);
+      }
+    }
+  }
+}
+
+// With one channel, wide loads run along the tokens. They follow addresses and not rows, so the
+// first and last may hang over the run. Returns false if they would hang over the array.
+template <typename K>
+POOL_FN bool pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
+                             int lane, int team, thread PoolRunTotals<K>& totals) {
+  constexpr int WIDTH = K::chunk;
+  const pool_index row = run.row * p.length;
+  const int skew = int((row + run.tokens.begin + pool_misalignment<WIDTH>(in.source)) & (WIDTH - 1));
+  const int begin = run.tokens.begin - skew;
+  const pool_index end = row + begin + ((run.tokens.end - begin + WIDTH - 1) & -WIDTH);
+  if (row + begin < 0 || end > pool_index(p.rows) * p.length) return false;
+  const PoolSettings settings = pool_settings(p, in, run, 0);
+  const int step = team * WIDTH;
+  POOL_ROLLED
+  for (int first = begin + lane * WIDTH; first < run.tokens.end; first += K::batch * step) {
+    pool_vec<typename K::Source, WIDTH> values[K::batch];
+    POOL_UNROLL
+    for (int i = 0; i < K::batch; i++) {
+      const int start = first + i * step;
+      values[i] = pool_load<WIDTH>(in.source + (row + (start < run.tokens.end ? start : first)));
+    }
+    POOL_UNROLL
+    for (int i = 0; i < K::batch; i++) {
+      if (first + i * step >= run.tokens.end) continue;
+      POOL_UNROLL
+      for (int c = 0; c < WIDTH; c++) {
+        const int position = first + i * step + c;
+        PoolToken token = {float(pool_get(values[i], c)), pool_token_weight(p, in, run, position),
+                           position};
+        if (K::weights == POOL_CELL_WEIGHTS && token.weight != 0.0f) {
+          token.weight = float(in.weights[row + position]);
+        }
+        if (token.weight != 0.0f) totals.lane[0] = K::Reducer::add(totals.lane[0], token, settings);
+      }
+    }
+  }
+  return true;
+}
+
+// An item's run, narrowed to the tokens that this launch reads, and the blocks that follow them.
+struct PoolRunItem {
+  PoolRun run;
+  PoolRange blocks;
+};
+
+template <typename K>
+POOL_FN PoolRunItem pool_run_item(thread const PoolRunParams& p, PoolRunInputs<K> in,
+                                  pool_index number) {
+  PoolRunItem item = {};
+  if (K::partial) {
+    const int first = pool_take_digit(number, p.by_blocks) * p.by_block.value;
+    const int next = K::bounds == POOL_PACKED ? pool_next_offset(p, in.bounds, first, 0) : 0;
+    item.run = pool_run_before(p, in, number, next);
+    const int count = pool_holds(item.run.tokens, first) ? item.run.tokens.end - first : 0;
+    item.run.tokens.begin = first;
+    item.run.tokens.end = first + pool_lesser(count, p.by_block.value);
+    return item;
+  }
+  const int segment = pool_take_digit(number, p.by_segments);
+  item.run = pool_run(p, in, number, segment);
+  if (K::merging) {
+    item.blocks.begin = pool_quotient(item.run.tokens.begin + p.by_block.value - 1, p.by_block);
+    item.blocks.end = pool_quotient(item.run.tokens.end + p.by_block.value - 1, p.by_block);
+    item.run.tokens.end = pool_lesser(item.run.tokens.end, item.blocks.begin * p.by_block.value);
+  }
+  return item;
+}
+
+template <typename K>
+POOL_FN PoolRunTotals<K> pool_lane_totals(thread const PoolRunParams& p, PoolRunBuffers<K> b,
+                                          PoolRunItem item, int channel, int lane, int team) {
+  PoolRunTotals<K> totals;
+  POOL_UNROLL
+  for (int c = 0; c < K::lanes; c++) totals.lane[c] = K::Reducer::start();
+  if (K::chunk > 1) {
+    if (!pool_add_chunks(p, b.in, item.run, lane, team, totals)) {
+      pool_add_tokens<2, true>(p, b.in, item.run, channel, lane, team, totals);
+    }
+  } else if (pool_tokens_aligned<K::lanes>(b.in)) {
+    pool_add_tokens<K::batch, true>(p, b.in, item.run, channel, lane, team, totals);
+  } else {
+    pool_add_tokens<1, false>(p, b.in, item.run, channel, lane, team, totals);
+  }
+  for (int block = item.blocks.begin + lane; K::merging && block < item.blocks.end; block += team) {
+    const pool_index offset = (item.run.row * p.by_blocks.value + block) * p.channels + channel;
+    const auto part = pool_load<K::lanes>((const device typename K::Reducer::State*)b.parts + offset);
+    POOL_UNROLL
+    for (int c = 0; c < K::lanes; c++) totals.lane[c] = K::Reducer::merge(totals.lane[c], pool_get(part, c));
+  }
+  return totals;
+}
+
+// Halves a team until its first lane holds the totals. Every thread of the group must call this.
+template <typename K>
+POOL_FN void pool_merge_team(thread const PoolRunParams& p, PoolThread t, int lane, int team,
+                             thread PoolRunTotals<K>& totals) {
+  typedef typename K::Reducer::State State;
+  threadgroup State* states = (threadgroup State*)t.memory + t.index;
+  while (team > 1) {
+    const int kept = (team + 1) / 2;
+    POOL_UNROLL
+    for (int c = 0; c < K::lanes; c++) {
+      if (lane >= kept && lane < team) states[c * t.group_size] = totals.lane[c];
+    }
+    pool_barrier();
+    POOL_UNROLL
+    for (int c = 0; c < K::lanes; c++) {
+      if (lane + kept >= team) continue;
+      const State other = states[c * t.group_size + kept * p.by_adjacent.value];
+      totals.lane[c] = K::Reducer::merge(totals.lane[c], other);
+    }
+    team = kept;
+  }
+}
+
+template <typename K>
+POOL_FN void pool_store_run(thread const PoolRunParams& p, PoolRunBuffers<K> b, pool_index number,
+                            PoolRun run, int channel, PoolRunTotals<K> totals) {
+  typedef typename K::Reducer::State State;
+  static_assert(sizeof(State) == 4 * K::state_words, "the planner has the wrong size for a state");
+  pool_vec<State, K::lanes> states;
+  pool_vec<float, K::lanes> results[2], notes[4];
+  pool_vec<int, K::lanes> tags;
+  POOL_UNROLL
+  for (int c = 0; c < K::lanes; c++) {
+    const PoolOutcome outcome =
+        K::Reducer::finish(totals.lane[c], pool_settings(p, b.in, run, channel + c));
+    pool_set(states, c, totals.lane[c]);
+    POOL_UNROLL
+    for (int i = 0; i < K::results; i++) pool_set(results[i], c, outcome.result[i]);
+    POOL_UNROLL
+    for (int i = 0; i < K::notes; i++) pool_set(notes[i], c, outcome.note[i]);
+    pool_set(tags, c, outcome.tag);
+  }
+  if (K::partial) {
+    pool_store((device State*)b.partial + (number * p.channels + channel), states);
+    return;
+  }
+  POOL_UNROLL
+  for (int i = 0; i < K::results; i++) {
+    pool_store(b.results + pool_result_offset(p, b.in, run, i, channel),
+               pool_convert(results[i], typename K::Source(0.0f)));
+  }
+  POOL_UNROLL
+  for (int i = 0; i < K::notes; i++) pool_store(b.notes + pool_note_offset(p, run, i, channel), notes[i]);
+  if (K::has_tags) pool_store(b.tags + pool_note_offset(p, run, 0, channel), tags);
+}
+
+template <typename K>
+POOL_FN void pool_runs(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolThread t) {
+  constexpr bool UNEVEN = K::bounds == POOL_PACKED && !K::partial;
+  threadgroup int* waiting = (threadgroup int*)t.memory + t.group_size * K::lanes * K::state_words;
+  pool_index group = t.group;
+  int slot = t.index;
+  const int adjacent = pool_take_digit(slot, p.by_adjacent);
+  const int channel = (pool_take_digit(group, p.by_tiles) * p.by_adjacent.value + adjacent) * K::lanes;
+  const int slots = p.items_per_group * p.by_team.value;
+  const pool_index items = pool_index(p.rows) * (K::partial ? p.by_blocks : p.by_segments).value;
+  int own = slot, lane = pool_take_digit(own, p.by_team), team = p.by_team.value;
+
+  // First each team takes its own item. Then, turn by turn, the group takes those left waiting.
+  for (int turn = 0; turn <= p.items_per_group;) {
+    const pool_index number = group * p.items_per_group + own;
+    bool busy = slot < slots && number < items && channel < p.channels;
+    PoolRunItem item = {};
+    if (busy) item = pool_run_item(p, b.in, number);
+    if (UNEVEN && turn == 0) {
+      const int steps = item.run.tokens.end - item.run.tokens.begin + 4 * (item.blocks.end - item.blocks.begin);
+      if (slot < slots && adjacent == 0 && lane == 0) waiting[own] = int(steps > p.longest_for_team);
+      busy = busy && steps <= p.longest_for_team;
+    }
+    PoolRunTotals<K> totals = {};
+    if (busy) totals = pool_lane_totals(p, b, item, channel, lane, team);
+    pool_merge_team(p, t, busy ? lane : team, team, totals);
+    if (busy && lane == 0) pool_store_run(p, b, number, item.run, channel, totals);
+    if (!UNEVEN) return;
+    pool_barrier();
+    while (turn < p.items_per_group && !waiting[turn]) turn++;
+    own = turn++, lane = slot, team = slots;
+  }
+}

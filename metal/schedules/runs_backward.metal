@@ -1,0 +1,150 @@
+// Gives each token its gradient, from its run's cotangents and notes, with K::Reducer:
+//
+//   static Share share(PoolOutcome, PoolSettings, int tokens);
+//   static float gradient(Share, PoolToken);
+//
+// Tokens that are in no run, or that weigh nothing, get zero.
+#pragma once
+#include "common/runs.metal"
+
+template <typename K>
+struct PoolSpreadBuffers {
+  PoolRunInputs<K> in;
+  const device typename K::Source* results;
+  const device float* notes;
+  const device int* tags;
+  device typename K::Target* target;
+};
+
+template <typename K, int N>
+struct PoolRunShares {
+  typename K::Reducer::Share lane[N];
+};
+
+template <int N, typename K>
+POOL_FN PoolRunShares<K, N> pool_run_shares(thread const PoolRunParams& p, PoolSpreadBuffers<K> b,
+                                            PoolRun run, int channel) {
+  PoolOutcome outcomes[N] = {};
+  POOL_UNROLL
+  for (int i = 0; i < K::results; i++) {
+    const auto results = pool_load_any<N>(b.results, pool_result_offset(p, b.in, run, i, channel));
+    POOL_UNROLL
+    for (int c = 0; c < N; c++) outcomes[c].result[i] = float(pool_get(results, c));
+  }
+  POOL_UNROLL
+  for (int i = 0; i < K::notes; i++) {
+    const auto notes = pool_load_any<N>(b.notes, pool_note_offset(p, run, i, channel));
+    POOL_UNROLL
+    for (int c = 0; c < N; c++) outcomes[c].note[i] = pool_get(notes, c);
+  }
+  const auto tags = K::has_tags ? pool_load_any<N>(b.tags, pool_note_offset(p, run, 0, channel))
+                                : pool_splat<N>(0);
+  PoolRunShares<K, N> shares;
+  POOL_UNROLL
+  for (int c = 0; c < N; c++) {
+    outcomes[c].tag = pool_get(tags, c);
+    shares.lane[c] = K::Reducer::share(outcomes[c], pool_settings(p, b.in, run, channel + c),
+                                       run.tokens.end - run.tokens.begin);
+  }
+  return shares;
+}
+
+// Writes every by_team-th token of a range, and returns the next one after it.
+template <int BATCH, bool ALIGNED, typename K>
+POOL_FN int pool_spread_tokens(thread const PoolRunParams& p, PoolSpreadBuffers<K> b, PoolRun run,
+                               thread const PoolRunShares<K, K::lanes>& shares, PoolRange tokens,
+                               int channel) {
+  const int step = p.by_team.value;
+  int token = tokens.begin;
+  run.tokens.end = pool_clamp(tokens.end, run.tokens.begin, run.tokens.end);
+  while (token < tokens.end) {
+    PoolTokens<K, K::lanes> read[BATCH];
+    POOL_UNROLL
+    for (int i = 0; i < BATCH; i++) {
+      read[i] = pool_read_token<ALIGNED, K::lanes>(p, b.in, run, token + i * step, channel);
+    }
+    POOL_UNROLL
+    for (int i = 0; i < BATCH; i++) {
+      if (token >= tokens.end) continue;
+      pool_vec<float, K::lanes> gradients;
+      POOL_UNROLL
+      for (int c = 0; c < K::lanes; c++) {
+        const PoolToken cell = pool_token_lane(read[i], c, token);
+        const float gradient = K::Reducer::gradient(shares.lane[c], cell);
+        pool_set(gradients, c, cell.weight != 0.0f ? gradient : 0.0f);
+      }
+      pool_store(b.target + pool_token_offset(p, run, token, channel),
+                 pool_convert(gradients, typename K::Target(0.0f)));
+      token += step;
+    }
+  }
+  return token;
+}
+
+// A thread's number is (row, block of tokens, lane in the block's team, channels).
+template <typename K>
+POOL_FN void pool_spread_runs(thread const PoolRunParams& p, PoolSpreadBuffers<K> b, PoolThread t) {
+  pool_index row = pool_thread_item(t);
+  const int channel = pool_take_digit(row, p.by_adjacent) * K::lanes;
+  const int lane = pool_take_digit(row, p.by_team);
+  const int first = pool_take_digit(row, p.by_blocks) * p.by_block.value;
+  if (row >= p.rows) return;
+  const int end = pool_lesser(first + p.by_block.value, p.length);
+  for (int token = first + lane, next = -1; token < end;) {
+    PoolRange tokens = {token, end};
+    if (K::bounds == POOL_PACKED) {
+      next = pool_next_offset(p, b.in.bounds, token, next + 1);
+      if (next <= p.by_segments.value) tokens.end = pool_lesser(end, b.in.bounds[next]);
+    }
+    const PoolRun run = pool_run_before(p, b.in, row, next);
+    const auto shares = pool_run_shares<K::lanes>(p, b, run, channel);
+    token = pool_tokens_aligned<K::lanes>(b.in)
+                ? pool_spread_tokens<K::batch, true>(p, b, run, shares, tokens, channel)
+                : pool_spread_tokens<1, false>(p, b, run, shares, tokens, channel);
+  }
+}
+
+// Padded rows with one channel, in whole chunks of the array. A chunk may end in the next row.
+template <typename K>
+POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolSpreadBuffers<K> b, PoolThread t) {
+  constexpr int WIDTH = K::chunk;
+  typedef typename K::CellWeight CellWeight;
+  const pool_index elements = pool_index(p.rows) * p.length;
+  const pool_index first = (t.group * K::batch * t.group_size + t.index) * WIDTH;
+  const int step = t.group_size * WIDTH;
+  PoolTokens<K, WIDTH> read[K::batch] = {};
+  POOL_UNROLL
+  for (int i = 0; i < K::batch; i++) {
+    const pool_index offset = pool_lesser(first + i * step, elements - WIDTH);
+    if (K::has_source) read[i].values = pool_load_any<WIDTH>(b.in.source, offset);
+    if (K::weights == POOL_CELL_WEIGHTS) {
+      read[i].weights = pool_load_any<WIDTH>((const device CellWeight*)b.in.weights, offset);
+    }
+  }
+  POOL_UNROLL
+  for (int i = 0; i < K::batch; i++) {
+    pool_index row = first + i * step;
+    if (row >= elements) return;
+    const int start = pool_take_digit(row, p.by_length);
+    const PoolRun run = pool_run(p, b.in, row, 0);
+    const auto share = pool_run_shares<1>(p, b, run, 0);
+    PoolRun next_run = run;
+    auto next_share = share;
+    if (start + WIDTH > p.length) {
+      next_run = pool_run(p, b.in, row + 1, 0);
+      next_share = pool_run_shares<1>(p, b, next_run, 0);
+    }
+    pool_vec<float, WIDTH> gradients;
+    POOL_UNROLL
+    for (int c = 0; c < WIDTH; c++) {
+      const bool later = start + c >= p.length;
+      PoolToken cell = pool_token_lane(read[i], c, later ? start + c - p.length : start + c);
+      const bool all = K::bounds == POOL_ALL && K::weights == POOL_UNWEIGHTED;
+      const float weight = all ? 1.0f : pool_token_weight(p, b.in, later ? next_run : run, cell.position);
+      if (K::weights != POOL_CELL_WEIGHTS || weight == 0.0f) cell.weight = weight;
+      const float gradient = K::Reducer::gradient((later ? next_share : share).lane[0], cell);
+      pool_set(gradients, c, cell.weight != 0.0f ? gradient : 0.0f);
+    }
+    pool_store(b.target + (first + i * step), pool_convert(gradients, typename K::Target(0.0f)));
+  }
+}

@@ -1,0 +1,209 @@
+"""Blur pools and fractional max pools."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import mlx.core as mx
+
+from mlxpool.api import operands, resolution
+from mlxpool.core import arguments, limits
+from mlxpool.core.arguments import Padding, Size
+from mlxpool.core.axes import Adaptive
+from mlxpool.core.downsampling import Fractions
+from mlxpool.core.errors import BadValue
+from mlxpool.core.problem import Problem
+from mlxpool.core.streams import StreamOrDevice
+from mlxpool.core.windows import Shape, Windows
+from mlxpool.ops.blur import Blur
+from mlxpool.ops.fractional import FractionalMax
+from mlxpool.runtime.dispatch import apply
+
+Ratio = float | Sequence[float]
+
+PAD_MODES = ("reflect", "replicate", "constant")
+_LARGEST_FILTER = 15  # and stride; both are unrolled
+
+
+def blur_pool1d(
+    x: mx.array,
+    filt_size: Size = 3,
+    stride: Size = 2,
+    pad_mode: str = "reflect",
+    *,
+    padding: Padding | None = None,
+    layout: str = "channels_last",
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """`blur_pool2d` for (N, L, C) or, channels first, (N, C, L)."""
+    return _blur(x, blur_window(1, filt_size, stride, padding), pad_mode, layout, stream)
+
+
+def blur_pool2d(
+    x: mx.array,
+    filt_size: Size = 3,
+    stride: Size = 2,
+    pad_mode: str = "reflect",
+    *,
+    padding: Padding | None = None,
+    layout: str = "channels_last",
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """Anti-aliased downsampling: a binomial filter, taken at every `stride`-th cell.
+
+    `pad_mode` is "reflect", "replicate" or "constant" (zeros). The default `padding` gives
+    ceil(size / stride) outputs for any filter.
+    """
+    return _blur(x, blur_window(2, filt_size, stride, padding), pad_mode, layout, stream)
+
+
+def fractional_max_pool2d(
+    x: mx.array,
+    kernel_size: Size,
+    output_size: Size | None = None,
+    output_ratio: Ratio | None = None,
+    return_indices: bool = False,
+    _random_samples: mx.array | None = None,
+    *,
+    key: mx.array | None = None,
+    layout: str = "channels_last",
+    stream: StreamOrDevice = None,
+) -> Any:
+    """The maximum of windows that are spread at random, to shrink a plane by any ratio.
+
+    Give `output_size` or `output_ratio`. The windows follow from `key`, or from `_random_samples`
+    of shape (N, C, 2), or else from MLX's global random state.
+    """
+    sizes = fractional_sizes(2, kernel_size, output_size, output_ratio)
+    return _fractional(x, sizes, return_indices, _random_samples, key, layout, stream)
+
+
+def fractional_max_pool3d(
+    x: mx.array,
+    kernel_size: Size,
+    output_size: Size | None = None,
+    output_ratio: Ratio | None = None,
+    return_indices: bool = False,
+    _random_samples: mx.array | None = None,
+    *,
+    key: mx.array | None = None,
+    layout: str = "channels_last",
+    stream: StreamOrDevice = None,
+) -> Any:
+    """`fractional_max_pool2d` for volumes. `_random_samples` has shape (N, C, 3)."""
+    sizes = fractional_sizes(3, kernel_size, output_size, output_ratio)
+    return _fractional(x, sizes, return_indices, _random_samples, key, layout, stream)
+
+
+def blur_window(
+    rank: int, filt_size: Size, stride: Size, padding: Padding | None
+) -> resolution.Window:
+    filters, steps = (
+        tuple(
+            [
+                arguments.integer(name, v, 1, _LARGEST_FILTER)
+                for v in arguments.sizes(name, value, rank)
+            ]
+        )
+        for name, value in (("filt_size", filt_size), ("stride", stride))
+    )
+    halves = tuple([((taps - 1) // 2, taps // 2) for taps in filters])
+    pads = halves if padding is None else arguments.padding(padding, rank)
+    if any(isinstance(pad, str) or max(pad) > _LARGEST_FILTER for pad in pads):
+        raise BadValue(f"padding must be sizes from 0 to {_LARGEST_FILTER}, but got {padding!r}")
+    return resolution.Window(filters, steps, (1,) * rank, pads, False)
+
+
+def _blur(
+    x: mx.array, window: resolution.Window, pad_mode: str, layout: str, stream: StreamOrDevice
+) -> mx.array:
+    op = Blur(operands.one_of("pad_mode", pad_mode, PAD_MODES))
+    shape, last = operands.array("x", x).shape, arguments.channels_last(layout)
+    spatial = resolution.checked_spatial(shape, len(window.kernel), last)
+    for size, taps, pads in zip(spatial, window.kernel, window.padding, strict=True):
+        before, after = map(int, pads)
+        if before + size + after < taps:
+            raise BadValue(f"filt_size {window.kernel} does not fit x {shape} with padding {pads}")
+        if pad_mode == "reflect" and max(before, after) >= size:
+            raise BadValue(
+                f"filt_size {window.kernel} reflects {max(before, after)} cells, which needs "
+                f"longer axes than the {spatial} of x {shape}; use pad_mode='replicate'"
+            )
+    return apply(resolution.sliding(op, window, shape, x.dtype, last), [x], stream)[0]
+
+
+FractionalSizes = tuple[Shape, Shape | None, tuple[float, ...] | None]
+
+
+def fractional_sizes(
+    rank: int, kernel_size: Size, output_size: Size | None, output_ratio: Ratio | None
+) -> FractionalSizes:
+    kernel = arguments.sizes("kernel_size", kernel_size, rank)
+    if (output_size is None) == (output_ratio is None):
+        raise BadValue(
+            "give one of output_size and output_ratio, but got "
+            f"output_size={output_size!r} and output_ratio={output_ratio!r}"
+        )
+    if output_size is not None:
+        return kernel, arguments.sizes("output_size", output_size, rank), None
+    ratios = list(output_ratio) if isinstance(output_ratio, (list, tuple)) else [output_ratio]
+    if len(ratios) not in (1, rank):
+        raise BadValue(f"output_ratio needs 1 or {rank} values, but got {output_ratio!r}")
+    checked = tuple([operands.number("output_ratio", ratio, 0, 1) for ratio in ratios])
+    return kernel, None, checked * (rank // len(checked))
+
+
+@lru_cache(maxsize=1024)
+def _fractions(sizes: FractionalSizes, shape: Shape, last: bool) -> Fractions:
+    kernel, outputs, ratios = sizes
+    spatial = resolution.checked_spatial(shape, len(kernel), last)
+    asked = f"output_size {outputs}"
+    if outputs is None:
+        outputs = tuple(
+            int(size * ratio) for size, ratio in zip(spatial, ratios or (), strict=True)
+        )
+        asked = f"output_ratio {ratios}, which gives {outputs},"
+    per_axis = zip(spatial, kernel, outputs, strict=True)
+    if any(not 1 <= out <= size - taps + 1 for size, taps, out in per_axis):
+        raise BadValue(
+            f"{asked} does not suit kernel_size {kernel} and the spatial sizes {spatial} of x "
+            f"{shape}: an axis has from 1 to size - kernel_size + 1 outputs"
+        )
+    leading = shape[: len(shape) - len(kernel) - last]
+    grid = Windows(tuple(map(Adaptive, spatial, outputs)), leading, shape[-1] if last else 1, last)
+    operands.within_limits("x has", shape, grid.samples, grid.plane)
+    if math.prod(kernel) > limits.MAX_WINDOW:
+        raise BadValue(f"kernel_size {kernel} has more than {limits.MAX_WINDOW:,} cells")
+    return Fractions(grid, kernel)
+
+
+def _fractional(
+    x: mx.array,
+    sizes: FractionalSizes,
+    return_indices: bool,
+    samples: mx.array | None,
+    key: mx.array | None,
+    layout: str,
+    stream: StreamOrDevice,
+) -> Any:
+    windows = _fractions(sizes, operands.floating("x", x).shape, arguments.channels_last(layout))
+    op = FractionalMax(arguments.flag("return_indices", return_indices))
+    shifts = _shifts(windows.shifts_shape, samples, key, stream)
+    results = apply(Problem(op, windows, x.dtype), [x, shifts], stream)
+    return results if op.indices else results[0]
+
+
+def _shifts(shape: Shape, samples: mx.array | None, key: mx.array | None, stream: Any) -> mx.array:
+    if samples is None:
+        if key is not None and (operands.array("key", key).shape, key.dtype) != ((2,), mx.uint32):
+            raise BadValue(f"key must come from mx.random.key, but is {key.dtype} of {key.shape}")
+        return mx.random.uniform(shape=shape, key=key, stream=stream)
+    if key is not None:
+        raise BadValue("give _random_samples or key, but not both")
+    batched = (1, *shape)[-3:]
+    if operands.floating("_random_samples", samples).shape != batched:
+        raise BadValue(
+            f"_random_samples must have shape (N, C, axes) = {batched}, but has {samples.shape}"
+        )
+    return mx.reshape(samples, shape, stream=stream).astype(mx.float32, stream=stream)

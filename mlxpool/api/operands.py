@@ -1,0 +1,85 @@
+"""Checks for the arrays and options of the pools that are not plain windows."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxpool.core import limits
+from mlxpool.core.errors import BadType, BadValue
+from mlxpool.core.windows import Shape
+
+Integers = mx.array | np.ndarray | Sequence[int]
+
+LARGEST_FLOAT = 1e38
+
+
+def array(name: str, value: Any) -> mx.array:
+    if not isinstance(value, mx.array):
+        raise BadType(
+            f"{name} must be an mx.array, but is a {type(value).__name__}; use mx.array()"
+        )
+    return value
+
+
+def floating(name: str, value: Any) -> mx.array:
+    if not mx.issubdtype(array(name, value).dtype, mx.floating):
+        raise BadType(
+            f"{name} must have a floating-point type, but is {value.dtype}; "
+            f"use {name}.astype(mx.float32)"
+        )
+    return value
+
+
+def within_limits(what: str, shape: Shape, *counts: int) -> None:
+    """`counts` are products of axes that a kernel sees as one."""
+    if max(*shape, *counts, 0) > limits.MAX_AXIS or math.prod(shape) > limits.MAX_ELEMENTS:
+        raise BadValue(
+            f"{what} shape {shape}, beyond the limits of {limits.MAX_AXIS:,} planes or cells to an "
+            f"axis and {limits.MAX_ELEMENTS:,} elements; pool it in parts"
+        )
+
+
+def number(name: str, value: Any, lowest: float, highest: float = LARGEST_FLOAT) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise BadType(f"{name} must be a number, but got {value!r}")
+    given: Any = value
+    if not lowest <= given <= highest:
+        raise BadValue(f"{name} must be from {lowest:g} to {highest:g}, but got {value!r}")
+    return float(given)
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise BadValue(f"{name} must be one of {choices}, but got {value!r}")
+    return value
+
+
+def positions(
+    name: str, value: Integers, highest: int, stream: Any, rising: bool = False
+) -> mx.array:
+    """One axis of int32. Values on the host are checked; those of an mx.array are only clipped."""
+    if not isinstance(value, mx.array):
+        value = mx.array(_checked_on_host(name, value, highest, rising).astype(np.int32))
+    if not mx.issubdtype(value.dtype, mx.integer):
+        raise BadType(f"{name} must have an integer type, but is {value.dtype}")
+    if value.ndim != 1:
+        raise BadValue(f"{name} must have one axis, but has shape {value.shape}")
+    if value.dtype.size >= 4 and value.dtype != mx.int32:
+        value = mx.clip(value, 0, highest, stream=stream)
+    return value.astype(mx.int32, stream=stream)
+
+
+def _checked_on_host(name: str, value: Any, highest: int, rising: bool) -> np.ndarray:
+    flat = isinstance(value, (list, tuple, range)) and all(np.ndim(each) == 0 for each in value)
+    given = np.asarray(value) if flat or isinstance(value, np.ndarray) else None
+    if given is None or given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise BadType(f"{name} must be integers along one axis, but got {value!r:.80}")
+    if len(outside := given[(given < 0) | (given > highest)]):
+        raise BadValue(f"{name} must be from 0 to {highest:,}, but holds {outside[0]}")
+    if rising and len(falls := np.flatnonzero(given[1:] < given[:-1])):
+        raise BadValue(f"{name} must not fall, but {given[falls[0] + 1]} follows {given[falls[0]]}")
+    return given

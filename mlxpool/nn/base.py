@@ -1,0 +1,85 @@
+"""What every layer shares: options that are checked when set, and shown when printed."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
+
+import mlx.core as mx
+import mlx.nn
+import numpy as np
+
+from mlxpool.core import arguments
+
+Checks = dict[str, Callable[[Any], object]]
+
+
+def _option_checks(rank: int) -> Checks:
+    flags = ("ceil_mode", "count_include_pad", "keepdims", "return_indices")
+    return {
+        "kernel_size": partial(arguments.sizes, "kernel_size", rank=rank),
+        "stride": partial(arguments.strides, kernel=(1,) * rank),
+        "dilation": partial(arguments.sizes, "dilation", rank=rank),
+        "padding": partial(arguments.padding, rank=rank),
+        "output_size": partial(arguments.output_size, rank=rank),
+        "divisor_override": arguments.divisor_override,
+        "norm_type": arguments.norm_type,
+        "ties": arguments.splits_ties,
+        "layout": arguments.channels_last,
+        **{name: partial(arguments.flag, name) for name in flags},
+    }
+
+
+def _frozen(value: Any) -> Any:
+    """Returns `value` with tuples for sequences and Python scalars for NumPy's."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple | range) else value
+
+
+class Layer(mlx.nn.Module):
+    """Holds the options of a pooling function as attributes, and calls it with them."""
+
+    _function: ClassVar[Callable[..., Any]]
+    _rank: ClassVar[int] = 0  # 0 where the input decides
+    _defaults: ClassVar[dict[str, Any]]  # every option, in the constructor's order
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # The parameters of a user's subclass are not options of the function.
+        if cls.__module__.startswith("mlxpool.") and "__init__" in vars(cls):
+            _, *options = inspect.signature(cls.__init__).parameters.values()
+            cls._defaults = {option.name: option.default for option in options}
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        for name, value in options.items():
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._defaults:
+            super().__setattr__(name, value)
+            return
+        self._checks()[name](value)
+        # Module would file a tuple among the layer's children and state.
+        vars(self)[name] = _frozen(value)
+
+    def _pool(self, *arrays: Any, **more: Any) -> Any:
+        return type(self)._function(*arrays, **more, **self._options())
+
+    def _checks(self) -> Checks:
+        return _option_checks(self._rank)
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._defaults}
+
+    def _extra_repr(self) -> str:
+        options = self._options().items()
+        return ", ".join(
+            f"{name}={value!r}" for name, value in options if value != self._defaults[name]
+        )
+
+
+class UnaryLayer(Layer):
+    def __call__(self, x: mx.array) -> Any:
+        return self._pool(x)

@@ -1,0 +1,107 @@
+"""Blur and fractional layers. Constructors follow timm and `torch.nn`."""
+
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from mlxpool.api import downsampling, operands
+from mlxpool.api.downsampling import Ratio
+from mlxpool.core import arguments, limits
+from mlxpool.core.arguments import Padding, Size
+from mlxpool.nn.base import Checks, Layer
+
+
+class _BlurPool(Layer):
+    def __init__(
+        self,
+        channels: int | None = None,
+        filt_size: Size = 3,
+        stride: Size = 2,
+        pad_mode: str = "reflect",
+        *,
+        padding: Padding | None = None,
+        layout: str = "channels_last",
+    ) -> None:
+        super().__init__(
+            channels=channels,
+            filt_size=filt_size,
+            stride=stride,
+            pad_mode=pad_mode,
+            padding=padding,
+            layout=layout,
+        )
+
+    def _checks(self) -> Checks:
+        window = partial(downsampling.blur_window, self._rank)
+        return {
+            **super()._checks(),
+            "channels": lambda n: n is None or arguments.integer("channels", n, 1, limits.MAX_AXIS),
+            "filt_size": lambda value: window(value, 1, None),
+            "stride": lambda value: window(1, value, None),
+            "padding": lambda value: window(1, 1, value),
+            "pad_mode": partial(operands.one_of, "pad_mode", choices=downsampling.PAD_MODES),
+        }
+
+    def __call__(self, x: mx.array) -> mx.array:
+        options = self._options()
+        del options["channels"]  # timm sizes a weight by it; here every channel shares one filter
+        return type(self)._function(x, **options)
+
+
+class _FractionalMaxPool(Layer):
+    def __init__(
+        self,
+        kernel_size: Size,
+        output_size: Size | None = None,
+        output_ratio: Ratio | None = None,
+        return_indices: bool = False,
+        _random_samples: mx.array | None = None,
+        *,
+        layout: str = "channels_last",
+    ) -> None:
+        downsampling.fractional_sizes(self._rank, kernel_size, output_size, output_ratio)
+        super().__init__(
+            kernel_size=kernel_size,
+            output_size=output_size,
+            output_ratio=output_ratio,
+            return_indices=return_indices,
+            _random_samples=_random_samples,
+            layout=layout,
+        )
+
+    def _checks(self) -> Checks:
+        sizes = partial(downsampling.fractional_sizes, self._rank, 1)
+        return {
+            **super()._checks(),
+            "output_size": lambda value: value is None or sizes(value, None),
+            "output_ratio": lambda value: value is None or sizes(None, value),
+            "_random_samples": lambda x: x is None or operands.floating("_random_samples", x),
+        }
+
+    def __call__(self, x: mx.array, *, key: mx.array | None = None) -> Any:
+        return self._pool(x, key=key)
+
+
+class BlurPool1d(_BlurPool):
+    """Applies `mlxpool.blur_pool1d`. `channels` comes first as in timm, and is not needed."""
+
+    _function, _rank = downsampling.blur_pool1d, 1
+
+
+class BlurPool2d(_BlurPool):
+    """Applies `mlxpool.blur_pool2d`. `channels` comes first as in timm, and is not needed."""
+
+    _function, _rank = downsampling.blur_pool2d, 2
+
+
+class FractionalMaxPool2d(_FractionalMaxPool):
+    """Applies `mlxpool.fractional_max_pool2d`, with new windows on every call."""
+
+    _function, _rank = downsampling.fractional_max_pool2d, 2
+
+
+class FractionalMaxPool3d(_FractionalMaxPool):
+    """Applies `mlxpool.fractional_max_pool3d`, with new windows on every call."""
+
+    _function, _rank = downsampling.fractional_max_pool3d, 3

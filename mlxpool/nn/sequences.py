@@ -1,0 +1,105 @@
+"""Layers over whole sequences and planes."""
+
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn
+
+from mlxpool.api import operands, sequences
+from mlxpool.api.operands import Integers
+from mlxpool.core import arguments
+from mlxpool.nn.base import Checks, Layer
+
+_TOKEN_CHECKS: Checks = {
+    "axis": partial(arguments.integer, "axis", lowest=-64, highest=64),
+    "padding_side": partial(operands.one_of, "padding_side", choices=sequences.PADDING_SIDES),
+    "return_indices": partial(arguments.flag, "return_indices"),
+    "correction": partial(operands.number, "correction", lowest=0),
+}
+
+
+class MaskedPool(Layer):
+    """Applies `mlxpool.masked_pool` to a padded batch and its mask or lengths."""
+
+    _function = sequences.masked_pool
+
+    def __init__(self, mode: str = "mean", *, axis: int = 1, padding_side: str = "right") -> None:
+        super().__init__(mode=mode, axis=axis, padding_side=padding_side)
+
+    def _checks(self) -> Checks:
+        return {
+            **_TOKEN_CHECKS,
+            "mode": partial(operands.one_of, "mode", choices=sequences.MASKED_MODES),
+        }
+
+    def __call__(
+        self, x: mx.array, mask: mx.array | None = None, *, lengths: Integers | None = None
+    ) -> mx.array:
+        return self._pool(x, mask, lengths=lengths)
+
+
+class SegmentPool(Layer):
+    """Applies `mlxpool.segment_pool` to packed rows and their offsets."""
+
+    _function = sequences.segment_pool
+
+    def __init__(self, mode: str = "mean", *, axis: int = 0, return_indices: bool = False) -> None:
+        super().__init__(mode=mode, axis=axis, return_indices=return_indices)
+
+    def _checks(self) -> Checks:
+        return {
+            **_TOKEN_CHECKS,
+            "mode": partial(operands.one_of, "mode", choices=sequences.SEGMENT_MODES),
+        }
+
+    def __call__(self, x: mx.array, offsets: Integers) -> Any:
+        return self._pool(x, offsets)
+
+
+class StatsPool(Layer):
+    """Applies `mlxpool.stats_pool` to a batch and any lengths or weights."""
+
+    _function = sequences.stats_pool
+
+    def __init__(
+        self, correction: float = 1, *, axis: int = 1, padding_side: str = "right"
+    ) -> None:
+        super().__init__(correction=correction, axis=axis, padding_side=padding_side)
+
+    def _checks(self) -> Checks:
+        return _TOKEN_CHECKS
+
+    def __call__(
+        self, x: mx.array, lengths: Integers | None = None, weights: mx.array | None = None
+    ) -> mx.array:
+        return self._pool(x, lengths, weights)
+
+
+class GeMPool(mlx.nn.Module):
+    """Applies `mlxpool.gem_pool`. Its exponent is the parameter `p`, which `freeze()` holds fixed.
+
+    A number gives `p` the shape (1,). An array may have one value for each channel.
+    """
+
+    def __init__(
+        self,
+        p: float | mx.array = 3.0,
+        eps: float = 1e-6,
+        *,
+        keepdims: bool = True,
+        layout: str = "channels_last",
+    ) -> None:
+        super().__init__()
+        arguments.channels_last(layout)
+        self.p = (
+            operands.floating("p", p) if isinstance(p, mx.array) else mx.array([sequences.power(p)])
+        )
+        self.eps = operands.number("eps", eps, sequences.SMALLEST_EPS)
+        self.keepdims, self.layout = arguments.flag("keepdims", keepdims), layout
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return sequences.gem_pool(x, self.p, self.eps, keepdims=self.keepdims, layout=self.layout)
+
+    def _extra_repr(self) -> str:
+        return f"eps={self.eps}, keepdims={self.keepdims}, layout={self.layout!r}"

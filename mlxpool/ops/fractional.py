@@ -1,0 +1,144 @@
+"""Fractional max pooling. See metal/schedules/fractional.metal."""
+
+import math
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+import numpy as np
+
+from mlxpool.core.downsampling import FractionalJob, Fractions
+from mlxpool.core.job import Spec
+from mlxpool.core.problem import Arrays, Call, Op, Problem, draw
+from mlxpool.core.streams import Placed
+from mlxpool.ops.indexing import merged
+from mlxpool.ops.winners import winner
+
+
+def _corners(windows: Fractions, on: Placed, shifts: mx.array) -> mx.array:
+    """The position of each window's first cell, as (sample, window, channel)."""
+    grid, rank = windows.grid, len(windows.kernel)
+    shifts = on.stop_gradient(on.where(on.greater(shifts, 0), on.minimum(shifts, 1), 0))
+    by_axis = on.split(on.reshape(shifts, (grid.samples, 1, 1, grid.channels, rank)), rank, -1)
+    corners = on.zeros((grid.samples, 1, 1, grid.channels), mx.int32)
+    in_order = by_axis[::-1] if rank == 2 else by_axis
+    for axis, taps, pitch, shift in zip(
+        grid.axes, windows.kernel, windows.pitches, in_order, strict=True
+    ):
+        shift, last = on.squeeze(shift, -1), axis.size - taps
+        numbers = on.reshape(on.arange(axis.out), (-1, 1))
+        # Not a scalar: mx.compile prints those to seven digits.
+        step = on.full(numbers.shape, pitch, mx.float32)
+        moved, origin = (
+            on.astype(on.multiply(each, step), mx.int32) for each in (on.add(numbers, shift), shift)
+        )
+        starts = on.minimum(on.subtract(moved, origin), last)
+        starts = on.where(on.equal(numbers, axis.out - 1), last, starts)
+        corners = on.add(on.multiply(corners, axis.size), starts)
+        corners = on.reshape(corners, (grid.samples, -1, 1, grid.channels))
+    return on.squeeze(corners, 2)
+
+
+def _distances(windows: Fractions) -> mx.array:
+    """From a window's first cell to each of its taps."""
+    sizes = [axis.size for axis in windows.grid.axes]
+    cells = np.indices(windows.kernel).reshape(len(sizes), -1)
+    return mx.array(np.asarray(np.ravel_multi_index(tuple(cells), sizes), np.int32))
+
+
+def _positions(windows: Fractions, on: Placed, shifts: mx.array, taps: mx.array) -> mx.array:
+    distances = on.take(_distances(windows), merged(windows.grid, on, taps))
+    return on.stop_gradient(on.add(_corners(windows, on, shifts), distances))
+
+
+def _picked(problem: Problem, on: Placed, x: mx.array, positions: mx.array) -> mx.array:
+    values = on.take_along_axis(merged(problem.windows.grid, on, x), positions, 1)
+    return on.reshape(values, problem.pooled.shape)
+
+
+def _example_shifts(problem: Problem, rng: np.random.Generator) -> mx.array:
+    return mx.array(rng.random(problem.windows.shifts_shape, np.float32))
+
+
+@dataclass(frozen=True)
+class FractionalMax(Op):
+    """The values and then, if asked for, the winners' positions and their taps."""
+
+    indices: bool = False
+    taps: bool = False
+
+    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+        return problem.full, Spec(problem.windows.shifts_shape, mx.float32)
+
+    def results(self, problem: Problem) -> tuple[Spec, ...]:
+        types = [*[mx.int32] * self.indices, *[problem.windows.tap_dtype] * self.taps]
+        return problem.pooled, *(Spec(problem.pooled.shape, dtype) for dtype in types)
+
+    def plain(self, problem: Problem, on: Placed, x: mx.array, shifts: mx.array) -> Arrays:
+        windows, shape = problem.windows, problem.pooled.shape
+        corners = on.expand_dims(_corners(windows, on, shifts), 1)
+        cells = on.add(corners, on.reshape(_distances(windows), (-1, 1, 1)))
+        candidates = on.take_along_axis(
+            merged(windows.grid, on, on.stop_gradient(x)), merged(windows.grid, on, cells), 1
+        )
+        taps = winner(on, on.reshape(candidates, cells.shape), 1)
+        positions = _positions(windows, on, shifts, taps)
+        keys = [*[positions] * self.indices, *[on.astype(taps, windows.tap_dtype)] * self.taps]
+        return _picked(problem, on, x, positions), *(on.reshape(key, shape) for key in keys)
+
+    def job(self, problem: Problem) -> FractionalJob:
+        return FractionalJob(problem.windows, problem.dtype, indices=self.indices, taps=self.taps)
+
+    def for_training(self, problem: Problem) -> Op:
+        return replace(self, taps=True)
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        taps = call.on.stop_gradient(outputs[-1]) if self.taps else self._taps(call)
+        return call.apply(FractionalRoute(), cotangents[0], call.fixed(1), taps)
+
+    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+        positions = _positions(call.problem.windows, call.on, call.fixed(1), self._taps(call))
+        return (_picked(call.problem, call.on, tangents[0], positions),)
+
+    def _taps(self, call: Call) -> mx.array:
+        return call.apply(FractionalMax(taps=True), call.fixed(0), call.fixed(1))[1]
+
+    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+        return draw(problem.full, on, rng), _example_shifts(problem, rng)
+
+
+@dataclass(frozen=True)
+class FractionalRoute(Op):
+    """Adds each window's value to the cell that its tap names."""
+
+    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+        values, taps = FractionalMax(taps=True).results(problem)
+        return values, Spec(problem.windows.shifts_shape, mx.float32), taps
+
+    def results(self, problem: Problem) -> tuple[Spec, ...]:
+        return (problem.full,)
+
+    def plain(
+        self, problem: Problem, on: Placed, values: mx.array, shifts: mx.array, taps: mx.array
+    ) -> Arrays:
+        grid = problem.windows.grid
+        room = on.zeros((grid.samples, grid.plane, grid.channels), problem.sum_dtype)
+        positions = _positions(problem.windows, on, shifts, taps)
+        values = on.astype(merged(grid, on, values), problem.sum_dtype)
+        totals = on.add_along_axis(room, positions, values, 1)
+        return (on.astype(on.reshape(totals, problem.full.shape), problem.dtype),)
+
+    def job(self, problem: Problem) -> FractionalJob:
+        return FractionalJob(problem.windows, problem.dtype, backward=True)
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        positions = _positions(call.problem.windows, call.on, call.fixed(1), call.fixed(2))
+        return (_picked(call.problem, call.on, cotangents[0], positions),)
+
+    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+        return call.apply(self, tangents[0], call.fixed(1), call.fixed(2))
+
+    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+        windows = problem.windows
+        taps = mx.array(rng.integers(0, math.prod(windows.kernel), windows.pooled_shape))
+        shifts = _example_shifts(problem, rng)
+        return draw(problem.pooled, on, rng), shifts, on.astype(taps, windows.tap_dtype)

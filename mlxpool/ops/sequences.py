@@ -1,0 +1,71 @@
+"""Sums and extremes of runs of tokens, padded or packed. See metal/reducers/tokens.metal."""
+
+import math
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxpool.core.problem import Problem
+from mlxpool.core.runs import TokenReducer
+from mlxpool.ops.tokens import TokenPool, Tokens
+
+_FILE = "reducers/tokens"
+_NO_WINNER = -(2**31)
+
+
+@dataclass(frozen=True)
+class TokenSum(TokenPool):
+    mode: str  # sum, mean, mean_sqrt_len or weighted_mean
+
+    def reducer(self, problem: Problem) -> TokenReducer:
+        counted = problem.windows.weights == "unweighted" and self.mode != "weighted_mean"
+        noted = int(self.training and self.mode != "sum" and not counted)
+        struct = f"PoolTokenSum<POOL_{self.mode.upper()}, {noted}>"
+        return TokenReducer(struct, _FILE, notes=noted, rereads=False)
+
+    def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:
+        on, values, weights = tokens.on, tokens.values, tokens.weights
+        if self.mode == "weighted_mean":
+            weights = on.multiply(weights, on.add(tokens.positions, 1))
+            values = on.multiply(values, weights)
+        total, mass = tokens.total(values), tokens.total(weights)
+        divisor = on.maximum(on.sqrt(mass) if self.mode == "mean_sqrt_len" else mass, 1)
+        return [total if self.mode == "sum" else on.divide(total, divisor)], [mass]
+
+
+@dataclass(frozen=True)
+class TokenExtreme(TokenPool):
+    """The gradient goes to the winner, or is split among equal tokens."""
+
+    maximum: bool
+    split_ties: bool = False
+    indices: bool = False  # then the winners' positions are the second result
+
+    def reducer(self, problem: Problem) -> TokenReducer:
+        if self.split_ties and not self.indices:
+            struct = f"PoolTokenTies<{int(self.maximum)}>"
+            return TokenReducer(struct, _FILE, notes=2 * self.training)
+        struct = f"PoolTokenWinner<{int(self.maximum)}>"
+        return TokenReducer(struct, _FILE, tags=self.indices or self.training, rereads=False)
+
+    def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:
+        on, values, positions = tokens.on, tokens.values, tokens.positions
+        nan = on.isnan(values)
+        keys = on.where(nan, math.inf, values if self.maximum else on.negative(values))
+        equal = on.equal(keys, tokens.spread(tokens.greatest(keys, -math.inf)))
+        # Any NaN outranks any number. Later NaNs, and earlier numbers, outrank their like.
+        ranks = on.where(nan, positions, on.where(equal, on.subtract(-1, positions), _NO_WINNER))
+        rank = tokens.greatest(ranks, _NO_WINNER)
+        empty = on.equal(rank, _NO_WINNER)
+        winner = on.where(empty, -1, on.where(on.less(rank, 0), on.subtract(-1, rank), rank))
+        best = on.where(empty, 0, on.take_along_axis(values, on.maximum(winner, 0), 2))
+        if not self.split_ties or self.indices:
+            return [best], [winner]
+
+        best = on.stop_gradient(best)
+        tied = tokens.kept(on.logical_or(on.equal(values, tokens.spread(best)), nan), False)
+        count = tokens.total(on.astype(tied, tokens.dtype))
+        # The mean of the tied values, taken about their value so that it is exact.
+        origin = on.where(on.isfinite(best), best, 0)
+        excess = tokens.total(on.where(tied, on.subtract(values, tokens.spread(origin)), 0))
+        return [on.add(origin, on.divide(excess, on.maximum(count, 1)))], [best, count]

@@ -1,0 +1,52 @@
+"""The mean and standard deviation of runs of tokens. See metal/reducers/moments.metal."""
+
+import math
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxpool.core.problem import Problem
+from mlxpool.core.runs import TokenReducer
+from mlxpool.ops.tokens import TokenPool, Tokens
+
+
+@dataclass(frozen=True)
+class Moments(TokenPool):
+    correction: float
+
+    def reducer(self, problem: Problem) -> TokenReducer:
+        return self.gradient_reducer(problem, "source")
+
+    def gradient_reducer(self, problem: Problem, of: str) -> TokenReducer:
+        return TokenReducer(
+            f"PoolMoments<{int(of == 'weights')}>",
+            "reducers/moments",
+            state_words=4,
+            results=2,
+            notes=4 * self.training,
+            constant=self.correction,
+        )
+
+    def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:
+        on, weights = tokens.on, tokens.weights
+        mass, squared_weights = tokens.total(weights), tokens.total(on.square(weights))
+        divisor = on.where(on.equal(mass, 0), 1, mass)
+
+        def weighted(terms: mx.array) -> mx.array:
+            return tokens.total(on.multiply(weights, tokens.kept(terms)))
+
+        # Distances from one of the values stay small however far those are from zero.
+        origin = on.where(on.equal(mass, 0), 0, tokens.greatest(tokens.values, -math.inf))
+        distances = on.subtract(tokens.values, origin)
+        shift = on.divide(weighted(distances), divisor)
+        squares = weighted(on.square(tokens.kept(on.subtract(distances, shift))))
+        freedom = on.subtract(
+            mass, on.multiply(self.correction, on.divide(squared_weights, divisor))
+        )
+
+        # A root has no slope at zero, so it must not see one.
+        flat = on.logical_or(on.less_equal(freedom, 0), on.equal(squares, 0))
+        variance = on.divide(on.where(flat, 1, squares), on.where(flat, 1, freedom))
+        mean, deviation = on.add(origin, shift), on.where(flat, 0, on.sqrt(variance))
+        results = [on.where(on.isfinite(mean), each, math.nan) for each in (mean, deviation)]
+        return results, [mean, squares, mass, squared_weights]

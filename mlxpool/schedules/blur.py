@@ -1,0 +1,92 @@
+"""Strips of a binomial filter, or of its transpose. See metal/schedules/blur.metal."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlxpool.core import limits
+from mlxpool.core.axes import UNIT_AXIS, Sliding, ceil_div
+from mlxpool.core.downsampling import BlurJob
+from mlxpool.core.job import CHUNK_BYTES, Spec
+from mlxpool.core.launch import Launch
+from mlxpool.schedules.builder import Builder
+from mlxpool.schedules.choice import Choice
+from mlxpool.schedules.tables import Table
+
+_MODES = {"reflect": "POOL_REFLECT", "replicate": "POOL_REPLICATE", "constant": "POOL_ZEROS"}
+_MOST_LOADS = 64  # in one thread's unrolled strip
+
+
+def _plane(job: BlurJob) -> tuple[int, Sliding, Sliding]:
+    """Samples, height and width. A 1-D pool's strips run along it, or else across its planes."""
+    windows = job.windows
+    axes = [axis for axis in windows.axes if isinstance(axis, Sliding)]
+    if len(axes) == 2:
+        return windows.samples, axes[0], axes[1]
+    if windows.channels > 1:
+        return windows.samples, axes[0], UNIT_AXIS
+    return 1, Sliding(windows.samples, windows.samples), axes[0]
+
+
+def _clean_rows(job: BlurJob, axis: Sliding) -> tuple[int, int]:
+    overhang = (axis.out - 1) * axis.stride + axis.kernel - axis.before - axis.size
+    if job.pad_mode == "constant":
+        return 0, axis.size
+    begin = min(axis.before + 1, axis.size) if axis.before else 0
+    return begin, max(axis.size - 1 - overhang if overhang > 0 else axis.size, begin)
+
+
+@dataclass(frozen=True)
+class BlurStrips(Choice):
+    name, variant, runs = "blur", "vector", BlurJob
+
+    width: int = 1
+    tile_h: int = 1  # windows down a strip
+
+    @classmethod
+    def offers(cls, job: BlurJob, table: Table) -> Iterator[Choice]:
+        _, h, w = _plane(job)
+        width = math.gcd(CHUNK_BYTES // job.dtype.size, job.windows.channels)
+        rows = min(2 if width * job.dtype.size >= 8 else 7, table.longest_tile)
+        while rows > 1 and ((rows - 1) * h.stride + h.kernel) * w.kernel > _MOST_LOADS:
+            rows -= 1
+        yield cls(table.threadgroup, width, rows)
+
+    def details(self) -> list[str]:
+        return [f"tile {self.tile_h}x1"]
+
+    def launches(self, job: BlurJob) -> list[Launch] | None:
+        windows, (samples, h, w) = job.windows, _plane(job)
+        if windows.channels % self.width or self.width * job.dtype.size > CHUNK_BYTES:
+            return None
+        if self.tile_h > _MOST_LOADS:
+            return None
+        largest = max(map(math.prod, (windows.full_shape, windows.pooled_shape)))
+        builder = Builder(largest > limits.MAX_AXIS // 2)
+        builder.params, builder.buffers = "PoolBlurParams", "PoolBlurBuffers<PoolKernel>"
+        mode = _MODES[job.pad_mode]
+        filters = {
+            name: f"PoolFilter<{a.kernel}, {a.stride}, {a.before}, {a.after}, {mode}>"
+            for name, a in (("H", h), ("W", w))
+        }
+        builder.types(Element=job.dtype, **filters)
+        rows = self.tile_h * (h.stride if job.backward else 1)
+        builder.constants(lanes=self.width, rows=rows, backward=job.backward)
+
+        builder.field("samples", samples)
+        builder.field("channels", windows.channels, not windows.channels_last)
+        for name, axis in (("height", h), ("width", w)):
+            builder.field(name, axis.size)
+            builder.field(f"out_{name}", axis.out)
+        for name, row in zip(("clean_begin", "clean_end"), _clean_rows(job, h), strict=True):
+            builder.field(name, row)
+        height, width = (h.size, w.size) if job.backward else (h.out, w.out)
+        vectors, strips = windows.channels // self.width, ceil_div(height, rows)
+        builder.divisor("by_vectors", vectors, not windows.channels_last)
+        builder.divisor("by_columns", width)
+        builder.divisor("by_strips", strips)
+        builder.read("source", job.dtype)
+        shape = windows.full_shape if job.backward else windows.pooled_shape
+        builder.write("target", Spec(shape, job.dtype))
+        groups = ceil_div(samples * strips * width * vectors, self.threadgroup)
+        return [builder.launch("pool_blur", ["schedules/blur"], groups, self.threadgroup)]

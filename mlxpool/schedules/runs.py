@@ -1,0 +1,187 @@
+"""Runs of tokens. See metal/schedules/runs.metal and runs_backward.metal."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxpool.core.axes import ceil_div
+from mlxpool.core.job import Spec, float_bits
+from mlxpool.core.launch import Launch
+from mlxpool.core.runs import RunGradientJob, RunJob, TokenJob
+from mlxpool.schedules.builder import Builder
+from mlxpool.schedules.choice import MOST_THREADS, SIMD_WIDTH, Choice
+from mlxpool.schedules.tables import Table
+
+_LONGEST_WALK = 64  # loads by one thread, beyond which a run is shared among more
+_SHORTEST_WALK = 8  # below it, merging costs more than sharing gains
+
+
+def _builder(job: TokenJob, lanes: int, chunk: int, batch: int, reads_source: bool) -> Builder:
+    runs, reducer = job.runs, job.reducer
+    builder = Builder(job.wide_index)
+    builder.params = "PoolRunParams"
+    by_cell = runs.weight_dtype if runs.weights == "cell_weights" else job.dtype
+    builder.types(
+        Reducer=reducer.struct, Source=job.dtype, Weight=runs.weight_dtype, CellWeight=by_cell
+    )
+    builder.constants(
+        lanes=lanes,
+        chunk=chunk,
+        batch=batch,
+        bounds=f"POOL_{runs.bounds.upper()}",
+        weights=f"POOL_{runs.weights.upper()}",
+        results=reducer.results,
+        notes=reducer.notes,
+        has_tags=reducer.tags,
+        has_source=reads_source,
+        has_parameters=runs.parameters > 0,
+    )
+    builder.field("rows", runs.rows)
+    builder.field("length", runs.length)
+    builder.field("channels", runs.channels, runs.channels == 1)
+    builder.field("parameters", runs.parameters)
+    builder.field("parameter_bits", float_bits(reducer.parameter))
+    builder.field("constant_bits", float_bits(reducer.constant))
+    builder.divisor("by_rows", runs.sizes[1])
+    builder.divisor("by_segments", runs.segments, not runs.packed)
+    for name, spec in runs.operands(job.dtype).items():
+        if reads_source or name != "source":
+            builder.read(f"in.{name}", spec.dtype, name)
+    return builder
+
+
+def _adjacent(vectors: int, threadgroup: int) -> int:
+    """Neighbouring threads take neighbouring channels, in tiles that are as even as can be."""
+    return ceil_div(vectors, ceil_div(vectors, min(SIMD_WIDTH, threadgroup)))
+
+
+def _lanes_and_chunk(job: TokenJob, width: int) -> tuple[int, int]:
+    channels = job.runs.channels
+    return (1, width) if channels == 1 else (math.gcd(width, channels), 1)
+
+
+@dataclass(frozen=True)
+class ReduceRuns(Choice):
+    name, variant, runs = "runs", "reduce", RunJob
+
+    width: int = 1
+    batch: int = 1  # loads that a thread has in flight
+    team: int = 1  # threads to a run
+    parts: int = 1  # blocks that a row is cut into, for a first launch
+
+    @classmethod
+    def offers(cls, job: RunJob, table: Table) -> Iterator[Choice]:
+        runs = job.runs
+        lanes, chunk = _lanes_and_chunk(job, job.chunk)
+        threadgroup = table.threadgroup * (1 if lanes * job.reducer.state_words > 16 else 2)
+        vectors = runs.channels // lanes
+        slots = threadgroup // _adjacent(vectors, threadgroup)
+        loads, threads = ceil_div(runs.length, chunk), runs.rows * runs.segments * vectors
+        typical, team = loads / runs.segments, 1
+        while 2 * team <= slots and typical / team >= 2 * _SHORTEST_WALK // min(chunk, 2):
+            scattered = vectors * team < SIMD_WIDTH
+            busy = threads * team >= table.busy_threads and typical / team <= _LONGEST_WALK
+            if busy and not scattered:
+                break
+            team *= 2
+        if runs.packed:  # the host cannot see how long the longest segment is
+            parts = loads // (slots * _LONGEST_WALK)
+        elif 2 * threads * team < table.busy_threads:
+            wanted = 2 * table.busy_threads // (threads * slots)
+            parts = min(wanted, loads // (slots * 2 * _SHORTEST_WALK))
+        else:
+            parts = 1
+        yield cls(threadgroup, lanes * chunk, 4, team, min(parts, MOST_THREADS) if parts > 2 else 1)
+
+    def details(self) -> list[str]:
+        return [f"team {self.team}"] + [f"{self.parts} parts"] * (self.parts > 1)
+
+    def launches(self, job: RunJob) -> list[Launch] | None:
+        if self.width > job.chunk or self.batch > 16:
+            return None
+        return [self._launch(job, partial) for partial in [True] * (self.parts > 1) + [False]]
+
+    def _launch(self, job: RunJob, partial: bool) -> Launch:
+        runs, words = job.runs, job.reducer.state_words
+        lanes, chunk = _lanes_and_chunk(job, self.width)
+        builder = _builder(job, lanes, chunk, self.batch, reads_source=True)
+        builder.buffers = "PoolRunBuffers<PoolKernel>"
+        merging = self.parts > 1 and not partial
+        builder.constants(state_words=words, partial=partial, merging=merging)
+
+        vectors = runs.channels // lanes
+        adjacent = _adjacent(vectors, self.threadgroup)
+        slots, tiles = self.threadgroup // adjacent, ceil_div(vectors, adjacent)
+        team = slots if partial else min(self.team, slots)
+        block = ceil_div(runs.length, self.parts * chunk) * chunk
+        blocks = ceil_div(runs.length, block)
+        builder.divisor("by_adjacent", adjacent, runs.channels == 1)
+        builder.divisor("by_tiles", tiles, runs.channels == 1)
+        builder.divisor("by_team", team)
+        builder.divisor("by_block", block)
+        builder.divisor("by_blocks", blocks)
+        builder.field("items_per_group", slots // team)
+        builder.field("longest_for_team", team * chunk * _LONGEST_WALK // 2)
+
+        if merging:
+            builder.read("parts", mx.uint8, "partial")
+        if partial:
+            builder.write("partial", Spec((runs.rows, blocks, runs.channels, 4 * words), mx.uint8))
+        for name, spec in {} if partial else job.pooled.items():
+            builder.write(name, spec)
+        items = runs.rows * (blocks if partial else runs.segments)
+        groups = ceil_div(items, slots // team) * tiles
+        shared = 4 * max(self.threadgroup, 128) * (lanes * words + 1)
+        files = [job.reducer.file, "schedules/runs"]
+        return builder.launch("pool_runs", files, groups, self.threadgroup, shared)
+
+
+@dataclass(frozen=True)
+class SpreadRuns(Choice):
+    name, variant, runs = "spread runs", "gather", RunGradientJob
+
+    width: int = 1
+    batch: int = 1  # loads that a thread has in flight
+    walk: int = 1  # tokens that a thread writes
+
+    @classmethod
+    def offers(cls, job: RunGradientJob, table: Table) -> Iterator[Choice]:
+        runs = job.runs
+        width = math.gcd(job.chunk, runs.channels)
+        if runs.channels == 1 and not runs.packed:
+            width = math.gcd(job.chunk, runs.rows * runs.length)
+            yield cls(table.threadgroup, min(width, 1 << runs.length.bit_length() - 1), 2)
+        else:
+            yield cls(table.threadgroup, width, 4, 16)
+
+    def launches(self, job: RunGradientJob) -> list[Launch] | None:
+        runs = job.runs
+        lanes, chunk = _lanes_and_chunk(job, self.width)
+        chunked = runs.channels == 1 and not runs.packed
+        uneven = chunk > runs.length or runs.rows * runs.length % chunk
+        if self.width > job.chunk or self.batch > 16 or (chunked and uneven):
+            return None
+        builder = _builder(job, lanes, chunk, self.batch, job.reducer.rereads)
+        builder.buffers = "PoolSpreadBuffers<PoolKernel>"
+        builder.types(Target=job.target)
+        for name, spec in job.pooled.items():
+            builder.read(name, spec.dtype)
+        builder.write("target", Spec(runs.full_shape, job.target))
+        if chunked:
+            builder.divisor("by_length", runs.length)
+            entry, threads = "pool_spread_chunks", runs.rows * runs.length // chunk
+            threads = ceil_div(threads, self.batch)
+        else:
+            vectors = runs.channels // lanes
+            team = ceil_div(SIMD_WIDTH, vectors)
+            blocks = ceil_div(runs.length, team * self.walk)
+            builder.divisor("by_adjacent", vectors)
+            builder.divisor("by_team", team)
+            builder.divisor("by_blocks", blocks)
+            builder.field("by_block.value", ceil_div(runs.length, blocks))
+            entry, threads = "pool_spread_runs", runs.rows * blocks * team * vectors
+            builder.wide_index |= threads > 2**30
+        files = [job.reducer.file, "schedules/runs_backward"]
+        return [builder.launch(entry, files, ceil_div(threads, self.threadgroup), self.threadgroup)]
