@@ -1,13 +1,13 @@
 """Seeded random calls of every public pool, at real sizes, and the plans that they lead to.
 
-Their arrays are lazy zeros that nothing evaluates. A new pool needs one entry in FAMILIES, and is
+Their arrays are lazy, and nothing evaluates them. A new pool needs one entry in FAMILIES, and is
 then compiled for Metal, sanitized on CUDA, and tried by the first-use check.
 """
 
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -19,10 +19,15 @@ from mlxpool.api.explanation import problems_of
 from mlxpool.core.errors import Declined
 from mlxpool.core.launch import Plan
 from mlxpool.core.problem import Problem
+from mlxpool.core.rows import Rows
 from mlxpool.onnx import bilinear
+from mlxpool.ops.channelwise import Channelwise, Step
+from mlxpool.runtime.miniature import widened
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.planner import variants
 from mlxpool.schedules.tables import Table
+from mlxpool.tools.bench.blocks import BLOCKS
+from tests.fusion.programs import RandomProgram
 
 FLOATS = (mx.float16, mx.bfloat16, mx.float32)
 SIZES = {
@@ -32,6 +37,9 @@ SIZES = {
 }
 CHANNELS = (1, 3, 4, 10, 21, 32, 48, 64, 80, 96, 255, 256, 512, 768)
 _SHAPES_PER_CALL = 6
+_MOST_ELEMENTS = 2**27
+
+Family = Callable[[random.Random], Iterable[Problem]]
 
 
 class Setting(NamedTuple):
@@ -124,36 +132,66 @@ def _resize(r, setting):
     return call
 
 
-FAMILIES = [_extreme, _extreme, _integer, _average, _average, _lp, _adaptive, _global, _unpool]
-FAMILIES += [_resize]
+def _over_shapes(layer: Callable) -> Family:
+    """One layer of a model, called on several shapes."""
+
+    def family(r):
+        layout = r.choice(["channels_last", "channels_first"])
+        setting = Setting(r.choice([1, 2, 2, 2, 3]), r.choice(CHANNELS), layout, r.choice(FLOATS))
+        call = layer(r, setting)
+        for _ in range(_SHAPES_PER_CALL):
+            sizes = [r.choice(SIZES[setting.rank]) for _ in range(setting.rank)]
+            if most := _MOST_ELEMENTS // (setting.channels * math.prod(sizes)):
+                yield from posed(call, setting.zeros(r.choice([1, min(most, 8), most]), sizes))
+
+    return family
 
 
-def posed(call: Callable, x: mx.array) -> list[Problem]:
-    """The problems of a call and of its gradient. None, if the call is refused."""
+def _fused_program(r):
+    program = RandomProgram(r.getrandbits(32))
+    return posed(mlxpool.fuse(program.function), *program.arrays)
 
-    def total(x):
-        results = call(x)
-        return (results[0] if isinstance(results, tuple) else results).astype(mx.float32).sum()
 
+def _fused_block(r):
+    block = r.choice(list(BLOCKS.values()))
+    return posed(mlxpool.fuse(block.function), *block.operands(r.choice([1, 8, None])))
+
+
+def _between_convolutions(r):
+    dtype, widths = r.choice(FLOATS), tuple(r.choices(CHANNELS, k=r.randint(1, 3)))
+    spreads = tuple((spread, dtype) for spread in r.sample(["cell", "sample", "channel"], 2))
+    activation = r.choice([Step("maximum", (4, 0.0)), *(Step(f, (4,)) for f in ("sigmoid", "erf"))])
+    op = Channelwise(spreads, (Step("multiply", (0, 1)), Step("add", (3, 2)), activation))
+    return [Problem(op, Rows((r.choice([1, 32]), *r.choices(SIZES[2][:8], k=2)), widths), dtype)]
+
+
+_LAYERS = [_extreme, _extreme, _integer, _average, _average, _lp, _adaptive, _global]
+_LAYERS += [_unpool, _resize]
+FAMILIES = [*map(_over_shapes, _LAYERS), _fused_program, _fused_block, _between_convolutions]
+
+
+def posed(call: Callable, *arrays: mx.array) -> list[Problem]:
+    """The problems of a call and of its gradients that have kernels; none, if it is refused."""
+
+    def total(*given):
+        results = call(*given)
+        first = results[0] if isinstance(results, tuple | list) else results
+        return first.astype(mx.float32).sum()
+
+    floats = [i for i, x in enumerate(arrays) if mx.issubdtype(x.dtype, mx.floating)]
     try:
-        problems = [*problems_of(call, x), *problems_of(mx.value_and_grad(total), x)]
+        problems = problems_of(call, *arrays)
+        problems += problems_of(mx.value_and_grad(total, floats), *arrays)
     except Declined:
         return []
     return [problem for problem in dict.fromkeys(problems) if problem.op.job(problem)]
 
 
-def random_problems(seed: int, elements: int = 2**27) -> Iterator[Problem]:
-    """Without end. Each call is made on several shapes, of up to about so many elements."""
+def random_problems(seed: int) -> Iterator[Problem]:
+    """Without end."""
     r = random.Random(seed)
     for family in itertools.cycle(FAMILIES):
-        layout = r.choice(["channels_last", "channels_first"])
-        setting = Setting(r.choice([1, 2, 2, 2, 3]), r.choice(CHANNELS), layout, r.choice(FLOATS))
-        call = family(r, setting)
-        for _ in range(_SHAPES_PER_CALL):
-            sizes = [r.choice(SIZES[setting.rank]) for _ in range(setting.rank)]
-            most = elements // (setting.channels * math.prod(sizes))
-            if most:
-                yield from posed(call, setting.zeros(r.choice([1, min(most, 8), most]), sizes))
+        yield from family(r)
 
 
 class Planned(NamedTuple):
@@ -172,7 +210,10 @@ def plans(problem: Problem, table: Table) -> Iterator[Planned]:
 
 
 def every_kernel(table: Table, problems: int = 3000) -> list[Planned]:
-    """Few plans, which still pair each schedule with every op, type, rank and layout it serves."""
+    """Few plans, which still pair each schedule with every op, type, rank and layout it serves.
+
+    Each schedule also appears once with 64-bit offsets.
+    """
     seen, kept = set(), []
     for problem in itertools.islice(random_problems(seed=0), problems):
         for planned in plans(problem, table):
@@ -189,4 +230,7 @@ def every_kernel(table: Table, problems: int = 3000) -> list[Planned]:
             if traits - seen:
                 seen |= traits
                 kept.append(planned)
+            elif kind not in seen:
+                seen.add(kind)
+                kept.append(planned._replace(plan=widened(planned.plan)))
     return kept

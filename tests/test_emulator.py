@@ -367,7 +367,7 @@ def test_the_stand_in_gpu_counts_live_values():
         _Pragma("unroll") for (int j = 0; j < {live}; j++) y[i + j] = held[j];
         """
         lazy(body, make=partial(metal_kernel, submit=lambda launch, *_: launches.append(launch)))
-        return stand_in.footprint(launches[0].program.name, launches[0].program.source)
+        return stand_in.footprint(launches[0].program.source)
 
     few, many = footprint(8), footprint(160)
     assert few.registers < 32 < 160 <= many.registers

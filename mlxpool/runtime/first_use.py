@@ -19,7 +19,7 @@ from mlxpool.runtime.internals import MLX_VERSION
 from mlxpool.runtime.miniature import miniature
 from mlxpool.schedules.choice import Choice
 
-_NUDGES = 4
+_NUDGES = (1, -1, 2, 3, 4)
 # How far a result may stray, in units of what a nudge to the inputs does to the plain form's.
 _SENSITIVITY_MARGIN = 4
 _FLOAT16_SPACING = 2.0**-23  # twice that of its subnormals
@@ -64,9 +64,10 @@ def prove(
     mx.eval(results)
     for index, (result, expected) in enumerate(zip(results, plain(inputs), strict=True)):
         actual = to_numpy(result)
-        wrong = _differs(actual, expected, result.dtype)
-        for nudged in _nudged(inputs, cpu) if wrong.any() else ():
-            wrong &= ~_excused(actual, expected, plain(nudged)[index])
+        with np.errstate(all="ignore"):
+            wrong = _differs(actual, expected, result.dtype)
+            for nudged in _nudged(inputs, cpu) if wrong.any() else ():
+                wrong &= ~_excused(actual, expected, plain(nudged)[index])
         if wrong.any():
             raise ValueError(parity.describe(wrong, actual, expected))
 
@@ -116,18 +117,20 @@ def _nudged(inputs: Sequence[mx.array], cpu: Placed) -> Iterator[list[mx.array]]
     def nudge(array: mx.array, seed: int) -> mx.array:
         if not mx.issubdtype(array.dtype, mx.floating):
             return array
-        values = to_numpy(array).astype(np.float32)
-        direction = np.sign(np.sin(np.nan_to_num(values, posinf=0, neginf=0) * 977 * seed + seed))
+        values = np.atleast_1d(to_numpy(array)).astype(np.float32)
+        # All up and all down, which undoes any cancelling; then each value its own way.
+        direction = np.sign(values * seed if abs(seed) == 1 else np.sin(values * 977 * seed + seed))
+        direction[~np.isfinite(values)] = 0
         step = max(float(mx.finfo(array.dtype).eps), 2.0**-20)
-        return cpu.astype(mx.array(values * (1 + step * direction)), array.dtype)
+        moved = (values * (1 + step * direction)).reshape(array.shape)
+        return cpu.astype(mx.array(moved), array.dtype)
 
-    for seed in range(1, _NUDGES + 1):
+    for seed in _NUDGES:
         yield [nudge(array, seed) for array in inputs]
 
 
 def _excused(actual: np.ndarray, expected: np.ndarray, nudged: np.ndarray) -> np.ndarray:
     """Where rounding decides the result, as in the root of a sum that cancels."""
     actual, expected, nudged = (each.astype(np.float64) for each in (actual, expected, nudged))
-    with np.errstate(invalid="ignore"):
-        near = np.abs(actual - expected) <= _SENSITIVITY_MARGIN * np.abs(nudged - expected)
+    near = np.abs(actual - expected) <= _SENSITIVITY_MARGIN * np.abs(nudged - expected)
     return near | (np.isfinite(nudged) != np.isfinite(expected))

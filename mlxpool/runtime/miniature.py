@@ -55,12 +55,15 @@ def _shrunk(
 def _plan(problem: Problem, choice: Choice, wide: bool) -> Plan | None:
     job = problem.op.job(problem)
     plan = choice.plan(job) if job else None
-    if not plan or not wide:
-        return plan
-    widened = (
+    return widened(plan) if plan and wide else plan
+
+
+def widened(plan: Plan) -> Plan:
+    """With 64-bit offsets, as a huge array's kernels have."""
+    launches = (
         launch._replace(kernel=launch.kernel._replace(wide_index=True)) for launch in plan.launches
     )
-    return plan._replace(launches=tuple(widened))
+    return plan._replace(launches=tuple(launches))
 
 
 def _steps(problem: Problem) -> list[Callable[..., Iterator[object]]]:

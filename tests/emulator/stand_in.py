@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .build import SHIM, TYPE_CHECK_FLAGS, preprocess
 from .cache import cached, text_of
 from .toolchain import run_clang
-from .translate import parameters, to_cpp
+from .translate import entry_name, parameters, to_cpp
 
 _FLAGS = (
     *TYPE_CHECK_FLAGS,
@@ -29,10 +29,15 @@ class Footprint(NamedTuple):
     # Memory for locals that did not fit registers, or that are indexed at run time.
     stack_bytes: int
 
+    @property
+    def fits_an_m1(self) -> bool:
+        """Its threads have 128 registers each, and its instruction cache holds 12 KB."""
+        return self.registers <= 128 and self.code_bytes <= 12 * 1024
 
-def footprint(name: str, source: str) -> Footprint:
+
+def footprint(source: str) -> Footprint:
     def compile_to(assembly: Path) -> None:
-        cpp = to_cpp(name, source, preprocess(source)) + _entry(source)
+        cpp = to_cpp(entry_name(source), source, preprocess(source)) + _entry(source)
         run_clang(*_FLAGS, "-", "-o", assembly, stdin=cpp)
 
     key = text_of("stand_in.py", "translate.py", "shim/*.h") + source

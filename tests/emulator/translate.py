@@ -47,6 +47,10 @@ def parameters(source: str) -> list[Parameter]:
     return [Parameter(*match) for match in _PARAMETER.findall(signature)]
 
 
+def entry_name(source: str) -> str:
+    return source.rpartition("[[kernel]] void ")[2].partition("(")[0]
+
+
 def to_cpp(name: str, source: str, preprocessed: str) -> str:
     """Return C++ that defines the kernel and `emulator_entry`, with line numbers kept."""
     header, _, body = preprocessed.rpartition("[[kernel]] void ")

@@ -31,7 +31,7 @@ def unpooled(x):
 CALLS = {
     "max": (LAST, LAST.function("max_pool", 3, 2, 1)),
     "average": (FIRST, FIRST.function("avg_pool", 3, 2, 1)),
-    "adaptive": (LAST, LAST.function("adaptive_avg_pool", (11, 15))),
+    "adaptive": (LAST, LAST.function("adaptive_avg_pool", (10, 14))),
     "unpool": (LAST, unpooled),
 }
 

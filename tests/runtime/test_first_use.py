@@ -1,18 +1,29 @@
 """A broken Metal kernel never serves data."""
 
+import contextlib
+import itertools
+import platform
+import statistics
 import warnings
 
 import mlx.core as mx
 import pytest
 
 import mlxpool
+from mlxpool.api.explanation import problems_of
+from mlxpool.core.streams import Placed
 from mlxpool.cuda_fallback import launcher as cuda_launcher
 from mlxpool.metal import launcher, source
 from mlxpool.runtime import backends, first_use
 from mlxpool.runtime.gpu import GpuBackend
+from mlxpool.runtime.miniature import MOST_ELEMENTS, elements, miniature
 from mlxpool.schedules import tables
+from mlxpool.schedules.direct import Direct
+from tests import catalogue
 from tests.cases import Case, random_case
 from tests.conftest import GPU
+from tests.mac import forget_kernels
+from tests.spy import launches
 
 CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
 FAULTS = {
@@ -99,6 +110,87 @@ def test_sound_kernels_pass_in_silence(break_kernel):
         warnings.simplefilter("error")
         CASE.check_gradient()
     assert mlxpool.explain(CASE, CASE.input()).variant == "vector"
+
+
+@on_metal
+@pytest.mark.parametrize(
+    ("file", "right", "wrong"),
+    [
+        ("dialect", " || metal::isnan(float(b.lane[i]))", ""),
+        ("reducers/maximum", "pool_lowest(like)", "E(0.0f)"),
+    ],
+    ids=["drops NaN", "starts at 0"],
+)
+def test_faults_that_positive_numbers_hide_are_caught(break_kernel, file, right, wrong):
+    break_kernel(file, right, wrong)
+    with (
+        launches(backends.gpu_backend("metal"), {"pool": Direct(32)}),
+        pytest.raises(mlxpool.KernelFailure, match="values are wrong"),
+    ):
+        CASE(CASE.input())
+
+
+@on_metal
+def test_a_window_as_large_as_its_input_passes(break_kernel):
+    with launches(backends.gpu_backend("metal")) as ran:
+        assert mlxpool.avg_pool2d(mx.ones((8, 7, 7, 21)), 7).flatten().tolist() == [1] * 168
+    assert "pool" in ran
+
+
+@on_metal
+def test_a_pass_is_remembered_for_one_text_on_one_machine(break_kernel, monkeypatch, tmp_path):
+    proofs, prove = [], first_use.prove
+    monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(first_use, "prove", lambda *a, **k: proofs.append(prove(*a, **k)))
+
+    def proofs_in_a_new_process():
+        forget_kernels()
+        proofs.clear()
+        CASE.check_values()
+        return len(proofs)
+
+    assert [proofs_in_a_new_process() for _ in range(2)] == [1, 0]
+    monkeypatch.setattr(first_use, "MLX_VERSION", "9.9")
+    assert proofs_in_a_new_process() == 1
+    monkeypatch.setattr(platform, "version", lambda: "a later macOS")
+    assert proofs_in_a_new_process() == 1
+    break_kernel("dialect", "typedef long", "typedef  long")
+    assert [proofs_in_a_new_process() for _ in range(2)] == [1, 0]
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path / "file"))
+    assert [proofs_in_a_new_process() for _ in range(2)] == [1, 1]
+
+
+def test_every_plan_has_a_small_case_with_the_same_kernels():
+    wide_average = catalogue.posed(
+        lambda x: mlxpool.avg_pool2d(x, 512), mx.zeros((4, 4096, 4096, 16))
+    )
+    sizes = []
+    for problem in [*wide_average, *itertools.islice(catalogue.random_problems(seed=2), 600)]:
+        planned = next(catalogue.plans(problem, tables.APPLE))
+        small, plan = miniature(*planned)
+        kernels = [[launch.kernel for launch in each.launches] for each in (plan, planned.plan)]
+        assert kernels[0] == kernels[1], str(planned)
+        sizes.append(elements(small))
+    assert max(sizes[: len(wide_average)]) < 2**15
+    assert statistics.median(sizes) < 2**14 and max(sizes) <= MOST_ELEMENTS
+
+
+@pytest.mark.parametrize("error", [0, 0.01])
+def test_only_results_that_rounding_decides_are_excused(error):
+    """The cube root of a sum of cubes is ill-conditioned where they cancel, and nowhere else."""
+    (problem,) = problems_of(mlxpool.lp_pool1d, mx.zeros((3, 64, 8)), 3, 2)
+
+    def launcher_of(plan):
+        def run(inputs, stream):
+            (exact,) = problem.op.plain(problem, Placed(mx.cpu), *inputs)
+            assert (exact == 0).any()
+            return [mx.where(exact == 0, 0.004, exact * (1 + error))]
+
+        return run
+
+    with pytest.raises(ValueError, match="wrong") if error else contextlib.nullcontext():
+        first_use.prove(*next(catalogue.plans(problem, tables.APPLE)), launcher_of)
 
 
 @pytest.mark.skipif(GPU != "cuda", reason="needs an NVIDIA GPU")

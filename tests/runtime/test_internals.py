@@ -1,0 +1,128 @@
+"""Each reliance on MLX holds with this MLX, and results stay right when it does not."""
+
+import warnings
+from contextlib import contextmanager
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+import mlxpool
+from mlxpool.cuda_fallback import launcher as cuda_launcher
+from mlxpool.cuda_fallback import nvrtc
+from mlxpool.runtime import backends, dispatch, internals
+from tests.cases import Case
+from tests.conftest import GPU, missing
+
+CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
+FOR_ANY_MACHINE = [each for each in internals.RELIANCES if not each.probe.__code__.co_argcount]
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """Makes a probe fail, and expects exactly one warning that names it."""
+    monkeypatch.delenv("MLXPOOL_STRICT")
+
+    @contextmanager
+    def fail(reliance, probe=lambda *_: False, cause="wrong result"):
+        monkeypatch.setattr(reliance, "probe", probe)
+        monkeypatch.setattr(reliance, "causes", {})
+        for remembered in (dispatch._function, backends.gpu_backend):
+            remembered.cache_clear()
+        with pytest.warns(mlxpool.CompatibilityWarning, match=cause) as caught:
+            yield
+        assert [reliance.what in str(each.message) for each in caught] == [True]
+
+    yield fail
+    for remembered in (dispatch._function, backends.gpu_backend):
+        remembered.cache_clear()
+
+
+@pytest.mark.parametrize("reliance", FOR_ANY_MACHINE, ids=lambda each: each.probe.__name__)
+def test_holds_with_this_mlx_even_inside_a_transform(reliance):
+    def probing(x):
+        assert reliance.probe()
+        return x.sum()
+
+    for transform in (lambda f: f, mx.compile, mx.grad, mx.vmap):
+        transform(probing)(mx.ones((2, 2)))
+
+
+def test_kernels_run_with_this_mlx(kernels):
+    reliance = getattr(internals, f"{kernels.name}_kernels_run")
+    assert mx.compile(lambda x: x + reliance.probe(0))(mx.array(0)).item() == 1
+
+
+def test_without_compile_yields_to_transforms(kernels, failing):
+    with failing(internals.compile_yields_to_transforms):
+        CASE.check_values()
+        CASE.check_gradient()
+        x = mx.stack([CASE.input(0), CASE.input(1)])
+        assert mx.array_equal(mx.vmap(lambda x: CASE(x))(x)[1], CASE(x[1])).item()
+        assert mlxpool.explain(CASE, x[0]).backend == kernels.name
+
+
+def test_without_kernels_run(kernels, failing, monkeypatch):
+    def changed(gpu):
+        raise TypeError("incompatible function arguments")
+
+    with failing(getattr(internals, f"{kernels.name}_kernels_run"), changed, "incompatible"):
+        CASE.check_indices()
+        CASE.check_gradient()
+        explanation = mlxpool.explain(CASE, CASE.input())
+        assert (explanation.backend, explanation.variant) == ("mlx", "plain")
+        assert "incompatible" in str(explanation)
+        monkeypatch.setenv("MLXPOOL_STRICT", "1")
+        with pytest.raises(mlxpool.KernelFailure, match="incompatible"):
+            CASE(CASE.input()[:1])
+
+
+def test_on_an_architecture_that_nvrtc_does_not_know(failing, monkeypatch):
+    try:
+        nvrtc.library()
+    except nvrtc.NvrtcError as error:
+        missing(str(error))
+    monkeypatch.setattr(cuda_launcher, "_architecture", lambda device: "sm_990")
+    if GPU != "cuda":
+        monkeypatch.setattr(backends, "gpu_name", lambda: "cuda")
+        monkeypatch.setattr(backends, "on_gpu", lambda stream=None: True)
+    reliance = internals.cuda_kernels_run
+    with failing(reliance, reliance.probe, "(?s)gpu-architecture.*plain MLX"):
+        CASE.check_values()
+        CASE.check_gradient()
+
+
+@pytest.mark.parametrize("whole_process", [False, True])
+def test_without_pooling_layers_show_their_windows(failing, whole_process):
+    model, x = nn.Sequential(nn.MaxPool2d(3, 2)), CASE.input()
+    with failing(internals.pooling_layers_show_their_windows):
+        for _ in range(2):
+            mlxpool.patch() if whole_process else mlxpool.patch(model)
+        assert "mlxpool" not in repr(model)
+        assert mx.array_equal(model(x), CASE(x)).item()
+
+
+def test_a_new_setting_of_mlxs_pooling_layers_is_noticed(monkeypatch):
+    make = nn.MaxPool2d.__init__
+
+    def with_ceil_mode(self, *arguments):
+        make(self, *arguments)
+        self._ceil_mode = False
+
+    monkeypatch.setattr(nn.MaxPool2d, "__init__", with_ceil_mode)
+    assert not internals.pooling_layers_show_their_windows.probe()
+
+
+def test_without_cpu_puts_in_order(failing):
+    values, indices = mx.array([[[1.0], [2.0], [3.0]]]), mx.array([[[2], [2], [4]]])
+    with failing(internals.cpu_puts_in_order):
+        for _ in range(2):
+            result = mlxpool.max_unpool1d(values, indices, 3, 2, stream=mx.cpu)
+            assert result.flatten().tolist() == [0, 0, 2, 0, 3, 0, 0]
+
+
+def test_a_reliance_that_holds_is_silent(monkeypatch):
+    monkeypatch.setattr(internals.cpu_puts_in_order, "causes", {})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert internals.cpu_puts_in_order.holds()
