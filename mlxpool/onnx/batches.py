@@ -69,6 +69,8 @@ class BatchFollower:
             place = self._reshaped_place(node) if node.kind == "Reshape" else None
             if changes := dict(self._changes(node, values, batched[0], place)):
                 self.adjustments[node.outputs[0]] = changes
+        elif node.kind == "Expand" and (changes := dict(self._expanded(node, values))):
+            self.adjustments[node.outputs[0]] = changes
         outputs = run_adjusted(self.adjustments, run_node, node, values)
         for name, y in outputs.items():
             if not isinstance(y, np.ndarray) or y.shape != self.exported[name].shape:
@@ -167,6 +169,17 @@ class BatchFollower:
                 if own_axis >= 0 and not is_matrix_axis:
                     stretches = self._shape(name)[own_axis] == 1 and node.kind != "Concat"
                     yield from () if stretches else self._repeated(node, name, own_axis, values)
+
+    def _expanded(
+        self, node: Node, values: Mapping[str, Value]
+    ) -> Iterator[tuple[str, Adjustment]]:
+        """A constant of the old batch, such as an initial state, that is expanded to the new."""
+        name, shape = node.inputs
+        before, after = integers(self.exported[shape]), integers(values[shape])  # type: ignore
+        for axis in changed_axes(before, after):
+            own_axis = axis - len(after) + values[name].ndim
+            if own_axis >= 0 and values[name].shape[own_axis] > 1:
+                yield from self._repeated(node, name, own_axis, values)
 
     def _new_shape(
         self, node: Node, name: str, axis: int, values: Mapping[str, Value]

@@ -17,7 +17,8 @@ _USUAL_RANGES = (1, 255, 65535)
 def read_image(path: str | os.PathLike[str]) -> np.ndarray:
     """Red, green, blue and alpha from 0 to 1, of shape (height, width, 4), turned upright."""
     try:
-        with Image.open(path) as opened:
+        # Given a name, Pillow maps a raw TIFF into memory, and then scrambles a rotated one.
+        with open(path, "rb") as file, Image.open(file) as opened:
             image = ImageOps.exif_transpose(opened)
             # Pillow's own conversion of these modes clips at 255.
             if image.mode == "F" or image.mode.startswith("I"):
@@ -25,6 +26,8 @@ def read_image(path: str | os.PathLike[str]) -> np.ndarray:
             return np.asarray(image.convert("RGBA"), np.float32) / 255
     except FileNotFoundError:
         raise FileNotFoundError(f"image file {str(path)!r} does not exist") from None
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"file {str(path)!r} is damaged, or is not an image") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"image file {str(path)!r} cannot be read: {error}") from None
 

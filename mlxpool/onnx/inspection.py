@@ -1,7 +1,7 @@
 """Where a model would pool, wait for the GPU and train, found without evaluating anything."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
@@ -9,9 +9,11 @@ import onnx
 
 from mlxpool import Explanation
 from mlxpool.api.explanation import recording
+from mlxpool.runtime import backends
 
+from .blocks import Block, explain_block
 from .dtypes import MLX_DTYPES, NUMPY_DTYPES
-from .execution import run_node
+from .execution import Runner, run_node
 from .graph import Graph, Input, Node, walk
 from .inputs import bind_inputs
 from .model import Model
@@ -19,9 +21,9 @@ from .ops.pooling import POOLING_OPS
 from .ops.pytorch_pools import PYTORCH_POOLS
 from .parameters import Parameter
 from .parsing import parse_graph, parse_input
-from .program import build_program
+from .program import Steps, build_program
 from .support import find_problems
-from .tracing import Shapes, placeholders, trace
+from .tracing import Shapes, Trace, placeholders, trace
 from .values import ChannelsLast, Value
 
 EXAMPLE_IMAGE_SIZE = 224
@@ -38,6 +40,7 @@ class PoolReport:
     output_shape: tuple[int, ...] | None = None
     channels_last: bool | None = None
     explanation: Explanation | None = None
+    block: str = ""  # the nodes that share its kernel
 
 
 @dataclass(frozen=True)
@@ -108,14 +111,32 @@ def _pools_of_a_call(model: Model, shapes: Shapes) -> list[PoolReport]:
         outputs, reports[node.outputs] = _run_and_report(node, values)
         return outputs
 
-    values, runner = model.prepared(program.plain, watch, **placeholders(program.inputs, shapes))
-    # The values of an input that decides a shape are not known here.
-    for name in program.placement.on_host.intersection(shapes):
-        values.pop(name, None)
-    for error in trace(program.plain.nodes, values, runner).failures.values():
+    for error in _traced(model, program.plain, shapes, watch).failures.values():
         raise error
+    if backends.choose().has_kernels:
+        for block, explanation in _fused_pools(model, shapes):
+            for key in reports.keys() & {node.outputs for node in block.nodes}:
+                if reports[key].explanation:
+                    reports[key] = replace(reports[key], explanation=explanation, block=str(block))
     found = (reports.get(x.outputs, PoolReport(x)) for x in walk(program.plain.nodes))
     return [pool for pool in found if pool.explanation or pool.node.op_type in _POOLS]
+
+
+def _fused_pools(model: Model, shapes: Shapes) -> Iterator[tuple[Block, Explanation]]:
+    run = _traced(model, model.program.fused, shapes, run_node)
+    for node in (node for node in run.nodes if node.kind == "FusedPool"):
+        block = node.attributes["block"]
+        report = explain_block(block, [run.values[name] for name in node.inputs])
+        if len(report.kernels) == 1:
+            yield block, report.kernels[0].how
+
+
+def _traced(model: Model, steps: Steps, shapes: Shapes, runner: Runner) -> Trace:
+    values, runner = model.prepared(steps, runner, **placeholders(model.program.inputs, shapes))
+    # The values of an input that decides a shape are not known here.
+    for name in model.program.placement.on_host.intersection(shapes):
+        values.pop(name, None)
+    return trace(steps.nodes, values, runner)
 
 
 def _pools_one_by_one(

@@ -15,7 +15,12 @@ _FILTERS = {"Conv": [1], "ConvTranspose": [1], "FoldedBatchNormalization": [0]}
 _STATISTICS = {"BatchNormalization": [3, 4], "FoldedBatchNormalization": [3, 4]}
 _BUFFERS = {
     "batch norm statistic": _STATISTICS,
-    "quantisation scale": {"QuantizeLinear": [1], "DequantizeLinear": [1]},
+    "quantisation scale": {
+        "QuantizeLinear": [1],
+        "DequantizeLinear": [1],
+        "QLinearConv": [1, 4, 6],
+        "QLinearMatMul": [1, 4, 6],
+    },
     "initial state": {"LSTM": [5, 6], "GRU": [5], "RNN": [5]},
 }
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN")

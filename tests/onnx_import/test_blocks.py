@@ -11,6 +11,7 @@ import mlxpool
 from mlxpool.onnx import load
 from mlxpool.onnx.crosscheck import run_onnxruntime
 from mlxpool.onnx.formulas import FORMULAS
+from mlxpool.onnx.inspection import inspect_model
 from tests.spy import launches
 
 from .support import assert_outputs, make_model, node, noise, steps_of
@@ -115,6 +116,44 @@ def test_a_dense_block_joins_and_normalises_any_number_of_parts(kernels):
     ]
     expected = ["Concat", "Concat", "Concat+Affine+Relu", "Concat"]
     assert_runs_as(kernels, network(convs, nodes, norm_vectors(19)), expected)
+
+
+def transition():
+    nodes = [
+        node("Relu", "a", "b"),
+        node("BatchNormalization", ",".join(["b", *NORM]), "c"),
+        node("Clip", "c,,six", "d"),
+        node("AveragePool", "d", kernel_shape=[2, 2]),
+    ]
+    return network([conv("a", 4)], nodes, {**norm_vectors(4), "six": np.float32(6)})
+
+
+def stem():
+    nodes = [node("Relu", "a", "b"), node("MaxPool", "b", kernel_shape=[3, 3], strides=[2, 2])]
+    return network([conv("a", 4)], nodes)
+
+
+def squeeze():
+    nodes = [node("Sigmoid", "a", "b"), node("Mul", "a,b", "c"), node("ReduceMean", "c,axes")]
+    return network([conv("a", 4)], nodes, {"axes": np.array([-1, -2])})
+
+
+def pyramid():
+    window = {"kernel_shape": [3, 3], "pads": [1] * 4}
+    pools = [node("MaxPool", x, y, **window) for x, y in ("ab", "bc")]
+    layer = node("Conv", "x,w", "a"), {"w": noise(4, 3, 1, 1)}
+    return network([layer], [*pools, node("Concat", "a,b,c", axis=1)])
+
+
+@pytest.mark.parametrize("build", [transition, stem, squeeze, pyramid])
+def test_a_pool_and_its_neighbours_are_one_kernel(kernels, build):
+    model = load(build())
+    with launches(kernels) as ran:
+        assert_outputs(model(X), run_onnxruntime(build(), {"x": X}))
+        [block] = labels(model)
+        pools = inspect_model(build(), {}).pools
+    assert ran and "row" not in ran
+    assert {pool.block for pool in pools} == {block}
 
 
 def test_an_operand_along_another_axis_runs_node_by_node(kernels):

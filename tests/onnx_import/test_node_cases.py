@@ -26,6 +26,7 @@ REFUSALS = (
     "only tensors",
     "training_mode",
     "tf_crop_and_resize",
+    "GridSample node 'Y': mode='cubic'",
     "reduction='mean'",
     "BatchNormalization",
     "Attention",
@@ -39,7 +40,7 @@ ONNX_VERSION = tuple(map(int, onnx.__version__.split(".")[:2]))
 
 # Each release of onnx adds cases. Other releases, and a GPU, which refuses float64, get a floor.
 COUNTED_WITH = (1, 24)
-POOLING_PASSED, PASSED, REFUSED = 62, 1419, 255
+POOLING_PASSED, PASSED, REFUSED = 62, 1462, 258
 
 # onnx 1.24 corrected the expected values of these cases.
 CORRECTED = (

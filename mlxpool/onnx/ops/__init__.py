@@ -10,6 +10,7 @@ from . import (  # noqa: F401  (importing a module registers its ops)
     constants,
     control,
     convolution,
+    grids,
     indexing,
     matrices,
     normalization,

@@ -59,10 +59,14 @@ _FUNCTIONS: dict[Callable[[str], Callable[..., Tensor]], dict[str, str]] = {
     _unary: {
         "Abs": "abs",
         "Acos": "arccos",
+        "Acosh": "arccosh",
         "Asin": "arcsin",
+        "Asinh": "arcsinh",
         "Atan": "arctan",
+        "Atanh": "arctanh",
         "Ceil": "ceil",
         "Cos": "cos",
+        "Cosh": "cosh",
         "Exp": "exp",
         "Expm1": "expm1",
         "Floor": "floor",
@@ -75,6 +79,7 @@ _FUNCTIONS: dict[Callable[[str], Callable[..., Tensor]], dict[str, str]] = {
         "Round": "round",
         "Sign": "sign",
         "Sin": "sin",
+        "Sinh": "sinh",
         "Sqrt": "sqrt",
         "Tan": "tan",
     },
@@ -83,6 +88,7 @@ _FUNCTIONS: dict[Callable[[str], Callable[..., Tensor]], dict[str, str]] = {
         "And": "logical_and",
         "BitwiseAnd": "bitwise_and",
         "BitwiseOr": "bitwise_or",
+        "BitwiseXor": "bitwise_xor",
         "Equal": "equal",
         "Greater": "greater",
         "GreaterOrEqual": "greater_equal",
@@ -103,6 +109,11 @@ for _wrap, _names in _FUNCTIONS.items():
 @elementwise("Mean")
 def mean(first: Tensor, *others: Tensor) -> Tensor:
     return (reduce(_binary("add"), others, first) / (1 + len(others))).astype(first.dtype)
+
+
+@elementwise("BitwiseNot")
+def bitwise_not(x: Tensor) -> Tensor:
+    return ~x
 
 
 @elementwise("IsInf")

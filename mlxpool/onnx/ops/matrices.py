@@ -31,7 +31,7 @@ def gemm(
     if transA and a.ndim > 1:
         a = mx.swapaxes(a, -1, -2)
     b = b.T if transB and isinstance(b, mx.array) else b
-    if isinstance(b, mx.array) and c is not None and beta != 0:
+    if isinstance(b, mx.array) and a.ndim == b.ndim == 2 and c is not None and beta != 0:
         return mx.addmm(c, a, b, alpha, beta)
     y = matmul(a, b)
     if alpha != 1:

@@ -11,6 +11,7 @@ from ..converter import builtin
 from ..dtypes import MLX_DTYPES, onnx_type_name
 from ..values import Tensor, along, library_of, stored_axis
 from .arithmetic import cast
+from .convolution import conv, convolution
 
 # A float32 holds the sum of this many products of 9-bit integers exactly.
 _EXACT_TERMS = 256
@@ -89,6 +90,59 @@ def matmul_integer(
     cuts = list(range(_EXACT_TERMS, a.shape[-1], _EXACT_TERMS))
     pairs = zip(mx.split(a, cuts, -1), mx.split(b, cuts, max(b.ndim - 2, 0)), strict=True)
     return reduce(mx.add, ((rows @ columns).astype(mx.int32) for rows, columns in pairs))
+
+
+@builtin("QLinearMatMul")
+def quantized_matmul(
+    a: mx.array,
+    a_scale: mx.array,
+    a_zero_point: mx.array,
+    b: mx.array,
+    b_scale: mx.array,
+    b_zero_point: mx.array,
+    y_scale: mx.array,
+    y_zero_point: mx.array,
+) -> mx.array:
+    row_scale = a_scale[:, None] if a_scale.ndim == 1 else a_scale
+    scale = row_scale.astype(mx.float32) * b_scale / y_scale
+    return _requantized(matmul_integer(a, b, a_zero_point, b_zero_point), scale, y_zero_point)
+
+
+@convolution("ConvInteger")
+def conv_integer(
+    x: mx.array,
+    w: mx.array,
+    x_zero_point: mx.array | None = None,
+    w_zero_point: mx.array | None = None,
+    **window: Any,
+) -> mx.array:
+    """MLX convolves only floats, so a sum beyond 2**24 is rounded."""
+    x, w = x.astype(mx.float32), w.astype(mx.float32)
+    x = x if x_zero_point is None else x - x_zero_point.reshape(())
+    w = w if w_zero_point is None else w - along(w_zero_point, 0, w.ndim)
+    return mx.round(conv(x, w, **window)).astype(mx.int32)
+
+
+@convolution("QLinearConv")
+def quantized_conv(
+    x: mx.array,
+    x_scale: mx.array,
+    x_zero_point: mx.array,
+    w: mx.array,
+    w_scale: mx.array,
+    w_zero_point: mx.array,
+    y_scale: mx.array,
+    y_zero_point: mx.array,
+    bias: mx.array | None = None,
+    **window: Any,
+) -> mx.array:
+    sums = conv_integer(x, w, x_zero_point, w_zero_point, **window)
+    sums = sums if bias is None else sums + bias
+    return _requantized(sums, x_scale * w_scale / y_scale, y_zero_point)
+
+
+def _requantized(sums: mx.array, scale: mx.array, zero_point: mx.array) -> mx.array:
+    return quantize_linear(sums * scale, mx.array(1.0), zero_point, channels_last=False)
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int, channels_last: bool) -> Tensor:

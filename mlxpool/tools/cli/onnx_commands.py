@@ -159,9 +159,10 @@ def run_command(
         inputs = array_files.read_inputs(input_files, model.declared_inputs, sizes)
     else:
         click.echo("No input files given: using random inputs.")
+        as_in_file = (model.program.free_sizes or model.program).inputs
         inputs = {
             x.name: example_input(x, seed, sizes.get(x.name))
-            for seed, x in enumerate(model.declared_inputs)
+            for seed, x in enumerate(as_in_file)
             if x.element_type in MLX_DTYPES
         }
 
@@ -203,7 +204,8 @@ def _describe_pool(pool: PoolReport) -> str:
         return f"{heading}\n    not placed: the node is unsupported, or its input shape is unknown"
     layout = "channels-last" if pool.channels_last else "channels-first"
     placement = pool.explanation or "nothing to compute"
-    return f"{heading}\n    {pool.input_shape} -> {pool.output_shape}, {layout}: {placement}"
+    fused = f"\n    in one kernel: {pool.block}" if pool.block else ""
+    return f"{heading}\n    {pool.input_shape} -> {pool.output_shape}, {layout}: {placement}{fused}"
 
 
 def _report_parameters(parameters: Sequence[Parameter], lists_all: bool) -> None:
