@@ -7,7 +7,7 @@ then compiled for Metal, sanitized on CUDA, and tried by the first-use check.
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -49,6 +49,11 @@ class Setting(NamedTuple):
     channels: int
     layout: str
     dtype: mx.Dtype
+
+    @property
+    def axis(self) -> int:
+        """The first spatial one."""
+        return 1 if self.layout == "channels_last" else 2
 
     def function(self, stem: str, *arguments, **options) -> Callable:
         pool = getattr(mlxpool, f"{stem}{self.rank}d")
@@ -123,21 +128,85 @@ def _resize(r, setting):
     scale = r.choice([0.5, 2, 3])
 
     def call(x):
-        sizes = setting.sizes(x)[-2:]
+        sizes = setting.sizes(x)
         outs = [max(int(size * scale), 1) for size in sizes]
         taps = [(np.zeros((2, out), np.int32), np.zeros((2, out))) for out in outs]
-        first = x.ndim - 2 - (setting.layout == "channels_last")
-        return bilinear.accelerated(lambda x: x, x, first, taps) if len(sizes) == 2 else x
+        return bilinear.accelerated(lambda x: x, x, setting.axis, taps)
 
     return call
 
 
-def _over_shapes(layer: Callable) -> Family:
+def _blur(r, setting):
+    mode = r.choice(["reflect", "reflect", "replicate", "constant"])
+    return setting.function("blur_pool", r.choice([2, 3, 3, 5]), r.choice([1, 2, 2]), mode)
+
+
+def _fractional(r, setting):
+    options = {"output_ratio": r.choice([0.5, 0.7]), "return_indices": r.random() < 0.3}
+    return setting.function("fractional_max_pool", r.choice([2, 3]), **options)
+
+
+def _gem(r, setting):
+    power = r.choice([3, 2.5, mx.ones(1), mx.ones(setting.channels)])
+    return lambda x: mlxpool.gem_pool(x, power, layout=setting.layout)
+
+
+def _regions(r, setting):
+    boxes, bins, ratio = mx.zeros((r.choice([3, 512]), 5)), r.choice([2, 7, 14]), r.choice([0, 2])
+    options = {"layout": setting.layout}
+    return r.choice(
+        [
+            lambda x: mlxpool.roi_align(x, boxes, bins, 0.25, ratio, True, **options),
+            lambda x: mlxpool.roi_align(x, boxes, bins, 0.25, ratio, mode="max", **options),
+            lambda x: mlxpool.roi_pool(x, boxes, bins, 0.25, **options),
+            lambda x: mlxpool.multi_scale_roi_align(
+                [x, x[:, ::2, ::2] if setting.axis == 1 else x[..., ::2, ::2]],
+                *(boxes, bins, [0.125, 0.0625], ratio),
+                **options,
+            ),
+        ]
+    )
+
+
+def _padded(r, setting):
+    mode = r.choice(["mean", "sum", "max", "mean_sqrt_len", "weighted_mean", "last"])
+    by_lengths, axis = r.random() < 0.5, setting.axis
+
+    def call(x):
+        if by_lengths:
+            return mlxpool.masked_pool(x, lengths=mx.zeros(len(x), mx.int32), mode=mode, axis=axis)
+        return mlxpool.masked_pool(
+            x, mx.ones((len(x), x.shape[axis]), mx.bool_), mode=mode, axis=axis
+        )
+
+    return call
+
+
+def _packed(r, setting):
+    offsets, mode = (
+        mx.zeros(r.choice([2, 9, 999]), mx.int32),
+        r.choice(["mean", "sum", "max", "min"]),
+    )
+    return lambda x: mlxpool.segment_pool(x[0], offsets, mode, axis=setting.axis - 1)
+
+
+def _statistics(r, setting):
+    kind, axis = r.randrange(4), setting.axis
+
+    def call(x):
+        lengths = mx.zeros(len(x), mx.int32) if kind == 1 else None
+        weights = {2: mx.ones((len(x), x.shape[axis])), 3: mx.stop_gradient(x)}.get(kind)
+        return mlxpool.stats_pool(x, lengths, weights, axis=axis)
+
+    return call
+
+
+def _over_shapes(layer: Callable, ranks: Sequence[int] = (1, 2, 2, 2, 3)) -> Family:
     """One layer of a model, called on several shapes."""
 
     def family(r):
         layout = r.choice(["channels_last", "channels_first"])
-        setting = Setting(r.choice([1, 2, 2, 2, 3]), r.choice(CHANNELS), layout, r.choice(FLOATS))
+        setting = Setting(r.choice(ranks), r.choice(CHANNELS), layout, r.choice(FLOATS))
         call = layer(r, setting)
         for _ in range(_SHAPES_PER_CALL):
             sizes = [r.choice(SIZES[setting.rank]) for _ in range(setting.rank)]
@@ -152,9 +221,10 @@ def _fused_program(r):
     return posed(mlxpool.fuse(program.function), *program.arrays)
 
 
-def _fused_block(r):
-    block = r.choice(list(BLOCKS.values()))
-    return posed(mlxpool.fuse(block.function), *block.operands(r.choice([1, 8, None])))
+def _fused_blocks(r):
+    for block in r.sample(list(BLOCKS.values()), 4):
+        arrays = block.operands(r.choice([1, 8, block.batch]), r.choice(FLOATS))
+        yield from posed(mlxpool.fuse(block.function), *arrays)
 
 
 def _between_convolutions(r):
@@ -165,9 +235,17 @@ def _between_convolutions(r):
     return [Problem(op, Rows((r.choice([1, 32]), *r.choices(SIZES[2][:8], k=2)), widths), dtype)]
 
 
-_LAYERS = [_extreme, _extreme, _integer, _average, _average, _lp, _adaptive, _global]
-_LAYERS += [_unpool, _resize]
-FAMILIES = [*map(_over_shapes, _LAYERS), _fused_program, _fused_block, _between_convolutions]
+FAMILIES = [
+    *map(_over_shapes, [_extreme, _extreme, _integer, _average, _average, _lp, _unpool]),
+    *map(_over_shapes, [_adaptive, _global, _gem]),
+    *(_over_shapes(layer, [1]) for layer in (_padded, _packed, _statistics)),
+    *(_over_shapes(layer, [2]) for layer in (_resize, _regions)),
+    _over_shapes(_blur, [1, 2, 2]),
+    _over_shapes(_fractional, [2, 2, 3]),
+    _fused_program,
+    _fused_blocks,
+    _between_convolutions,
+]
 
 
 def posed(call: Callable, *arrays: mx.array) -> list[Problem]:
@@ -209,7 +287,7 @@ def plans(problem: Problem, table: Table) -> Iterator[Planned]:
     return (Planned(problem, choice, choice.plan(job)) for choice in variants(job, table))
 
 
-def every_kernel(table: Table, problems: int = 3000) -> list[Planned]:
+def every_kernel(table: Table, problems: int = 4000) -> list[Planned]:
     """Few plans, which still pair each schedule with every op, type, rank and layout it serves.
 
     Each schedule also appears once with 64-bit offsets.

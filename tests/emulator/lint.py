@@ -29,7 +29,7 @@ UNSUPPORTED = re.compile(
 )
 RESERVED = re.compile(
     r"kernel|vertex|fragment|coherent|threadgroup_imageblock|ray_data|object_data|main"
-    r"|packed_bool[234]"
+    r"|packed_bool[234]|compute|assert"
 )
 # Unqualified, each is its fast variant, which loses digits or overflows early (table 8.2).
 INEXACT_WHEN_FAST = re.compile(
