@@ -13,7 +13,7 @@ from mlxpool.fusion.calls import Call, Effects, trace_call
 from mlxpool.fusion.graph import Unfusable
 from mlxpool.fusion.program import Program
 from mlxpool.fusion.state import State
-from mlxpool.runtime import backends
+from mlxpool.runtime import backends, internals
 from mlxpool.runtime.gpu import KernelFailure
 
 # Each Python value that differs between calls costs a trace, and often a kernel.
@@ -32,16 +32,16 @@ class Traced:
         self.program: Program | None = None
         self.refusal = ""
         try:
+            if not internals.exports_show_the_graph.holds():
+                raise Unfusable("this release of MLX does not show a function's graph")
             results, self.effects = trace_call(call)
-            self.program = Program(results)
-            # Building the lazy graph once shows whether every primitive can be replayed.
-            self.program([mx.zeros(array.shape, array.dtype) for array in call.inputs()])
+            self.program = Program(results, call.inputs())
         except Unfusable as reason:
-            self.program, self.refusal = None, str(reason)
+            self.refusal = str(reason)
         except KernelFailure:  # raised only on request, by MLXPOOL_STRICT
             raise
         except Exception as error:  # if the fault is the function's own, running it raises again
-            self.program, self.refusal = None, f"tracing it raised {type(error).__name__}: {error}"
+            self.refusal = f"tracing it raised {type(error).__name__}: {error}"
 
 
 class _Variant:
@@ -118,7 +118,7 @@ class Fused:
             return variant.traced(call)
 
     def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, _Variant]:
-        arguments = trees.flatten((args, kwargs))
+        arguments = trees.flatten_call(args, kwargs)
         roots = [self.__wrapped__, *arguments.objects]
         state = self._state
         if state is None or (captured := state.arrays(roots)) is None:

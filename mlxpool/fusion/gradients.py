@@ -8,7 +8,9 @@ import mlx.core as mx
 from mlxpool.core.problem import Arrays, Call, Problem
 from mlxpool.core.streams import Placed
 from mlxpool.fusion import graph, replay, tracing
-from mlxpool.fusion.graph import Node
+from mlxpool.fusion.graph import Node, Unfusable
+from mlxpool.runtime import backends
+from mlxpool.runtime.plain import Backend
 from mlxpool.fusion.ops.base import FusedOp
 from mlxpool.fusion.ops.sweep import SUMS
 from mlxpool.fusion.program import Program
@@ -42,7 +44,8 @@ class Backward:
             for position, node in enumerate(forward, len(operands) + len(forward))
             if node.primitive in SUMS or (node.primitive == "Pool" and not _is_float(node))
         }
-        self.program = Program(graph.redirect(gradients, kept), backward=True)
+        gradients = graph.redirect(gradients, kept)
+        self.program = Program(gradients, [*operands, *forward, *forward], backward=True)
 
     def __call__(
         self, operands: Arrays, results: Arrays, cotangents: Arrays
@@ -52,7 +55,14 @@ class Backward:
         return tuple(map(found.get, range(len(operands))))
 
 
-backward = lru_cache(maxsize=1024)(Backward)
+@lru_cache(maxsize=1024)
+def backward(problem: Problem, backend: Backend) -> Backward | None:
+    """None if the derivatives hold something that cannot be traced."""
+    try:
+        with backends.using(backend):
+            return Backward(problem)
+    except Unfusable:
+        return None
 
 
 def _pull_back(

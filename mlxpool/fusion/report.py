@@ -99,6 +99,15 @@ def _reason(node: Node, cutting: Cutting) -> str:
         return f"kernels lack this operation on {dtype_name(node.inputs[-1].dtype)}"
     if node in cutting.left_to_mlx:
         return "its kernel has no room for more steps or operands"
-    if any(reader.primitive == "Broadcast" for reader in cutting.readers[node]):
+    if _is_spread(node, cutting):
         return "it is computed once, on a small array"
     return "its result is returned, or needed by something other than a pool"
+
+
+def _is_spread(node: Node, cutting: Cutting) -> bool:
+    """Whether elementwise work leads from `node` to a broadcast."""
+    while readers := cutting.readers[node]:
+        node = readers[0]
+        if node.primitive not in (*ELEMENTWISE, "Reshape"):
+            return node.primitive == "Broadcast"
+    return False

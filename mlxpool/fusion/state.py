@@ -4,8 +4,8 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, compress
-from operator import is_
+from itertools import chain
+from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -35,24 +35,25 @@ class State:
 
         values = [*chain.from_iterable(self._views)]
         positions = {id(value): position for position, value in enumerate(values)}
-        self._arrays = [positions[id(array)] for array in reach.arrays]
+        self._count = len(values)
+        self._select_arrays = _selector([positions[id(array)] for array in reach.arrays])
         # An array that is held twice is one input, so it has to stay one array.
         free = {id(array) for array in reach.arrays if held[id(array)] < 2}
-        self._is_fixed = [id(value) not in free for value in values]
-        self._fixed = [*compress(values, self._is_fixed)]
+        self._select_fixed = _selector([i for i, x in enumerate(values) if id(x) not in free])
+        self._fixed = self._select_fixed(values)
 
     def arrays(self, roots: Sequence[Any]) -> list[mx.array] | None:
         """The captured arrays as they are now, or None if anything else has changed."""
         values = [*chain.from_iterable(self._views)]
         unchanged = (
-            len(values) == len(self._is_fixed)
+            len(values) == self._count
             and len(roots) == len(self._roots)
             and all(map(is_, roots, self._roots))
-            and all(map(is_, compress(values, self._is_fixed), self._fixed))
+            and all(map(is_, self._select_fixed(values), self._fixed))
         )
         if not unchanged:
             return None
-        arrays = [*map(values.__getitem__, self._arrays)]
+        arrays = [*self._select_arrays(values)]
         distinct = {*map(type, arrays)} <= {mx.array} and len({*map(id, arrays)}) == len(arrays)
         return arrays if distinct else None
 
@@ -79,6 +80,12 @@ class State:
             for (_, holder), contents in zip(self._holders, before, strict=True):
                 if any(_changes(contents, holder.read())):
                     holder.restore(contents)
+
+
+def _selector(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def _changes(old: dict[Any, Any], new: dict[Any, Any]) -> Iterator[tuple[Any, Any, Any]]:

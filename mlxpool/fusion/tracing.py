@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlxpool.core.problem import Arrays, Problem
+from mlxpool.core.streams import current_stream
 from mlxpool.fusion import graph
 from mlxpool.fusion.graph import Node, Unfusable
 from mlxpool.fusion.replay import REDUCTIONS
@@ -55,6 +56,8 @@ def trace(
     dot = io.StringIO()
 
     def mark(problem: Problem, arrays: Sequence[mx.array], stream: Any) -> Arrays:
+        if stream != current_stream():
+            raise Unfusable("it pools on another stream")
         problems.append(problem)
         return tuple(_marker(len(problems) - 1, problem, arrays))
 

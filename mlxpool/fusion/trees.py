@@ -12,6 +12,7 @@ _COMPARED = (type(None), int, str, bytes, range, PurePath, enum.Enum, mx.Dtype, 
 # Their text tells -0.0 from 0.0, and makes a NaN, or a stream, equal to itself.
 _SPELLED = (float, complex, np.generic, type(...), mx.Device, mx.Stream, mx.DtypeCategory)
 _ARRAY, _OTHER = "array", "other"
+_NO_KEYWORDS = dict, (list, ())
 
 
 def immutable(value: Any) -> tuple[type, Any] | None:
@@ -37,6 +38,16 @@ class Tree(NamedTuple):
 def flatten(value: Any) -> Tree:
     leaves: tuple[list[Any], ...] = [], [], []
     return Tree(_describe(value, *leaves), *leaves)
+
+
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+    """`flatten((args, kwargs))`, quickly where all but the first argument are arrays."""
+    if kwargs or not {*map(type, args[1:])} <= {mx.array}:
+        return flatten((args, kwargs))
+    leaves: tuple[list[Any], ...] = [], [], []
+    first = (_describe(args[0], *leaves),) if args else ()
+    leaves[0].extend(args[1:])
+    return Tree((tuple, ((tuple, first + (_ARRAY,) * (len(args) - 1)), _NO_KEYWORDS)), *leaves)
 
 
 def _describe(value: Any, arrays: list[Any], others: list[Any], objects: list[Any]) -> Any:

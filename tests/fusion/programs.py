@@ -147,12 +147,13 @@ class RandomProgram:
         rng = self.rng
         kernel = rng.choice([2, 3, 3, 4])
         window = kernel, rng.randint(1, 3), rng.randint(0, kernel // 2)
-        ceil_mode = rng.random() < 0.3
+        ceil_mode, lp = rng.random() < 0.3, self._pool("lp_pool", 2, *window[:2])
         return rng.choice(
             [
                 self._pool("max_pool", *window, ceil_mode=ceil_mode),
                 self._pool("max_pool", *window, ties="split"),
-                self._pool("max_pool", 2, 1, 1, 2),
+                self._pool("min_pool", 2, 1, 1, 2),
+                lambda x: lp(mx.abs(x) + 0.25),
                 self._pool("avg_pool", *window, ceil_mode, rng.random() < 0.5),
                 self._pool("adaptive_avg_pool", rng.randint(2, 4)),
                 self._pool("adaptive_max_pool", rng.randint(2, 4)),

@@ -84,6 +84,7 @@ def test_random_numbers_are_drawn_anew_and_in_the_same_order():
 
 TABLE = np.ones(4, np.float32)
 CALLS = []
+OTHER_STREAM = mx.new_stream(mx.cpu)
 
 
 def counting(x):
@@ -106,6 +107,7 @@ doubled_gradient.vjp(lambda x, cotangent, _: 2 * cotangent)
         (lambda x: max_pool2d(x, 2) * random.choice([1]), "`random`"),
         (lambda x: max_pool2d(x, 2) * x.max().item(), "tracing it raised"),
         (lambda x: max_pool2d(doubled_gradient(x), 2), ""),
+        (lambda x: max_pool2d(x, 2, stream=OTHER_STREAM), "another stream"),
         (counting, "changes `CALLS`"),
     ],
 )
@@ -189,19 +191,25 @@ class Net(nn.Module):
         return self.head(self.drop(mlxpool.global_avg_pool(mx.square(x), keepdims=False)))
 
 
-def trained(wrap, steps=20):
+def trained(wrap, compiled):
     mx.random.seed(0)
     model, optimizer = wrap(Net()), mlx.optimizers.SGD(0.05, momentum=0.5)
     x, labels = mx.random.normal((4, 8, 8, 1)), mx.array([0, 1, 2, 1])
-    step = nn.value_and_grad(model, lambda: nn.losses.cross_entropy(model(x), labels).mean())
-    for _ in range(steps):
-        optimizer.update(model, step()[1])
-        mx.eval(model.state)
+    gradients = nn.value_and_grad(model, lambda x: nn.losses.cross_entropy(model(x), labels).mean())
+    state = [model.state, optimizer.state, mx.random.state]
+
+    def step(x):
+        optimizer.update(model, gradients(x)[1])
+
+    step = mx.compile(step, state, state) if compiled else step
+    for _ in range(20):
+        step(x)
+        mx.eval(state)
     return model, x
 
 
-def assert_trains_alike():
-    (fused, x), (plain, _) = trained(fuse), trained(lambda model: model)
+def assert_trains_alike(compiled=False):
+    (fused, x), (plain, _) = trained(fuse, compiled), trained(lambda model: model, compiled)
     assert len(mlxpool.explain(fused, x).kernels) >= 3
     weights = [dict(tree_flatten(model.parameters())) for model in (fused, plain)]
     assert weights[0].keys() == weights[1].keys()

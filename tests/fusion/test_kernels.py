@@ -116,7 +116,9 @@ def test_an_integer_image(kernels):
 
 
 @pytest.mark.skipif(not GPU, reason="the emulator would compile for a minute")
-def test_training_ends_with_the_same_weights(kernels):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_training_ends_with_the_same_weights(compiled, kernels):
+    mx.enable_compile()
     with launches(kernels) as ran:
-        assert_trains_alike()
+        assert_trains_alike(compiled)
     assert {"convolved", "sweep", "pool"} <= ran.keys()

@@ -88,6 +88,16 @@ CASES = {
         [X, CHANNELS],
         ["Multiply max pool"],
     ),
+    "planes that are no whole vectors": (
+        lambda x: nn.relu(x).mean((2, 3)),
+        [(2, 4, 7, 7)],
+        ["Maximum avg pool Multiply"],
+    ),
+    "channels first, over channels-last memory": (
+        lambda x: max_pool2d(-x.transpose(0, 3, 1, 2), 3, 2, 1, layout="channels_first"),
+        [X],
+        ["Negative max pool"],
+    ),
     "residual": (
         lambda x, y: nn.relu(avg_pool2d(x, 3, 1, 1) + y),
         [X, X],

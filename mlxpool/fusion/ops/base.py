@@ -1,12 +1,14 @@
 """What all fused kernels share: the work that they stand for gives them their derivatives."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
 from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
 from mlxpool.core.streams import Placed
+from mlxpool.runtime import backends
 
 
 class FusedOp(Op):
@@ -25,10 +27,12 @@ class FusedOp(Op):
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
         from mlxpool.fusion import gradients  # which partitions into these ops
 
-        return gradients.backward(call.problem)(call.inputs, outputs, cotangents)
+        if backward := gradients.backward(call.problem, backends.choose()):
+            return backward(call.inputs, outputs, cotangents)
+        return tuple(mx.vjp(partial(self._listed, call), list(call.inputs), list(cotangents))[1])
 
     def jvp(self, call: Call, tangents: Arrays) -> tuple[mx.array | None, ...]:
-        def unfused(*arrays: mx.array) -> list[mx.array]:
-            return list(self.unfused(call.problem, call.run, *arrays))
+        return tuple(mx.jvp(partial(self._listed, call), list(call.inputs), list(tangents))[1])
 
-        return tuple(mx.jvp(unfused, list(call.inputs), list(tangents))[1])
+    def _listed(self, call: Call, *arrays: mx.array) -> list[mx.array]:
+        return list(self.unfused(call.problem, call.run, *arrays))

@@ -28,7 +28,7 @@ def _term(member: Node) -> Node:
     return member.inputs[0] if is_reduction(member) else member
 
 
-def _axes(reduction: Node) -> tuple[int, ...]:
+def reduced_axes(reduction: Node) -> tuple[int, ...]:
     shapes = zip(reduction.inputs[0].shape, reduction.shape, strict=True)
     return tuple(axis for axis, (size, kept) in enumerate(shapes) if size != kept)
 
@@ -133,7 +133,7 @@ class Sweeps:
         finished = [lowering.formula(node, reductions[0].shape, given, inside) for node in leaving]
         tallies = tuple(map(_tally, reductions, terms[len(stored) :]))
 
-        arrays, axes = list(lowering.operands), _axes(reductions[0]) if reductions else ()
+        arrays, axes = list(lowering.operands), reduced_axes(reductions[0]) if reductions else ()
         order = _memory_order(arrays, axes, any(tally.pool for tally in tallies))
         runs = _runs(shape, axes, order, arrays)
         domain = Domain(
