@@ -9,11 +9,11 @@ from mlxpool.core.problem import Arrays, Call, Problem
 from mlxpool.core.streams import Placed
 from mlxpool.fusion import graph, replay, tracing
 from mlxpool.fusion.graph import Node, Unfusable
-from mlxpool.runtime import backends
-from mlxpool.runtime.plain import Backend
 from mlxpool.fusion.ops.base import FusedOp
 from mlxpool.fusion.ops.sweep import SUMS
 from mlxpool.fusion.program import Program
+from mlxpool.runtime import backends
+from mlxpool.runtime.plain import Backend
 
 
 def _is_float(value: Node | mx.array) -> bool:

@@ -17,7 +17,9 @@ from mlxpool.schedules import tables
 
 
 class Program(Replay):
-    def __init__(self, results: Sequence[Node], inputs: Sequence[Any], backward: bool = False) -> None:
+    def __init__(
+        self, results: Sequence[Node], inputs: Sequence[Any], backward: bool = False
+    ) -> None:
         backend = backends.choose()
         self.cutting: Cutting | None = None
         if backend.has_kernels and results:
