@@ -64,13 +64,30 @@ def check_ascii(source: str) -> None:
 
 def check_tokens(preprocessed: str) -> None:
     tokens = tokenize(preprocessed)
-    findings = [*_forbidden_words(tokens), *_unqualified_mathematics(tokens)]
-    program_types: set[str] = set()
+    findings: list[Finding] = []
+    program_types: frozenset[str] = frozenset()
     for declaration in declarations(tokens):
-        findings += _misplaced_variables(declaration)
-        findings += _unsupported_classes(declaration)
-        findings += _unqualified_pointers(declaration, program_types)
+        first = declaration[0].line
+        relative = tuple((word, line - first) for word, line in declaration)
+        found, program_types = _check_declaration(relative, program_types)
+        findings += [(first + line, message) for line, message in found]
     _report(findings)
+
+
+@functools.lru_cache(maxsize=8192)
+def _check_declaration(
+    words: tuple[tuple[str, int], ...], known_types: frozenset[str]
+) -> tuple[list[Finding], frozenset[str]]:
+    """The findings, and the types now known. Kernels share most declarations, hence the cache."""
+    declaration, program_types = [Token(*word) for word in words], set(known_types)
+    findings = [
+        *_forbidden_words(declaration),
+        *_unqualified_mathematics(declaration),
+        *_misplaced_variables(declaration),
+        *_unsupported_classes(declaration),
+        *_unqualified_pointers(declaration, program_types),
+    ]
+    return findings, frozenset(program_types)
 
 
 def check_recursion(object_file: Path) -> None:

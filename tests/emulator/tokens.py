@@ -1,5 +1,6 @@
 """Split preprocessed Metal source into tokens that remember their original line."""
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +14,7 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+_words = functools.lru_cache(maxsize=16384)(_TOKEN.findall)
 _LINE_MARKER = re.compile(r'# (\d+) "')
 
 
@@ -30,7 +32,7 @@ def tokenize(preprocessed: str) -> list[Token]:
             line = int(marker[1])
             continue
         if not text.lstrip().startswith("#"):
-            tokens += [Token(word, line) for word in _TOKEN.findall(text)]
+            tokens += [Token(word, line) for word in _words(text)]
         line += 1
     return tokens
 
