@@ -1,0 +1,74 @@
+"""The region pools beside torchvision. It does not load beside every PyTorch, so it is optional."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+
+import mlxpool
+
+from . import cases
+from .support import assert_close, normal, value_and_gradient
+
+ops = pytest.importorskip("torchvision.ops")
+
+
+def assert_alike(ours, theirs, x, layout):
+    """`x` is channels first."""
+
+    def laid_out(array):
+        return np.moveaxis(array, 1, -1) if layout == "channels_last" else array
+
+    given = torch.tensor(x, requires_grad=True)
+    wanted = theirs(given)
+    cotangent = normal(np.random.default_rng(0), wanted.shape)
+    wanted.backward(torch.tensor(cotangent))
+    y, gradient = value_and_gradient(ours, mx.array(laid_out(x)), mx.array(laid_out(cotangent)))
+    assert_close(y, laid_out(wanted.detach().numpy()))
+    assert_close(gradient, laid_out(given.grad.numpy()))
+
+
+@pytest.mark.parametrize("layout", cases.LAYOUTS)
+@pytest.mark.parametrize("ratio, aligned", [(-1, False), (-1, True), (2, True), (3, False)])
+def test_roi_align(backend, layout, ratio, aligned):
+    rng = np.random.default_rng(ratio + 1)
+    boxes, options = cases.boxes(rng, 300, 3, 100), ((7, 5), 0.25, ratio, aligned)
+    assert_alike(
+        lambda x: mlxpool.roi_align(x, mx.array(boxes), *options, layout=layout),
+        lambda x: ops.roi_align(x, torch.tensor(boxes), *options),
+        normal(rng, (3, 8, 25, 31)),
+        layout,
+    )
+
+
+@pytest.mark.parametrize("layout", cases.LAYOUTS)
+def test_roi_pool(backend, layout):
+    rng = np.random.default_rng(0)
+    boxes = [cases.boxes(rng, count, 1, 100)[:, 1:] for count in (200, 0, 100)]
+    assert_alike(
+        lambda x: mlxpool.roi_pool(x, [mx.array(b) for b in boxes], (4, 8), 0.25, layout=layout),
+        lambda x: ops.roi_pool(x, [torch.tensor(b) for b in boxes], (4, 8), 0.25),
+        np.round(normal(rng, (3, 8, 25, 31)) * 4),
+        layout,
+    )
+
+
+@pytest.mark.parametrize("layout", cases.LAYOUTS)
+def test_multi_scale_roi_align(backend, layout):
+    rng, sizes = np.random.default_rng(0), [(128, 128), (120, 100)]
+    boxes = [cases.boxes(rng, 100, 1, 128)[:, 1:] for _ in sizes]
+    boxes[0][:3] = [[0, 0, side, side] for side in (16, 32, 64)]  # exactly between two levels
+    arguments = ["0", "1", "2"], 7, 2
+    ours = mlxpool.nn.MultiScaleRoIAlign(*arguments, canonical_scale=64, layout=layout)
+    theirs = ops.MultiScaleRoIAlign(*arguments, canonical_scale=64)
+
+    def pyramid(x, last):
+        strides = {str(level): slice(None, None, 2**level) for level in range(4)}
+        return {name: x[:, s, s] if last else x[:, :, s, s] for name, s in strides.items()}
+
+    assert_alike(
+        lambda x: ours(pyramid(x, layout == "channels_last"), list(map(mx.array, boxes)), sizes),
+        lambda x: theirs(pyramid(x, False), list(map(torch.tensor, boxes)), sizes),
+        normal(rng, (2, 8, 32, 32)),
+        layout,
+    )

@@ -1,0 +1,116 @@
+"""Each pool under MLX's transforms, and as a layer."""
+
+import copy
+
+import mlx.core as mx
+import mlx.nn
+import numpy as np
+import pytest
+
+import mlxpool
+from mlxpool import nn
+
+from .support import assert_close, normal
+
+FIRST = {"layout": "channels_first"}
+
+
+def boxes():
+    return mx.array([[1, 0.5, 1, 4, 4], [0, -1, 2, 3.5, 9]])
+
+
+POOLS = {
+    "masked": lambda x: mlxpool.masked_pool(x, mx.array([[1, 0, 1, 1, 0], [0, 0, 1, 1, 1]])),
+    "masked max": lambda x: mlxpool.masked_pool(x, lengths=[3, 5], mode="max"),
+    "segment": lambda x: mlxpool.segment_pool(x, [0, 2, 2, 5], axis=1),
+    "segment min": lambda x: mlxpool.segment_pool(x, [0, 2, 2, 5], "min", axis=1),
+    "statistics": mlxpool.stats_pool,
+    "gem": mlxpool.gem_pool,
+    "blur": mlxpool.blur_pool2d,
+    "fractional": lambda x: mlxpool.fractional_max_pool2d(x, 2, 3, key=mx.random.key(0)),
+    "align": lambda x: mlxpool.roi_align(x, boxes(), 2),
+    "align max": lambda x: mlxpool.roi_align(x, boxes(), 2, 1, 2, mode="max", **FIRST),
+    "roi_pool": lambda x: mlxpool.roi_pool(x, boxes(), 2),
+}
+
+
+def sample(seed):
+    return mx.array(normal(np.random.default_rng(seed), (2, 5, 6, 12)))
+
+
+def gradient_of(pool):
+    return mx.grad(lambda x: mx.sin(pool(x)).sum())
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_transforms_agree_with_plain_calls(name):
+    pool, x, other = POOLS[name], sample(0), sample(1)
+    gradient, both = gradient_of(pool), mx.stack([x, other])
+    assert_close(mx.vmap(pool)(both)[1], pool(other))
+    assert_close(mx.vmap(gradient)(both)[1], gradient(other))
+    assert_close(gradient_of(mx.vmap(pool))(both)[1], gradient(other))
+    assert_close(gradient_of(mx.checkpoint(pool))(x), gradient(x))
+    (y,), (tangent,) = mx.jvp(pool, [x], [other])
+    assert_close((mx.cos(y) * tangent).sum(), (gradient(x) * other).sum(), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["masked", "statistics", "blur", "align"])
+def test_second_derivatives_match_differences(backend, name):
+    gradient, x, direction = gradient_of(POOLS[name]), sample(0), sample(1)
+    wanted = (gradient(x + 1e-2 * direction) - gradient(x - 1e-2 * direction)) / 2e-2
+    assert_close(mx.grad(lambda x: (gradient(x) * direction).sum())(x), wanted, 3e-3)
+
+
+@pytest.mark.parametrize("name", ["masked", "align"])
+def test_a_call_reads_nothing_back_and_so_compiles(backend, name):
+    gradient = gradient_of(POOLS[name])
+    if backend == "mlx":  # fusing a plain form's many steps would call the C++ compiler for each
+        mx.export_function(lambda event: None, POOLS[name], sample(0))
+    else:
+        assert_close(mx.compile(gradient)(sample(0)), gradient(sample(0)))
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_float64_stays_exact_on_the_cpu(name):
+    with mx.stream(mx.cpu):
+        y = POOLS[name](sample(0).astype(mx.float64))
+        assert y.dtype == mx.float64
+        assert_close(y, POOLS[name](sample(0)))
+
+
+@pytest.mark.parametrize(
+    "text, function, operands, options",
+    [
+        ("MaskedPool(mode='last', axis=2)", "masked_pool", (), {"mode": "last", "axis": 2}),
+        ("SegmentPool(mode='sum')", "segment_pool", ([0, 2],), {"mode": "sum"}),
+        ("StatsPool(correction=0)", "stats_pool", ([3, 4],), {"correction": 0}),
+        ("BlurPool2d(channels=12, filt_size=5)", "blur_pool2d", (), {"filt_size": 5}),
+        ("RoIPool(output_size=2, spatial_scale=0.5)", "roi_pool", (boxes(),), {"output_size": 2, "spatial_scale": 0.5}),
+        ("RoIAlign(output_size=2, aligned=True)", "roi_align", (boxes(),), {"output_size": 2, "aligned": True}),
+    ],
+)
+def test_a_layer_is_its_function(text, function, operands, options):
+    layer, x = copy.deepcopy(eval(text, vars(nn))), sample(0)
+    assert repr(layer) == text and not layer.parameters()
+    assert mx.array_equal(layer(x, *operands), getattr(mlxpool, function)(x, *operands, **options))
+
+
+def test_a_fractional_layer_draws_new_windows_unless_it_is_given_a_key():
+    layer, x, key = nn.FractionalMaxPool2d(2, (3, 4)), sample(0), mx.random.key(1)
+    assert mx.array_equal(layer(x, key=key), layer(x, key=key))
+    assert not mx.array_equal(layer(x), layer(x))
+
+
+def test_gem_learns_its_exponent_unless_frozen():
+    layer = nn.GeMPool()
+    gradients = mlx.nn.value_and_grad(layer, lambda x: layer(x).sum())(sample(0))[1]
+    assert gradients["p"].shape == (1,) and gradients["p"].item() > 0
+    assert not layer.freeze().trainable_parameters()
+
+
+def test_a_pyramid_layer_infers_its_scales():
+    fine, boxes = sample(0), [mx.array([[0, 0, 9.0, 9]]), mx.array([[1, 2, 300.0, 300]])]
+    maps = {"a": fine, "unused": fine, "b": fine[:, ::2, ::2]}
+    y = nn.MultiScaleRoIAlign(["a", "b"], 2, 2)(maps, boxes, [(40, 48), (33, 48)])
+    wanted = mlxpool.multi_scale_roi_align([fine, maps["b"]], boxes, 2, [1 / 8, 1 / 16], 2)
+    assert mx.array_equal(y, wanted)
