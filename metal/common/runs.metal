@@ -103,14 +103,18 @@ POOL_FN pool_index pool_token_offset(thread const PoolRunParams& p, PoolRun run,
   return (run.row * p.length + token) * p.channels + channel;
 }
 
+template <typename K, typename Weight>
+POOL_FN float pool_weight(PoolRunInputs<K>, Weight given) {
+  return K::weights == POOL_MASK ? (given != Weight(0.0f) ? 1.0f : 0.0f) : float(given);
+}
+
 // The weight that all channels of a token share.
 template <typename K>
 POOL_FN float pool_token_weight(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
                                 int token) {
   if (!pool_holds(run.tokens, token)) return 0.0f;
   if (K::weights == POOL_UNWEIGHTED || K::weights == POOL_CELL_WEIGHTS) return 1.0f;
-  const float weight = float(in.weights[run.sequence * p.length + token]);
-  return K::weights == POOL_MASK ? float(weight != 0.0f) : weight;
+  return pool_weight(in, in.weights[run.sequence * p.length + token]);
 }
 
 template <typename K>
@@ -175,4 +179,20 @@ POOL_FN PoolToken pool_token_lane(PoolTokens<K, N> read, int lane, int position)
       K::weights == POOL_CELL_WEIGHTS ? float(pool_get(read.weights, lane)) : read.weight;
   const PoolToken token = {float(pool_get(read.values, lane)), weight, position};
   return token;
+}
+
+// The weights of N neighbouring tokens of a row that has one channel.
+template <int N, typename K>
+POOL_FN pool_vec<typename K::Weight, N> pool_chunk_weights(thread const PoolRunParams& p,
+                                                           PoolRunInputs<K> in, PoolRun run,
+                                                           int token) {
+  typedef typename K::Weight Weight;
+  pool_vec<Weight, N> weights = pool_splat<N>(Weight(1.0f));
+  if (K::weights == POOL_UNWEIGHTED) return weights;
+  const pool_index row = K::weights == POOL_CELL_WEIGHTS ? run.row : run.sequence;
+  const device Weight* first = in.weights + (row * p.length + token);
+  if (pool_misalignment<N>(first) == 0) return pool_load<N>(first);
+  POOL_UNROLL
+  for (int i = 0; i < N; i++) pool_set(weights, i, first[i]);
+  return weights;
 }

@@ -10,6 +10,7 @@ POOL_FN float pool_at_least(float value, float least) {
 }
 
 // Terms are kept relative to the largest so far, so that no power overflows or underflows.
+template <bool LEARNS>
 struct PoolGeneralizedMean {
   struct State {
     float peak, sum, logarithms, count;  // peak: the largest term's logarithm
@@ -23,11 +24,15 @@ struct PoolGeneralizedMean {
     const bool rises = b.peak > a.peak;
     const float of_a = rises ? ratio : 1.0f, of_b = rises ? 1.0f : ratio;
     return State{rises ? b.peak : a.peak, a.sum * of_a + b.sum * of_b,
-                 a.logarithms * of_a + b.logarithms * of_b, a.count + b.count};
+                 LEARNS ? a.logarithms * of_a + b.logarithms * of_b : 0.0f, a.count + b.count};
   }
   static POOL_FN State add(State s, PoolToken token, PoolSettings settings) {
     const float logarithm = pool_quick_log2(pool_at_least(token.value, settings.fixed));
-    return merge(s, State{settings.parameter * logarithm, 1.0f, logarithm, 1.0f});
+    const float term = settings.parameter * logarithm, ratio = pool_quick_exp2(-pool_abs(term - s.peak));
+    if (term > s.peak) {
+      return State{term, s.sum * ratio + 1.0f, LEARNS ? s.logarithms * ratio + logarithm : 0.0f, s.count + 1.0f};
+    }
+    return State{s.peak, s.sum + ratio, LEARNS ? s.logarithms + logarithm * ratio : 0.0f, s.count + 1.0f};
   }
   static POOL_FN PoolOutcome finish(State s, PoolSettings settings) {
     const float mean = s.peak == INFINITY ? 1.0f : pool_quick_divide(s.sum, s.count);

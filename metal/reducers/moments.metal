@@ -18,7 +18,7 @@ struct PoolMoments {
   // `b` must have some mass. The first value becomes the mean exactly, so a constant has no spread.
   static POOL_FN State joined(State a, State b) {
     const float mass = a.mass + b.mass, distance = b.mean - a.mean;
-    const float part = a.mass == 0.0f ? 1.0f : pool_quick_divide(b.mass, mass);
+    const float ratio = pool_quick_divide(b.mass, mass), part = a.mass == 0.0f ? 1.0f : ratio;
     return State{a.mean + distance * part, a.squares + distance * (distance * (a.mass * part)), mass,
                  a.squared_weights + b.squared_weights};
   }
@@ -59,5 +59,31 @@ struct PoolMoments {
     if (!OF_WEIGHTS) return token.weight * (share.level + share.slope * distance);
     const float excess = distance * distance - share.offset + share.by_weight * token.weight;
     return share.level * distance + 0.5f * share.slope * excess;
+  }
+};
+
+// The same for weights of 0 and 1, at half the cost. A thread sums distances from its first value:
+// what cancels is then bounded by the few tokens that one thread sees.
+struct PoolCountedMoments {
+  typedef PoolMoments<false> Moments;
+  struct State {
+    float origin, sum, squares, count;
+  };
+  static POOL_FN State start() { return State{0.0f, 0.0f, 0.0f, 0.0f}; }
+  static POOL_FN State add(State s, PoolToken token, PoolSettings) {
+    const float origin = s.count == 0.0f ? token.value : s.origin, distance = token.value - origin;
+    return State{origin, s.sum + distance, s.squares + distance * distance, s.count + 1.0f};
+  }
+  static POOL_FN Moments::State centred(State s) {
+    const float shift = pool_quick_divide(s.sum, s.count > 1.0f ? s.count : 1.0f);
+    const float squares = s.squares - s.sum * shift;
+    return Moments::State{s.origin + shift, squares < 0.0f ? 0.0f : squares, s.count, s.count};
+  }
+  static POOL_FN State merge(State a, State b) {
+    const Moments::State both = Moments::merge(centred(a), centred(b));
+    return State{both.mean, 0.0f, both.squares, both.mass};
+  }
+  static POOL_FN PoolOutcome finish(State s, PoolSettings settings) {
+    return Moments::finish(centred(s), settings);
   }
 };

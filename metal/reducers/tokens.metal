@@ -17,7 +17,7 @@ struct PoolTokenSum {
   static POOL_FN float scaled(float value, float mass) {
     if (MODE == POOL_SUM) return value;
     mass = mass > 1.0f ? mass : 1.0f;
-    return pool_quick_divide(value, MODE == POOL_MEAN_SQRT_LEN ? pool_sqrt(mass) : mass);
+    return value / (MODE == POOL_MEAN_SQRT_LEN ? pool_sqrt(mass) : mass);
   }
   static POOL_FN State start() { return State{0.0f, 0.0f}; }
   static POOL_FN State merge(State a, State b) { return State{a.sum + b.sum, a.mass + b.mass}; }
@@ -31,6 +31,26 @@ struct PoolTokenSum {
     return scaled(outcome.result[0], NOTED ? outcome.note[0] : float(tokens));
   }
   static POOL_FN float gradient(Share share, PoolToken token) { return share * weight(token); }
+};
+
+// The best value alone, for when no gradient will be asked for.
+template <bool MAX>
+struct PoolTokenBest {
+  struct State {
+    float best, any;
+  };
+  static POOL_FN State start() { return State{MAX ? -INFINITY : INFINITY, 0.0f}; }
+  static POOL_FN float better(float a, float b) {
+    const pool_vec<float, 1> first = pool_splat<1>(a), second = pool_splat<1>(b);
+    return pool_get(MAX ? pool_max(first, second) : pool_min(first, second), 0);
+  }
+  static POOL_FN State merge(State a, State b) { return State{better(a.best, b.best), a.any + b.any}; }
+  static POOL_FN State add(State s, PoolToken token, PoolSettings) {
+    return State{better(s.best, token.value), 1.0f};
+  }
+  static POOL_FN PoolOutcome finish(State s, PoolSettings) {
+    return PoolOutcome{{s.any > 0.0f ? s.best : 0.0f}, {}, 0};
+  }
 };
 
 // The last NaN wins, or else the first of the best. The gradient goes to the winner.
@@ -76,8 +96,7 @@ struct PoolTokenTies {
   static POOL_FN bool ties(float value, float best) { return value == best || pool_is_nan(value); }
   static POOL_FN State start() { return State{MAX ? -INFINITY : INFINITY, 0.0f}; }
   static POOL_FN State merge(State a, State b) {
-    const pool_vec<float, 1> first = pool_splat<1>(a.best), second = pool_splat<1>(b.best);
-    const float best = pool_get(MAX ? pool_max(first, second) : pool_min(first, second), 0);
+    const float best = PoolTokenBest<MAX>::better(a.best, b.best);
     return State{best, (ties(a.best, best) ? a.count : 0.0f) + (ties(b.best, best) ? b.count : 0.0f)};
   }
   static POOL_FN State add(State s, PoolToken token, PoolSettings) {

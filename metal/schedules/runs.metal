@@ -46,49 +46,58 @@ POOL_FN void pool_add_tokens(thread const PoolRunParams& p, PoolRunInputs<K> in,
       POOL_UNROLL
       for (int c = 0; c < K::lanes; c++) {
         const PoolToken token = pool_token_lane(read[i], c, first + i * team);
-        if (token.weight != 0.0f) totals.lane[c] = K::Reducer::add(totals.lane[c], token, settings[c]);
+        if (K::weights == POOL_CELL_WEIGHTS && token.weight == 0.0f) continue;
+        totals.lane[c] = K::Reducer::add(totals.lane[c], token, settings[c]);
       }
     }
   }
 }
 
-// With one channel, wide loads run along the tokens. They follow addresses and not rows, so the
-// first and last may hang over the run. Returns false if they would hang over the array.
+// With one channel, wide loads run along the tokens. The tokens before the first whole chunk and
+// after the last go one by one.
 template <typename K>
-POOL_FN bool pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
+POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
                              int lane, int team, thread PoolRunTotals<K>& totals) {
   constexpr int WIDTH = K::chunk;
-  const pool_index row = run.row * p.length;
-  const int skew = int((row + run.tokens.begin + pool_misalignment<WIDTH>(in.source)) & (WIDTH - 1));
-  const int begin = run.tokens.begin - skew;
-  const pool_index end = row + begin + ((run.tokens.end - begin + WIDTH - 1) & -WIDTH);
-  if (row + begin < 0 || end > pool_index(p.rows) * p.length) return false;
+  const PoolRange all = run.tokens;
+  const device typename K::Source* row = in.source + run.row * p.length;
+  const int head = pool_lesser(all.begin + (-pool_misalignment<WIDTH>(row + all.begin) & (WIDTH - 1)), all.end);
+  const int tail = all.end - ((all.end - head) & (WIDTH - 1)), step = team * WIDTH;
   const PoolSettings settings = pool_settings(p, in, run, 0);
-  const int step = team * WIDTH;
+  run.tokens = PoolRange{all.begin, head};
+  pool_add_tokens<1, true>(p, in, run, 0, lane, team, totals);
   POOL_ROLLED
-  for (int first = begin + lane * WIDTH; first < run.tokens.end; first += K::batch * step) {
-    pool_vec<typename K::Source, WIDTH> values[K::batch];
+  for (int first = head + lane * WIDTH; first < tail; first += K::batch * step) {
+    pool_vec<typename K::Source, WIDTH> values[K::batch] = {};
+    pool_vec<typename K::Weight, WIDTH> weights[K::batch];
+    bool wanted[K::batch];
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
-      const int start = first + i * step;
-      values[i] = pool_load<WIDTH>(in.source + (row + (start < run.tokens.end ? start : first)));
+      weights[i] = pool_chunk_weights<WIDTH>(p, in, run, pool_lesser(first + i * step, tail - WIDTH));
     }
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
-      if (first + i * step >= run.tokens.end) continue;
+      bool any = K::weights != POOL_MASK;
+      POOL_UNROLL
+      for (int c = 0; c < WIDTH; c++) any |= pool_weight(in, pool_get(weights[i], c)) != 0.0f;
+      wanted[i] = any && first + i * step < tail;
+      if (wanted[i]) values[i] = pool_load<WIDTH>(row + first + i * step);
+    }
+    POOL_UNROLL
+    for (int i = 0; i < K::batch; i++) {
+      if (!wanted[i]) continue;
       POOL_UNROLL
       for (int c = 0; c < WIDTH; c++) {
-        const int position = first + i * step + c;
-        PoolToken token = {float(pool_get(values[i], c)), pool_token_weight(p, in, run, position),
-                           position};
-        if (K::weights == POOL_CELL_WEIGHTS && token.weight != 0.0f) {
-          token.weight = float(in.weights[row + position]);
+        const PoolToken token = {float(pool_get(values[i], c)),
+                                 pool_weight(in, pool_get(weights[i], c)), first + i * step + c};
+        if (K::weights == POOL_UNWEIGHTED || token.weight != 0.0f) {
+          totals.lane[0] = K::Reducer::add(totals.lane[0], token, settings);
         }
-        if (token.weight != 0.0f) totals.lane[0] = K::Reducer::add(totals.lane[0], token, settings);
       }
     }
   }
-  return true;
+  run.tokens = PoolRange{tail, all.end};
+  pool_add_tokens<1, true>(p, in, run, 0, lane, team, totals);
 }
 
 // An item's run, narrowed to the tokens that this launch reads, and the blocks that follow them.
@@ -127,9 +136,7 @@ POOL_FN PoolRunTotals<K> pool_lane_totals(thread const PoolRunParams& p, PoolRun
   POOL_UNROLL
   for (int c = 0; c < K::lanes; c++) totals.lane[c] = K::Reducer::start();
   if (K::chunk > 1) {
-    if (!pool_add_chunks(p, b.in, item.run, lane, team, totals)) {
-      pool_add_tokens<2, true>(p, b.in, item.run, channel, lane, team, totals);
-    }
+    pool_add_chunks(p, b.in, item.run, lane, team, totals);
   } else if (pool_tokens_aligned<K::lanes>(b.in)) {
     pool_add_tokens<K::batch, true>(p, b.in, item.run, channel, lane, team, totals);
   } else {

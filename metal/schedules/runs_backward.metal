@@ -104,22 +104,18 @@ POOL_FN void pool_spread_runs(thread const PoolRunParams& p, PoolSpreadBuffers<K
   }
 }
 
-// Padded rows with one channel, in whole chunks of the array. A chunk may end in the next row.
+// Padded rows with one channel, in whole chunks of the array. If K::crosses, the chunks do not
+// divide a row, so one may end in the next.
 template <typename K>
 POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolSpreadBuffers<K> b, PoolThread t) {
   constexpr int WIDTH = K::chunk;
-  typedef typename K::CellWeight CellWeight;
   const pool_index elements = pool_index(p.rows) * p.length;
   const pool_index first = (t.group * K::batch * t.group_size + t.index) * WIDTH;
   const int step = t.group_size * WIDTH;
-  PoolTokens<K, WIDTH> read[K::batch] = {};
+  pool_vec<typename K::Source, WIDTH> values[K::batch] = {};
   POOL_UNROLL
-  for (int i = 0; i < K::batch; i++) {
-    const pool_index offset = pool_lesser(first + i * step, elements - WIDTH);
-    if (K::has_source) read[i].values = pool_load_any<WIDTH>(b.in.source, offset);
-    if (K::weights == POOL_CELL_WEIGHTS) {
-      read[i].weights = pool_load_any<WIDTH>((const device CellWeight*)b.in.weights, offset);
-    }
+  for (int i = 0; i < (K::has_source ? K::batch : 0); i++) {
+    values[i] = pool_load_any<WIDTH>(b.in.source, pool_lesser(first + i * step, elements - WIDTH));
   }
   POOL_UNROLL
   for (int i = 0; i < K::batch; i++) {
@@ -130,20 +126,28 @@ POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolSpreadBuffers
     const auto share = pool_run_shares<1>(p, b, run, 0);
     PoolRun next_run = run;
     auto next_share = share;
-    if (start + WIDTH > p.length) {
+    auto weights = pool_splat<WIDTH>(typename K::Weight(1.0f));
+    if (!K::crosses || start + WIDTH <= p.length) {
+      weights = pool_chunk_weights<WIDTH>(p, b.in, run, start);
+    } else {
       next_run = pool_run(p, b.in, row + 1, 0);
       next_share = pool_run_shares<1>(p, b, next_run, 0);
+      POOL_UNROLL
+      for (int c = 0; c < WIDTH; c++) {
+        const bool later = start + c >= p.length;
+        const int position = later ? start + c - p.length : start + c;
+        pool_set(weights, c, pool_get(pool_chunk_weights<1>(p, b.in, later ? next_run : run, position), 0));
+      }
     }
     pool_vec<float, WIDTH> gradients;
     POOL_UNROLL
     for (int c = 0; c < WIDTH; c++) {
-      const bool later = start + c >= p.length;
-      PoolToken cell = pool_token_lane(read[i], c, later ? start + c - p.length : start + c);
-      const bool all = K::bounds == POOL_ALL && K::weights == POOL_UNWEIGHTED;
-      const float weight = all ? 1.0f : pool_token_weight(p, b.in, later ? next_run : run, cell.position);
-      if (K::weights != POOL_CELL_WEIGHTS || weight == 0.0f) cell.weight = weight;
+      const bool later = K::crosses && start + c >= p.length;
+      const PoolToken cell = {float(pool_get(values[i], c)), pool_weight(b.in, pool_get(weights, c)),
+                              later ? start + c - p.length : start + c};
+      const bool held = K::bounds == POOL_ALL || pool_holds((later ? next_run : run).tokens, cell.position);
       const float gradient = K::Reducer::gradient((later ? next_share : share).lane[0], cell);
-      pool_set(gradients, c, cell.weight != 0.0f ? gradient : 0.0f);
+      pool_set(gradients, c, held && (K::weights == POOL_UNWEIGHTED || cell.weight != 0.0f) ? gradient : 0.0f);
     }
     pool_store(b.target + (first + i * step), pool_convert(gradients, typename K::Target(0.0f)));
   }

@@ -14,7 +14,7 @@ from mlxpool.core.axes import Adaptive
 from mlxpool.core.downsampling import Fractions
 from mlxpool.core.errors import BadValue
 from mlxpool.core.problem import Problem
-from mlxpool.core.streams import StreamOrDevice
+from mlxpool.core.streams import StreamOrDevice, resolved
 from mlxpool.core.windows import Shape, Windows
 from mlxpool.ops.blur import Blur
 from mlxpool.ops.fractional import FractionalMax
@@ -189,7 +189,7 @@ def _fractional(
 ) -> Any:
     windows = _fractions(sizes, operands.floating("x", x).shape, arguments.channels_last(layout))
     op = FractionalMax(arguments.flag("return_indices", return_indices))
-    shifts = _shifts(windows.shifts_shape, samples, key, stream)
+    shifts = _shifts(windows.shifts_shape, samples, key, resolved(stream))
     results = apply(Problem(op, windows, x.dtype), [x, shifts], stream)
     return results if op.indices else results[0]
 

@@ -14,7 +14,7 @@ from mlxpool.core.arguments import Size
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.problem import Problem
 from mlxpool.core.regions import MOST_BINS, MOST_LEVELS, MOST_SAMPLES, Level, Regions
-from mlxpool.core.streams import Placed, StreamOrDevice
+from mlxpool.core.streams import Placed, StreamOrDevice, resolved
 from mlxpool.ops.regions import RegionPool
 from mlxpool.ops.roi_align import AlignedAverage, AlignedMax
 from mlxpool.ops.roi_pool import RoundedMax
@@ -171,7 +171,7 @@ def _pool_levels(
         operands.within_limits(f"{name} has", x.shape, x.shape[0] * height * width)
         levels.append(Level(height, width, *rest))
     images, channels, dtype = traits[0]
-    table = _table(boxes, images, stream)
+    table = _table(boxes, images, resolved(stream))
     regions = Regions(tuple(levels), images, channels, table.shape[0], bins(output_size), last)
     operands.within_limits("boxes and output_size give", regions.pooled_shape)
     return apply(Problem(op, regions, dtype), [*maps.values(), table], stream)[0]

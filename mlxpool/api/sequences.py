@@ -12,7 +12,7 @@ from mlxpool.core import arguments, limits
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.problem import Problem
 from mlxpool.core.runs import Bounds, Runs
-from mlxpool.core.streams import Placed, StreamOrDevice
+from mlxpool.core.streams import Placed, StreamOrDevice, resolved
 from mlxpool.core.windows import Shape
 from mlxpool.ops.generalized_mean import GeneralizedMean
 from mlxpool.ops.sequences import TokenExtreme, TokenSum
@@ -42,6 +42,7 @@ def masked_pool(
     "first" or "last", as in sentence-transformers. Padding never reaches the result or the
     gradient, and a sequence with no tokens gives zeros.
     """
+    stream = resolved(stream)
     operands.one_of("mode", mode, MASKED_MODES)
     if mask is not None and lengths is not None:
         raise BadValue("give mask or lengths, but not both")
@@ -74,6 +75,7 @@ def segment_pool(
     `mode` is "mean", "sum", "max" or "min". An empty segment gives zeros. With `return_indices`, a
     maximum or minimum comes with its position along `axis`, which is -1 for an empty segment.
     """
+    stream = resolved(stream)
     operands.one_of("mode", mode, SEGMENT_MODES)
     indices, extreme = arguments.flag("return_indices", return_indices), mode in ("max", "min")
     if indices and not extreme:
@@ -106,11 +108,15 @@ def stats_pool(
     variance is divided by n - `correction`, as in `torch.std`. With weights, n is their sum and
     `correction` is scaled by sum(w ** 2) / sum(w). Where that leaves nothing, the deviation is 0.
     """
+    stream = resolved(stream)
     op = Moments(operands.number("correction", correction, 0))
     runs, arrays = _padded(x, lengths, axis, padding_side, stream)
     runs = runs._replace(pooled_shape=(x.shape[0], 2 * runs.sizes[1] * runs.channels))
-    if weights is not None:
-        by_cell = operands.array("weights", weights).shape == x.shape
+    by_cell = weights is not None and operands.array("weights", weights).shape == x.shape
+    if weights is not None and weights.dtype == mx.bool_ and not by_cell:
+        arrays.append(_per_token("weights", weights, x, axis, stream))
+        runs = runs._replace(weights="mask", weight_dtype=mx.bool_)
+    elif weights is not None:
         given = weights if by_cell else _per_token("weights", weights, x, axis, stream)
         kept = by_cell and given.dtype in (x.dtype, mx.float32)
         dtype = given.dtype if kept else mx.float64 if x.dtype == mx.float64 else mx.float32
@@ -134,6 +140,7 @@ def gem_pool(
 
     `p` is a number, or an array that has a gradient: of one value, or of one for each channel.
     """
+    stream = resolved(stream)
     least = operands.number("eps", eps, SMALLEST_EPS)
     shape, last = operands.floating("x", x).shape, arguments.channels_last(layout)
     runs = _planes(shape, last, arguments.flag("keepdims", keepdims))

@@ -65,7 +65,7 @@ class Runs(NamedTuple):
     def smaller(self) -> Iterator["Runs"]:
         results = math.prod(self.pooled_shape) // math.prod(self.reduced_sizes)
         channels = min(self.channels, 8 + self.channels % 8)
-        sizes = (4, 2, min(self.length, 43), channels)
+        sizes = (4, 2, min(self.length, 40 + self.length % 8), channels)
         segments = min(self.segments, 5)
         yield self._replace(
             sizes=sizes,

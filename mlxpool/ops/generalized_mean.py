@@ -26,7 +26,7 @@ class GeneralizedMean(TokenPool):
 
     def gradient_reducer(self, problem: Problem, of: str) -> TokenReducer:
         return TokenReducer(
-            "PoolGeneralizedMean",
+            f"PoolGeneralizedMean<{int(self.training and not self.power)}>",
             "reducers/generalized_mean",
             state_words=4,
             notes=self.training * (1 if self.power else 2),

@@ -42,11 +42,12 @@ class TokenExtreme(TokenPool):
     indices: bool = False  # then the winners' positions are the second result
 
     def reducer(self, problem: Problem) -> TokenReducer:
+        order = int(self.maximum)
+        if not (self.training or self.indices):
+            return TokenReducer(f"PoolTokenBest<{order}>", _FILE)
         if self.split_ties and not self.indices:
-            struct = f"PoolTokenTies<{int(self.maximum)}>"
-            return TokenReducer(struct, _FILE, notes=2 * self.training)
-        struct = f"PoolTokenWinner<{int(self.maximum)}>"
-        return TokenReducer(struct, _FILE, tags=self.indices or self.training, rereads=False)
+            return TokenReducer(f"PoolTokenTies<{order}>", _FILE, notes=2)
+        return TokenReducer(f"PoolTokenWinner<{order}>", _FILE, tags=True, rereads=False)
 
     def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:
         on, values, positions = tokens.on, tokens.values, tokens.positions

@@ -15,7 +15,9 @@ class Moments(TokenPool):
     correction: float
 
     def reducer(self, problem: Problem) -> TokenReducer:
-        return self.gradient_reducer(problem, "source")
+        weighted = self.gradient_reducer(problem, "source")
+        counted = problem.windows.weights in ("unweighted", "mask")
+        return weighted._replace(struct="PoolCountedMoments") if counted else weighted
 
     def gradient_reducer(self, problem: Problem, of: str) -> TokenReducer:
         return TokenReducer(

@@ -170,6 +170,7 @@ class SpreadRuns(Choice):
             builder.read(name, spec.dtype)
         builder.write("target", Spec(runs.full_shape, job.target))
         if chunked:
+            builder.constants(crosses=runs.length % chunk > 0)
             builder.divisor("by_length", runs.length)
             entry, threads = "pool_spread_chunks", runs.rows * runs.length // chunk
             threads = ceil_div(threads, self.batch)

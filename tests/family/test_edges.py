@@ -40,7 +40,9 @@ def test_boxes_that_are_nowhere_give_zeros_and_no_gradient(backend, pool):
 
 def test_a_box_that_dwarfs_the_map_costs_no_more_than_the_map(backend):
     x, boxes = mx.ones((1, 6, 6, 1)), mx.array([[0, -1e6, -1e6, 1e6, 1e6]])
-    y, gradient = value_and_gradient(lambda x: mlxpool.roi_align(x, boxes, 1), x, mx.ones((1, 1, 1, 1)))
+    y, gradient = value_and_gradient(
+        lambda x: mlxpool.roi_align(x, boxes, 1), x, mx.ones((1, 1, 1, 1))
+    )
     # Seven samples a side, of two million, lie within a cell of the map.
     assert [y.item(), gradient.sum().item()] == pytest.approx([49 / 4e12] * 2, rel=1e-4, abs=0)
 
@@ -48,7 +50,9 @@ def test_a_box_that_dwarfs_the_map_costs_no_more_than_the_map(backend):
 @pytest.mark.parametrize("boxes", [mx.zeros((0, 5)), [], [mx.zeros((0, 4))]])
 def test_no_boxes_give_an_empty_result(boxes):
     x = mx.ones((1, 6, 6, 2))
-    assert mlxpool.roi_align(x, boxes, 3).shape == mlxpool.roi_pool(x, boxes, 3).shape == (0, 3, 3, 2)
+    assert (
+        mlxpool.roi_align(x, boxes, 3).shape == mlxpool.roi_pool(x, boxes, 3).shape == (0, 3, 3, 2)
+    )
     assert not mx.grad(lambda x: mlxpool.roi_align(x, boxes, 3).sum())(x).any()
 
 

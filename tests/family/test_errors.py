@@ -13,17 +13,63 @@ from mlxpool.core.errors import Declined
 
 X, BOXES = mx.ones((2, 5, 6, 3)), mx.array([[0, 0, 0, 3.0, 3]])
 USUAL = {
-    "masked_pool": {"x": X, "mask": None, "lengths": None, "mode": "max", "axis": 1, "padding_side": "left"},
+    "masked_pool": {
+        "x": X,
+        "mask": None,
+        "lengths": None,
+        "mode": "max",
+        "axis": 1,
+        "padding_side": "left",
+    },
     "segment_pool": {"x": X, "offsets": [0, 2], "mode": "max", "axis": 0, "return_indices": False},
     "stats_pool": {"x": X, "lengths": [1, 2], "weights": None, "correction": 1, "axis": 1},
     "gem_pool": {"x": X, "p": 3, "eps": 1e-6, "keepdims": True, "layout": "nhwc"},
     "blur_pool2d": {"x": X, "filt_size": 3, "stride": 2, "pad_mode": "reflect", "padding": None},
-    "fractional_max_pool2d": {"x": X, "kernel_size": 2, "output_size": None, "output_ratio": 0.5, "_random_samples": None, "key": None},
-    "roi_align": {"x": X, "boxes": BOXES, "output_size": 2, "spatial_scale": 1, "sampling_ratio": 2, "aligned": True, "mode": "avg"},
+    "fractional_max_pool2d": {
+        "x": X,
+        "kernel_size": 2,
+        "output_size": None,
+        "output_ratio": 0.5,
+        "_random_samples": None,
+        "key": None,
+    },
+    "roi_align": {
+        "x": X,
+        "boxes": BOXES,
+        "output_size": 2,
+        "spatial_scale": 1,
+        "sampling_ratio": 2,
+        "aligned": True,
+        "mode": "avg",
+    },
     "roi_pool": {"x": X, "boxes": BOXES, "output_size": 2, "spatial_scale": 1, "stream": None},
-    "multi_scale_roi_align": {"features": [X, X], "boxes": BOXES, "output_size": 2, "spatial_scales": [1, 0.5], "canonical_scale": 224, "canonical_level": 4},
+    "multi_scale_roi_align": {
+        "features": [X, X],
+        "boxes": BOXES,
+        "output_size": 2,
+        "spatial_scales": [1, 0.5],
+        "canonical_scale": 224,
+        "canonical_level": 4,
+    },
 }
-ODD = [None, True, 0, -1, 1, 7, 2**31, 10**400, 0.5, math.nan, math.inf, 1e-300, "", "max", b"2", {}]
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    1,
+    7,
+    2**31,
+    10**400,
+    0.5,
+    math.nan,
+    math.inf,
+    1e-300,
+    "",
+    "max",
+    b"2",
+    {},
+]
 ODD += [[], [1], [0, 0], [2, 1], [1, 2, 3], [[1], [1, 2]], [0.5, 1], [None, X], np.array([1, 1])]
 ODD += [mx.array(2), mx.array([1, 2]), mx.ones((2, 5)), mx.zeros((2, 0, 6, 3)), X.astype(mx.int8)]
 ODD += [X.astype(mx.complex64), np.ones((2, 5)), [X, X[:1]], [mx.ones((1, 4))] * 3]

@@ -24,7 +24,7 @@ def test_skewed_segments_are_shared_among_teams_and_launches(kernels, channels):
 
 
 def test_a_few_long_sequences_are_cut_into_parts(kernels):
-    x, lengths = normal(np.random.default_rng(0), (2, 20000, 4)), np.array([19000, 7])
+    x, lengths = normal(np.random.default_rng(0), (2, 900, 128)), np.array([850, 7])
     with launches(kernels) as ran:
         assert_matches_reference("stats_pool", x, lengths, padding_side="left")
     assert ran["run"].parts > 1
@@ -33,7 +33,9 @@ def test_a_few_long_sequences_are_cut_into_parts(kernels):
 def test_offsets_that_fall_never_lead_outside_the_array(kernels):
     x, offsets = mx.ones((50, 4)), mx.array([40, 3, 99, -7, 20, 20, 2])
     with launches(kernels) as ran:
-        y, gradient = value_and_gradient(lambda x: mlxpool.segment_pool(x, offsets), x, mx.ones((6, 4)))
+        y, gradient = value_and_gradient(
+            lambda x: mlxpool.segment_pool(x, offsets), x, mx.ones((6, 4))
+        )
         assert y[:, 0].tolist() == [0, 1, 0, 1, 0, 0] and mx.isfinite(gradient).all()
     assert ran.keys() == {"run", "rungradient"}
 

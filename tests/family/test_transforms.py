@@ -61,13 +61,12 @@ def test_second_derivatives_match_differences(backend, name):
     assert_close(mx.grad(lambda x: (gradient(x) * direction).sum())(x), wanted, 3e-3)
 
 
-@pytest.mark.parametrize("name", ["masked", "align"])
-def test_a_call_reads_nothing_back_and_so_compiles(backend, name):
-    gradient = gradient_of(POOLS[name])
-    if backend == "mlx":  # fusing a plain form's many steps would call the C++ compiler for each
-        mx.export_function(lambda event: None, POOLS[name], sample(0))
-    else:
-        assert_close(mx.compile(gradient)(sample(0)), gradient(sample(0)))
+@pytest.mark.parametrize("name", POOLS)
+def test_a_call_reads_nothing_back_and_so_can_be_exported(name, tmp_path):
+    path = str(tmp_path / "pool.mlxfn")
+    with mlxpool.exportable():
+        mx.export_function(path, POOLS[name], sample(0))
+    assert_close(mx.import_function(path)(sample(1))[0], POOLS[name](sample(1)))
 
 
 @pytest.mark.parametrize("name", POOLS)
@@ -85,8 +84,18 @@ def test_float64_stays_exact_on_the_cpu(name):
         ("SegmentPool(mode='sum')", "segment_pool", ([0, 2],), {"mode": "sum"}),
         ("StatsPool(correction=0)", "stats_pool", ([3, 4],), {"correction": 0}),
         ("BlurPool2d(channels=12, filt_size=5)", "blur_pool2d", (), {"filt_size": 5}),
-        ("RoIPool(output_size=2, spatial_scale=0.5)", "roi_pool", (boxes(),), {"output_size": 2, "spatial_scale": 0.5}),
-        ("RoIAlign(output_size=2, aligned=True)", "roi_align", (boxes(),), {"output_size": 2, "aligned": True}),
+        (
+            "RoIPool(output_size=2, spatial_scale=0.5)",
+            "roi_pool",
+            (boxes(),),
+            {"output_size": 2, "spatial_scale": 0.5},
+        ),
+        (
+            "RoIAlign(output_size=2, aligned=True)",
+            "roi_align",
+            (boxes(),),
+            {"output_size": 2, "aligned": True},
+        ),
     ],
 )
 def test_a_layer_is_its_function(text, function, operands, options):

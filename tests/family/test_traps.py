@@ -48,7 +48,9 @@ def test_max_mode_interpolates_first_except_in_onnx(backend):
     assert onnx_align(ones, 1, 1, 3, 3, mode="max", opset=10) == 0.25
 
 
-@pytest.mark.parametrize("ratio, aligned, wanted", [(0, True, 0), (2, True, 10.5), (0, False, 17.5)])
+@pytest.mark.parametrize(
+    "ratio, aligned, wanted", [(0, True, 0), (2, True, 10.5), (0, False, 17.5)]
+)
 def test_a_box_of_no_area(backend, ratio, aligned, wanted):
     assert mlxpool.roi_align(counting(), box(2, 2, 2, 2), 1, 1, ratio, aligned).item() == wanted
 
@@ -57,7 +59,9 @@ def test_a_box_of_no_area(backend, ratio, aligned, wanted):
 def test_each_of_many_boxes_adds_its_gradient_once(backend, pool):
     rng = np.random.default_rng(0)
     corners = rng.uniform(0, 5, (512, 2))
-    boxes = np.hstack([rng.integers(0, 2, (512, 1)), corners, corners + rng.uniform(1, 5, (512, 2))])
+    boxes = np.hstack(
+        [rng.integers(0, 2, (512, 1)), corners, corners + rng.uniform(1, 5, (512, 2))]
+    )
     x, cotangent = mx.array(normal(rng, (2, 12, 12, 1))), mx.array(rng.random((512, 1, 1, 1)))
     _, gradient = value_and_gradient(lambda x: pool(x, mx.array(boxes), 1), x, cotangent)
     assert gradient.sum().item() == pytest.approx(cotangent.sum().item(), 1e-5)
@@ -77,7 +81,10 @@ def test_roi_pool_bins_overlap_and_end_with_the_box(backend):
 
 
 def test_the_first_sample_moves_the_width_in_2d_but_the_depth_in_3d(backend):
-    for rank, pool, moved in ((2, mlxpool.fractional_max_pool2d, 1), (3, mlxpool.fractional_max_pool3d, 0)):
+    for rank, pool, moved in (
+        (2, mlxpool.fractional_max_pool2d, 1),
+        (3, mlxpool.fractional_max_pool3d, 0),
+    ):
         x = mx.zeros((1, *[6] * rank))  # no batch, and every window's first cell wins
         starts = []
         for first in (0, 0.3):

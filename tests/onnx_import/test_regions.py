@@ -34,13 +34,19 @@ def test_roi_align_matches_onnxruntime(opset, mode, ratio):
         node("RoiAlign", f"{x},rois,images", y, mode=mode, sampling_ratio=ratio, **SIZES)
         for x, y in (("x", "y"), ("last", "z"))
     ]
+    # onnxruntime lacks opset 22, which only adds a type.
+    ours, theirs = (
+        make_model([copy, *pools], INPUTS, weight, "y,z", n) for n in (opset, min(opset, 16))
+    )
     with pools_on_kernels():
-        assert_matches_onnxruntime(make_model([copy, *pools], INPUTS, weight, "y,z", opset), INPUTS)
+        assert_outputs(mlxpool.onnx.load(ours)(**INPUTS), run_onnxruntime(theirs, INPUTS))
 
 
 def test_max_roi_pool_matches_onnxruntime():
     inputs = {"x": X, "rois": BOXES}
-    model = make_model([node("MaxRoiPool", "x,rois", pooled_shape=[2, 4], spatial_scale=0.5)], inputs)
+    model = make_model(
+        [node("MaxRoiPool", "x,rois", pooled_shape=[2, 4], spatial_scale=0.5)], inputs
+    )
     with pools_on_kernels():
         assert_matches_onnxruntime(model, inputs)
     assert_outputs(through_hook(model, inputs.values()), run_onnxruntime(model, inputs))
