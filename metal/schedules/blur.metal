@@ -1,6 +1,6 @@
 // A binomial filter over samples of (h, w, channels), and its transpose.
 //
-// A thread takes K::rows rows of one column of the target. It filters each source row across once,
+// A thread takes K::rows rows of K::lanes elements of the target. It filters each source row across once,
 // and adds the result to the rows that it belongs to. K::H and K::W are PoolFilters.
 #pragma once
 #include "common/threads.metal"
@@ -29,6 +29,7 @@ struct PoolFilter {
   // How far a padded tap can reach past its window's first and last cell.
   POOL_CONSTANT int back = zeros || 2 * AFTER < TAPS ? 0 : 2 * AFTER - TAPS + 1;
   POOL_CONSTANT int ahead = zeros || 2 * BEFORE < TAPS ? 0 : 2 * BEFORE - TAPS + 1;
+  POOL_CONSTANT int lag = BEFORE + back;
   POOL_CONSTANT int readers = (back + TAPS + ahead + STRIDE - 1) / STRIDE;
 
   static POOL_FN float weight(int tap) {
@@ -45,7 +46,7 @@ struct PoolFilter {
   }
 
   // Of the `readers` windows up to this one, some read cell `i`, and no others do.
-  static POOL_FN int last_reader(int i) { return int(uint(i + BEFORE + back) / STRIDE); }
+  static POOL_FN int last_reader(int i) { return int(uint(i + lag) / STRIDE); }
 
   static POOL_FN float weight_in(int window, int i, int size, int out) {
     float total = 0.0f;
@@ -63,27 +64,69 @@ struct PoolStrip {
   int row, column, channel;
 };
 
-// Up to N cells of a row, with their weights. One that weighs nothing may be NaN.
-template <int N>
+// Filters any row of the source across, for LANES neighbouring elements of the target: channels or,
+// if ALONG, columns. Columns read their own cells in one load, and those on either side singly.
+template <typename W, bool BACKWARD, int LANES, bool ALONG>
 struct PoolAcross {
-  pool_index offset[N];
-  float weight[N];
-};
+  POOL_CONSTANT int terms = BACKWARD ? W::readers : W::taps;
+  POOL_CONSTANT int columns = ALONG ? LANES : 1;
+  POOL_CONSTANT int wide = !ALONG ? LANES : BACKWARD ? LANES / W::stride : LANES * W::stride;
+  // Cells are numbered from the first that any term reads, which is `lead` before the own ones.
+  POOL_CONSTANT int lead = BACKWARD ? terms - 1 - W::lag / W::stride : W::before;
+  POOL_CONSTANT int cells = terms + (BACKWARD ? (columns - 1 + W::lag) / W::stride - W::lag / W::stride
+                                              : (columns - 1) * W::stride);
+  pool_index own, offset[cells];
+  float weight[columns][terms];
 
-template <int LANES, bool SPARSE, typename E, int N>
-POOL_FN pool_vec<float, LANES> pool_filter_across(const device E* row, thread const PoolAcross<N>& across) {
-  pool_vec<float, LANES> line = pool_splat<LANES>(0.0f);
-  POOL_UNROLL
-  for (int i = 0; i < N; i++) {
-    const pool_vec<E, LANES> cells = pool_load<LANES>(row + across.offset[i]);
+  static POOL_FN int first_cell(int column) {
+    return BACKWARD ? W::last_reader(column) - (terms - 1) : column * W::stride - W::before;
+  }
+
+  static POOL_FN PoolAcross of(thread const PoolBlurParams& p, PoolStrip at) {
+    PoolAcross across;
+    across.own = BACKWARD ? at.column / W::stride : at.column * W::stride;
+    POOL_UNROLL
+    for (int i = 0; i < cells; i++) {
+      const int place = first_cell(at.column) + i;
+      const int cell = BACKWARD ? pool_clamp(place, 0, p.out_width - 1) : W::cell(place, p.width);
+      across.offset[i] = pool_index(cell) * p.channels + at.channel;
+    }
+    POOL_UNROLL
+    for (int i = 0; i < columns * terms; i++) {
+      const int column = at.column + i / terms, term = i % terms, place = first_cell(column) + term;
+      const float forward = W::zeros && !pool_within(place, p.width) ? 0.0f : W::weight(term);
+      across.weight[i / terms][term] =
+          BACKWARD ? W::weight_in(place, column, p.width, p.out_width) : forward;
+    }
+    return across;
+  }
+
+  template <typename E>
+  static POOL_FN pool_vec<float, LANES> line(thread const PoolAcross& across, const device E* row) {
+    pool_vec<E, ALONG ? 1 : LANES> read[cells];
+    pool_vec<E, wide> body = {};
+    if (ALONG) body = pool_load<wide>(row + across.own);
+    POOL_UNROLL
+    for (int i = 0; i < cells; i++) {
+      read[i] = ALONG && pool_within(i - lead, wide) ? pool_part<ALONG ? 1 : LANES>(body, i - lead)
+                                                     : pool_load<ALONG ? 1 : LANES>(row + across.offset[i]);
+    }
+    pool_vec<float, LANES> line;
     POOL_UNROLL
     for (int c = 0; c < LANES; c++) {
-      const float sum = pool_get(line, c) + across.weight[i] * float(pool_get(cells, c));
-      pool_set(line, c, SPARSE && across.weight[i] == 0.0f ? pool_get(line, c) : sum);
+      const int column = ALONG ? c : 0, first = first_cell(column) - first_cell(0);
+      float total = 0.0f;
+      POOL_UNROLL
+      for (int term = 0; term < terms; term++) {
+        // A cell that weighs nothing may be NaN.
+        const float weight = across.weight[column][term];
+        if (weight != 0.0f) total += weight * float(pool_get(read[first + term], ALONG ? 0 : c));
+      }
+      pool_set(line, c, total);
     }
+    return line;
   }
-  return line;
-}
+};
 
 template <int LANES>
 POOL_FN void pool_add_line(thread pool_vec<float, LANES>& total, float weight,
@@ -97,14 +140,8 @@ POOL_FN void pool_add_line(thread pool_vec<float, LANES>& total, float weight,
 template <int LANES, typename K>
 POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolStrip at) {
   typedef typename K::H H;
-  typedef typename K::W W;
-  PoolAcross<W::taps> across;
-  POOL_UNROLL
-  for (int tap = 0; tap < W::taps; tap++) {
-    const int place = at.column * W::stride - W::before + tap;
-    across.offset[tap] = pool_index(W::cell(place, p.width)) * p.channels + at.channel;
-    across.weight[tap] = W::zeros && !pool_within(place, p.width) ? 0.0f : W::weight(tap);
-  }
+  typedef PoolAcross<typename K::W, false, LANES, K::along && (LANES > 1)> Across;
+  const Across across = Across::of(p, at);
   pool_vec<float, LANES> totals[K::rows];
   POOL_UNROLL
   for (int r = 0; r < K::rows; r++) totals[r] = pool_splat<LANES>(0.0f);
@@ -112,7 +149,7 @@ POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> 
   for (int i = 0; i < (K::rows - 1) * H::stride + H::taps; i++) {
     const int place = at.row * H::stride - H::before + i;
     const pool_index row = (at.sample * p.height + H::cell(place, p.height)) * p.width * p.channels;
-    const auto line = pool_filter_across<LANES, W::zeros>(b.source + row, across);
+    const auto line = Across::line(across, b.source + row);
     POOL_UNROLL
     for (int r = 0; r < K::rows; r++) {
       const int tap = i - r * H::stride;
@@ -133,15 +170,9 @@ POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> 
 template <int LANES, typename K>
 POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolStrip at) {
   typedef typename K::H H;
-  typedef typename K::W W;
   typedef typename K::Element Element;
-  PoolAcross<W::readers> across;
-  POOL_UNROLL
-  for (int i = 0; i < W::readers; i++) {
-    const int window = W::last_reader(at.column) - i;
-    across.offset[i] = pool_index(pool_clamp(window, 0, p.out_width - 1)) * p.channels + at.channel;
-    across.weight[i] = W::weight_in(window, at.column, p.width, p.out_width);
-  }
+  typedef PoolAcross<typename K::W, true, LANES, K::along && (LANES > 1)> Across;
+  const Across across = Across::of(p, at);
   const pool_index pitch = pool_index(p.out_width) * p.channels, step = pool_index(p.width) * p.channels;
   const device Element* source = b.source + at.sample * p.out_height * pitch;
   device Element* target = b.target + (at.sample * p.height * step + pool_index(at.column) * p.channels + at.channel);
@@ -153,8 +184,7 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
   POOL_UNROLL
   for (int i = -EARLIER; i <= (K::rows - 1 + H::before) / H::stride; i++) {
     const int window = at.row / H::stride + i;
-    const auto line = pool_filter_across<LANES, true>(
-        source + pool_clamp(window, 0, p.out_height - 1) * pitch, across);
+    const auto line = Across::line(across, source + pool_clamp(window, 0, p.out_height - 1) * pitch);
     POOL_UNROLL
     for (int r = 0; r < K::rows; r++) {
       const int tap = r + H::before - i * H::stride;
@@ -178,7 +208,7 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
     for (int window = H::last_reader(row), i = 0; i < H::readers; window--, i++) {
       const float weight = H::weight_in(window, row, p.height, p.out_height);
       if (weight == 0.0f) continue;
-      pool_add_line(total, weight, pool_filter_across<LANES, true>(source + window * pitch, across), true);
+      pool_add_line(total, weight, Across::line(across, source + window * pitch), true);
     }
     pool_store(target + row * step, pool_convert(total, Element(0.0f)));
   }
@@ -198,10 +228,14 @@ POOL_FN void pool_blur(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, Poo
   PoolStrip at;
   at.sample = pool_thread_item(t);
   at.channel = pool_take_digit(at.sample, p.by_vectors) * K::lanes;
-  at.column = pool_take_digit(at.sample, p.by_columns);
+  at.column = pool_take_digit(at.sample, p.by_columns) * (K::along ? K::lanes : 1);
   at.row = pool_take_digit(at.sample, p.by_strips) * K::rows;
   if (at.sample >= p.samples) return;
-  if (pool_misalignment<K::lanes>(b.source) == 0) return pool_blur_lanes<K::lanes>(p, b, at);
+  constexpr int WIDE = PoolAcross<typename K::W, K::backward, K::lanes, K::along>::wide;
+  if (pool_misalignment<WIDE>(b.source) == 0) return pool_blur_lanes<K::lanes>(p, b, at);
   POOL_ROLLED
-  for (int c = 0; c < K::lanes; c++, at.channel++) pool_blur_lanes<1>(p, b, at);
+  for (int c = 0; c < K::lanes; c++) {
+    pool_blur_lanes<1>(p, b, at);
+    at.column += int(K::along), at.channel += int(!K::along);
+  }
 }

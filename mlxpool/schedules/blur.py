@@ -28,6 +28,14 @@ def _plane(job: BlurJob) -> tuple[int, Sliding, Sliding]:
     return 1, Sliding(windows.samples, windows.samples), axes[0]
 
 
+def _widest(job: BlurJob) -> int:
+    """The most elements of the full array in one load: channels, or else a row's whole strides."""
+    chunk, w = CHUNK_BYTES // job.dtype.size, _plane(job)[2]
+    if job.windows.channels > 1:
+        return math.gcd(chunk, job.windows.channels)
+    return math.gcd(chunk, w.size) if w.stride <= 2 and w.size == w.out * w.stride else 1
+
+
 def _clean_rows(job: BlurJob, axis: Sliding) -> tuple[int, int]:
     overhang = (axis.out - 1) * axis.stride + axis.kernel - axis.before - axis.size
     if job.pad_mode == "constant":
@@ -46,8 +54,8 @@ class BlurStrips(Choice):
     @classmethod
     def offers(cls, job: BlurJob, table: Table) -> Iterator[Choice]:
         _, h, w = _plane(job)
-        width = math.gcd(CHUNK_BYTES // job.dtype.size, job.windows.channels)
-        rows = min(2 if width * job.dtype.size >= 8 else 7, table.longest_tile)
+        width = _widest(job)
+        rows = min(2 if job.windows.channels > 1 and width > 2 else 4, table.longest_tile)
         while rows > 1 and ((rows - 1) * h.stride + h.kernel) * w.kernel > _MOST_LOADS:
             rows -= 1
         yield cls(table.threadgroup, width, rows)
@@ -57,10 +65,11 @@ class BlurStrips(Choice):
 
     def launches(self, job: BlurJob) -> list[Launch] | None:
         windows, (samples, h, w) = job.windows, _plane(job)
-        if windows.channels % self.width or self.width * job.dtype.size > CHUNK_BYTES:
+        along = windows.channels == 1 and self.width > 1
+        if self.width > _widest(job) or self.tile_h > _MOST_LOADS:
             return None
-        if self.tile_h > _MOST_LOADS:
-            return None
+        lanes = self.width // w.stride if along and not job.backward else self.width
+        along = along and lanes > 1
         largest = max(map(math.prod, (windows.full_shape, windows.pooled_shape)))
         builder = Builder(largest > limits.MAX_AXIS // 2)
         builder.params, builder.buffers = "PoolBlurParams", "PoolBlurBuffers<PoolKernel>"
@@ -71,7 +80,7 @@ class BlurStrips(Choice):
         }
         builder.types(Element=job.dtype, **filters)
         rows = self.tile_h * (h.stride if job.backward else 1)
-        builder.constants(lanes=self.width, rows=rows, backward=job.backward)
+        builder.constants(lanes=lanes, along=along, rows=rows, backward=job.backward)
 
         builder.field("samples", samples)
         builder.field("channels", windows.channels, not windows.channels_last)
@@ -81,7 +90,8 @@ class BlurStrips(Choice):
         for name, row in zip(("clean_begin", "clean_end"), _clean_rows(job, h), strict=True):
             builder.field(name, row)
         height, width = (h.size, w.size) if job.backward else (h.out, w.out)
-        vectors, strips = windows.channels // self.width, ceil_div(height, rows)
+        vectors, width = (1, width // lanes) if along else (windows.channels // lanes, width)
+        strips = ceil_div(height, rows)
         builder.divisor("by_vectors", vectors, not windows.channels_last)
         builder.divisor("by_columns", width)
         builder.divisor("by_strips", strips)

@@ -61,7 +61,7 @@ def gem(rng, dtype):
 
 def blur(rng, dtype):
     rank, layout, taps = pick(rng, [1, 2, 2]), pick(rng, LAYOUTS), int(rng.integers(1, 8))
-    x = normal(rng, (2, *rng.integers(5, 40, rank), pick(rng, [1, 3, 8])), dtype)
+    x = normal(rng, (2, *rng.choice([5, 6, 12, 16, 23, 40], rank), pick(rng, [1, 3, 8])), dtype)
     options = {"layout": layout, "padding": pick(rng, [None, None, taps // 2, 4])}
     args = taps, pick(rng, [1, 2, 2, 3]), pick(rng, ["reflect", "reflect", "replicate", "constant"])
     return f"blur_pool{rank}d", laid_out(x, layout), args, options
