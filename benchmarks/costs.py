@@ -5,10 +5,9 @@
     python -m benchmarks.costs python latency
 """
 
+import itertools
 import resource
 import sys
-import time
-import timeit
 from collections.abc import Callable
 from functools import partial
 
@@ -19,7 +18,7 @@ import numpy as np
 
 import mlxpool
 from mlxpool.tools.bench.calls import Calls
-from mlxpool.tools.bench.timing import Call, measure, measure_in_turns
+from mlxpool.tools.bench.timing import HOST_ONLY, Call, measure, measure_in_turns
 from mlxpool.tools.bench.workloads import LAYOUTS, WORKLOADS, Row
 
 
@@ -32,12 +31,11 @@ def python_time() -> None:
         "mlx.nn": partial(nn.MaxPool2d(3, 2), x),
     }
     for name, call in calls.items():
-        seconds = min(timeit.repeat(call, number=2000, repeat=5)) / 2000
+        seconds = measure(call, 0.2, HOST_ONLY).best
         click.echo(f"a repeated call, {name}: {seconds * 1e6:.1f} us in Python")
-    start = time.perf_counter()
-    for length in range(100, 1100):
-        mlxpool.max_pool1d(mx.zeros((1, length, 16)), 3, 2)
-    click.echo(f"a new shape: {(time.perf_counter() - start) * 1e3:.0f} us in Python")
+    inputs = (mx.zeros((1, length, 16)) for length in itertools.count(100))
+    timing = measure(lambda: mlxpool.max_pool1d(next(inputs), 3, 2), 0.3, HOST_ONLY)
+    click.echo(f"a new shape: {timing.median * 1e6:.0f} us in Python")
 
 
 def latency() -> None:

@@ -44,7 +44,7 @@ from mlxpool.tools.bench.mlx_nn import Unsupported, is_global, mlx_nn_pool
 from mlxpool.tools.bench.samples import samples_for
 from mlxpool.tools.bench.timing import MLX_QUEUE, Call, Queue, measure, measure_in_turns
 from mlxpool.tools.bench.workloads import DTYPES, LAYOUTS, WORKLOADS, Pool, Row
-from mlxpool.tools.cli.info import device_name
+from mlxpool.tools.machine import device_name
 
 TORCH_PEERS = ("torch", "torch.compile", "cudnn", "torch-train")
 DEFAULT_PEERS = {

@@ -106,7 +106,7 @@ def test_a_saved_choice_is_used_and_calls_write_nothing(kernels, file):
     with launches(kernels) as ran:
         CASE.check_values()
     assert ran["pool"] != CHOICE
-    assert not list(file.parent.iterdir())
+    assert not list(file.parent.glob("tuning*"))
     tuning.save(kernels.device_name, {NAME: CHOICE})
     with launches(kernels) as ran:
         CASE.check_values()

@@ -13,6 +13,7 @@ from mlxpool.runtime import backends, dispatch, sources
 from mlxpool.runtime.explanation import Explanation
 from mlxpool.runtime.gpu import steps_of
 from mlxpool.runtime.plain import Backend
+from mlxpool.schedules import tables
 
 _Entry = TypeVar("_Entry")
 
@@ -39,9 +40,14 @@ def recording() -> AbstractContextManager[list[Explanation]]:
 
 def problems_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Problem]:
     """Every problem that a call poses to a GPU, its rules' too. No kernel is compiled for them."""
+    return problems_for(tables.APPLE, partial(function, *args, **kwargs))
+
+
+def problems_for(table: tables.Table, call: Callable[[], Any]) -> list[Problem]:
+    """The same for a given kind of GPU, on which it depends what `fuse` fuses."""
     posed: list[Problem] = []
-    with backends.using(_Noting(posed)):
-        function(*args, **kwargs)
+    with backends.using(_Noting(posed, table)):
+        call()
     return list(dict.fromkeys(posed))
 
 
@@ -49,8 +55,8 @@ class _Noting(Backend):
     has_kernels = True
     serves_any_stream = True
 
-    def __init__(self, posed: list[Problem]) -> None:
-        self._posed = posed
+    def __init__(self, posed: list[Problem], table: tables.Table) -> None:
+        self._posed, self.table = posed, table
 
     def run(self, problem: Problem, on: Any, *arrays: mx.array) -> tuple[mx.array, ...]:
         self._posed += steps_of(problem)

@@ -12,7 +12,6 @@ from mlxpool.fusion.partition import partition
 from mlxpool.fusion.replay import Replay
 from mlxpool.fusion.simplify import simplify
 from mlxpool.runtime import backends, dispatch
-from mlxpool.runtime.gpu import GpuBackend
 from mlxpool.schedules import tables
 
 
@@ -23,7 +22,7 @@ class Program(Replay):
         backend = backends.choose()
         self.cutting: Cutting | None = None
         if backend.has_kernels and results:
-            table = backend.table if isinstance(backend, GpuBackend) else tables.APPLE
+            table = getattr(backend, "table", tables.APPLE)
             results = simplify(results)
             # A sweep that also stores gradients is worth more than wide loads.
             results = results if backward else suit_layouts(results)

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -24,6 +24,7 @@ Prepare = Callable[[Launch, mx.Device], Launcher]
 Check = Callable[[Problem, Choice, Plan, Callable[[Plan], Launcher]], None]
 # Why no kernel at all can run on the GPU with this index, or None.
 Obstacle = Callable[[int], str | None]
+Forced = Mapping[Any, Choice]  # by job, or by task
 
 _REMEMBERED_VERDICTS = 4096
 
@@ -71,13 +72,13 @@ class GpuBackend(Backend):
     ) -> None:
         self.name, self.table = name, table
         self._prepare, self._check, self._obstacle = prepare, check, obstacle
-        self._forced: Mapping[str, Choice] = {}
+        self._forced: Forced = {}
         self._always_strict = False
         self._verdicts: dict[Hashable, str | None] = {}
         self.selection = lru_cache(maxsize=1024)(self._select)
 
-    def strict(self, forced: Mapping[str, Choice] | None = None) -> "GpuBackend":
-        """A copy that raises rather than falls back, and runs the given tasks as they are told."""
+    def strict(self, forced: Forced | None = None) -> "GpuBackend":
+        """A copy that raises rather than falls back, and runs the given jobs as they are told."""
         copy = GpuBackend(self.name, self._prepare, self.table, self._check, self._obstacle)
         copy._forced, copy._always_strict, copy._verdicts = forced or {}, True, self._verdicts
         return copy
@@ -153,19 +154,24 @@ class GpuBackend(Backend):
             raise KernelFailure(failure)
 
     def _plans(self, job: Job, gpu: int) -> Iterator[tuple[Choice, Plan, tuple[str, ...]]]:
-        if forced := self._forced.get(job.task):
+        if self._forced and (forced := self._forced.get(job) or self._forced.get(job.task)):
             plan = forced.plan(job)
             if plan is None:
                 raise ValueError(f"{forced} cannot run this {job.task} pass")
             yield forced, plan, ()
             return
-        tuned = tuning.saved(_device_name(_device(gpu)))
-        choice = tuned.get(job.tuning_class or "") if tuned else None
-        if choice and (plan := choice.plan(job)):
-            yield choice, plan, ("tuned",)
-        elif choice:
-            message = f"Ignoring {choice} in {tuning.path()}: it cannot run this problem"
+        name = _device_name(_device(gpu))
+        saved, built_in = (
+            entries.get(job.tuning_class or "") if entries else None
+            for entries in (tuning.saved(name), tuning.built_in(name))
+        )
+        if saved and (plan := saved.plan(job)):
+            yield saved, plan, ("tuned",)
+        elif saved:
+            message = f"Ignoring {saved} in {tuning.path()}: it cannot run this problem"
             warnings.warn(message, tuning.TuningWarning, stacklevel=2)
+        if built_in and (plan := built_in.plan(job)):
+            yield built_in, plan, ("from the built-in table",)
         for choice in preferences(job, self.table):
             if plan := choice.plan(job):
                 yield choice, plan, ()

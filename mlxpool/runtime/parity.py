@@ -33,7 +33,8 @@ def describe(wrong: np.ndarray, values: np.ndarray, expected: np.ndarray) -> str
 
 def scaled_mismatch(actual: mx.array, expected: np.ndarray) -> str | None:
     """A global average and its gradient are so small that, unscaled, zeros would pass."""
-    typical = np.clip(np.sqrt(np.mean(np.square(expected))), _SMALLEST_SCALED, 1)
+    finite = expected[np.isfinite(expected)].astype(np.float64)
+    typical = np.clip(np.sqrt(np.square(finite).sum() / max(finite.size, 1)), _SMALLEST_SCALED, 1)
     scale = 2 ** -int(np.log2(typical))
     difference = mismatch(actual * scale, expected * scale)
     return f"{difference} (both times {scale})" if difference and scale > 1 else difference

@@ -1,7 +1,8 @@
-"""The tuning file: the choices that `mlxpool bench --save` found best, by GPU and class of job."""
+"""The choices that `mlxpool bench` found best, by GPU and class of job: a user's, and built in."""
 
 import json
 import os
+import re
 import tempfile
 import warnings
 from functools import cache
@@ -16,6 +17,7 @@ from mlxpool.schedules.planner import SCHEDULES
 
 FORMAT = "mlxpool-tuning"
 VERSION = 2
+BUILT_IN = Path(__file__).with_name("built_in_tuning.json")
 
 # For each schedule, its fields and the version 1 fields that held them.
 _VERSION_1_FIELDS = {
@@ -78,6 +80,10 @@ def read(file: Path) -> dict[str, Any]:
         return {}
     except (OSError, ValueError, RecursionError) as error:
         raise UnreadableTuning(f"it cannot be read as JSON ({error})") from None
+    return entries_in(document)
+
+
+def entries_in(document: Any) -> dict[str, Any]:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise UnreadableTuning("it is not an mlxpool tuning file")
     version, gpus = document.get("version"), document.get("gpus")
@@ -91,6 +97,10 @@ def read(file: Path) -> dict[str, Any]:
         for entries in gpus.values():
             entries.update({name: _from_version_1(name, each) for name, each in entries.items()})
     return gpus
+
+
+def document_of(gpus: dict[str, Any]) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, "gpus": gpus}
 
 
 def entry_of(choice: Choice) -> dict[str, Any]:
@@ -122,6 +132,21 @@ def saved(gpu: str) -> dict[str, Choice]:
     return {name: choice for name, choice in choices.items() if choice}
 
 
+@cache
+def built_in(gpu: str) -> dict[str, Choice]:
+    """The entries that ship for one GPU, and then for other chips of its generation."""
+    gpus, choices = read(BUILT_IN), {}
+    for name in sorted(gpus, key=lambda name: name == gpu):
+        if _generation(name) == _generation(gpu):
+            choices.update({job: choice_of(entry) for job, entry in gpus[name].items()})
+    return {job: choice for job, choice in choices.items() if choice}
+
+
+def _generation(gpu: str) -> str:
+    """The base, Pro, Max and Ultra chips differ in how many cores they have, not in the cores."""
+    return re.sub(r"^(Apple M\d+) .*", r"\1", gpu)
+
+
 def save(gpu: str, choices: dict[str, Choice]) -> Path:
     """Adds entries, keeping all others. A file that cannot be read is set aside, never lost."""
     file = path()
@@ -138,7 +163,7 @@ def save(gpu: str, choices: dict[str, Choice]) -> Path:
         gpus.setdefault(gpu, {}).update({name: entry_of(each) for name, each in choices.items()})
         draft = file.with_suffix(".draft")
         with draft.open("w", encoding="utf-8") as stream:
-            json.dump({"format": FORMAT, "version": VERSION, "gpus": gpus}, stream, indent=1)
+            json.dump(document_of(gpus), stream, indent=1)
             stream.flush()
             os.fsync(stream.fileno())
         draft.replace(file)

@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from mlxpool.core.axes import Adaptive, Axis, sliding_axis
 from mlxpool.tools.bench.memory import installed_bytes
-from mlxpool.tools.bench.workloads import Pool, Row
+from mlxpool.tools.bench.workloads import Pool, Row, Sizes
 
 
 class Unsupported(ValueError):
@@ -22,6 +22,8 @@ def mlx_nn_pool(row: Row, backward: bool = False) -> Pool:
     """A global pool is a plain reduction. Other channels-first rows go between transposes."""
     windows = row.problem.windows
     kind, rank = row.kind, len(windows.axes)
+    if kind in ("indices", "unpool"):
+        raise Unsupported("it has no indices")
     if is_global(row):
         axes = tuple(range(len(windows.leading), len(windows.leading) + rank))
         reduce = mx.max if kind == "max" else mx.mean
@@ -33,10 +35,24 @@ def mlx_nn_pool(row: Row, backward: bool = False) -> Pool:
     if needed > installed_bytes() / 3:
         raise Unsupported(f"its copies of the windows would take {needed / 1e9:.0f} GB")
     kernel, stride, padding = zip(*map(_window, windows.axes), strict=True)
-    layer = getattr(nn, f"{kind.title()}Pool{rank}d")(kernel, stride, padding)
+    layer = _layer(row, kernel, stride, padding)
     if row.channels_last:
         return layer
     return lambda x: mx.moveaxis(layer(mx.moveaxis(x, 1, -1)), -1, 1)
+
+
+def _layer(row: Row, *window: Sizes) -> Pool:
+    name = "Max" if row.kind in ("max", "min") else "Avg"
+    layer = getattr(nn, f"{name}Pool{row.workload.rank}d")(*window)
+    if power := row.workload.norm_type:
+        return lambda x: (layer(x**power) * math.prod(window[0])) ** (1 / power)
+    return (lambda x: -layer(-x)) if row.kind == "min" else layer
+
+
+def peer_label(row: Row) -> str:
+    if is_global(row):
+        return "mx.mean" if row.kind == "avg" else "mx.max"
+    return "mlx.nn" if row.channels_last else "mlx.nn, transposed"
 
 
 def _window(axis: Axis) -> tuple[int, int, int]:

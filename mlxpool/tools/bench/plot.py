@@ -43,5 +43,5 @@ def _panel(axes: Axes, report: Report, sweep: Sweep) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.3)
     axes.axvline(report.bandwidth / 1e9, color="black", linewidth=0.8, linestyle="--")
-    axes.set_title(f"{sweep.row}, batch {sweep.row.workload.batch}: {sweep.title}", fontsize=10)
+    axes.set_title(f"{sweep.row}, batch {sweep.row.batch}: {sweep.title}", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)

@@ -4,8 +4,12 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlxpool.runtime.tuning import entry_of
+from tabulate import tabulate
+
+from mlxpool.runtime.tuning import document_of, entry_of
 from mlxpool.tools.bench.sweep import Entry, Sweep
+
+_COLUMNS = {"ms": "{ms:.3f}", "GB/s": "{gb_per_s:,.1f}", "of copy": "{share:.1%}"}
 
 
 @dataclass
@@ -35,12 +39,24 @@ class Report:
             "copy_gb_per_s": self.bandwidth / 1e9,
             "notes": self.notes,
             "sweeps": [self._sweep_document(sweep) for sweep in self.sweeps],
+            "tuning": document_of({self.device: self._best_choices()}),
+        }
+
+    @property
+    def failures(self) -> int:
+        return sum(entry.status == "failed" for sweep in self.sweeps for entry in sweep.entries)
+
+    def _best_choices(self) -> dict[str, Any]:
+        return {
+            sweep.job.tuning_class: entry_of(sweep.best.choice)
+            for sweep in self.sweeps
+            if sweep.job and sweep.job.tuning_class and sweep.best and sweep.best.choice
         }
 
     def figures(self, sweep: Sweep, entry: Entry) -> dict[str, float]:
         if entry.timing is None:
             return {}
-        rate = sweep.bytes_per_second(entry.timing)
+        rate = sweep.least_bytes / entry.timing.median
         milliseconds = entry.timing.median * 1e3
         return {"ms": milliseconds, "gb_per_s": rate / 1e9, "share": rate / self.bandwidth}
 
@@ -60,37 +76,38 @@ class Report:
             for entry in sweep.entries
         ]
         return {
-            "workload": row.workload.name,
-            "op": row.workload.op,
-            "options": row.workload.options,
+            "workload": row.name,
+            **row.facts(),
             "shape": row.shape,
-            "layout": row.layout,
             "dtype": row.dtype_name,
+            "direction": sweep.direction,
             "task": sweep.task,
             "notes": sweep.notes,
             "entries": entries,
         }
 
     def _table(self, sweep: Sweep) -> list[str]:
-        width = max(len(entry.label) for entry in sweep.entries)
-        has_groups = any(entry.choice for entry in sweep.entries)
-
-        def line(label: str, threadgroup: object, rest: str) -> str:
-            middle = f"{threadgroup:>13}" if has_groups else ""
-            return f"  {label:<{width}}{middle}{rest}".rstrip()
-
-        lines = [line("variant", "threadgroup", f"{'ms':>11}{'GB/s':>10}{'of copy':>9}")]
-        for entry in in_display_order(sweep):
-            figures = self.figures(sweep, entry)
-            if figures:
-                rest = "{ms:11.3f}{gb_per_s:10,.1f}{share:9.1%}".format(**figures)
-            else:
-                rest = f"{entry.status.replace('failed', 'FAILED'):>11}"
-            rest += "  " + ", ".join(marks(sweep, entry))
-            lines.append(line(entry.label, entry.choice.threadgroup if entry.choice else "", rest))
+        entries = in_display_order(sweep)
+        rows = [self._cells(sweep, entry) for entry in entries]
+        alignment = ["left", *["right"] * (len(rows[0]) - 2), "left"]
+        table = tabulate(rows, "keys", "plain", disable_numparse=True, colalign=alignment)
+        heading, *body = table.splitlines()
+        lines = [f"  {heading}".rstrip()]
+        for entry, line in zip(entries, body, strict=True):
+            lines.append(f"  {line}".rstrip())
             if entry.cause:
                 lines.append(textwrap.indent(entry.cause.strip(), " " * 6))
         return lines
+
+    def _cells(self, sweep: Sweep, entry: Entry) -> dict[str, object]:
+        cells: dict[str, object] = {"variant": entry.label}
+        if sweep.job:
+            cells["threadgroup"] = entry.choice.threadgroup if entry.choice else ""
+        figures = self.figures(sweep, entry)
+        for heading, form in _COLUMNS.items():
+            cells[heading] = form.format(**figures) if figures else ""
+        cells["ms"] = cells["ms"] or entry.status.replace("failed", "FAILED")
+        return {**cells, "": ", ".join(marks(sweep, entry))}
 
 
 def in_display_order(sweep: Sweep) -> list[Entry]:

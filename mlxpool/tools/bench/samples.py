@@ -32,9 +32,12 @@ class Samples:
 
         def draw(shape: tuple[int, ...]) -> mx.array:
             values = rng.standard_normal((min(workload.batch, 3), *shape[1:]), np.float32)
-            return mx.array(values).astype(row.dtype)
+            return mx.array(np.abs(values) if row.kind == "lp" else values).astype(row.dtype)
 
-        self.x, self.cotangent = draw(windows.full_shape), draw(windows.pooled_shape)
+        self.x = draw(windows.full_shape)
+        self.cotangent = draw(windows.full_shape if row.kind == "unpool" else windows.pooled_shape)
+        few = row._replace(workload=workload.with_batch(len(self.x)))
+        self.operands = few.applied(self.x).operands
         self._workload = workload
         taps = math.prod(windows.pooled_shape[1:]) * windows.taps
         # An odd step comes to every lane of a vector.
@@ -43,26 +46,32 @@ class Samples:
     def check_values(self, ends: mx.array, peer: bool = False) -> None:
         """`ends` holds a result's first and last samples, channels first."""
         actual = ends[:, self._channels]
+        values = self._results[0]
         if peer:  # it may sum in the input's type, and that should not disqualify it
-            _require(parity.mismatch(actual.astype(mx.bfloat16), self._values), "result")
-        elif self._workload.op.endswith("max"):
-            _require(parity.mismatch(actual, self._values, exact=True), "result")
+            _require(parity.mismatch(actual.astype(mx.bfloat16), values), "result")
+        elif self._workload.kind in ("avg", "lp"):
+            _require(parity.scaled_mismatch(actual, values), "result")
         else:
-            _require(parity.scaled_mismatch(actual, self._values), "result")
+            _require(parity.mismatch(actual, values, exact=True), "result")
+
+    def check_indices(self, ends: mx.array) -> None:
+        _require(parity.mismatch(ends[:, self._channels], self._results[1]), "indices")
 
     def check_gradient(self, ends: mx.array) -> None:
         _require(parity.scaled_mismatch(ends[:, self._channels], self._gradient), "gradient")
 
     @cached_property
-    def _values(self) -> np.ndarray:
-        return self._reference(self._workload.function(reference), self._checked(self.x))
+    def _results(self) -> tuple[np.ndarray, ...]:
+        operands = map(self._checked, self.operands)
+        results = self._reference(self._workload.function(reference), *operands)
+        return results if isinstance(results, tuple) else (results,)
 
     @cached_property
     def _gradient(self) -> np.ndarray:
-        arrays = map(self._checked, (self.x, self.cotangent))
+        arrays = map(self._checked, (self.operands[0], self.cotangent, *self.operands[1:]))
         return self._reference(reference.vjp, self._workload.function(reference), *arrays)
 
-    def _reference(self, function: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray:
+    def _reference(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments, **self._workload.options, layout="channels_first")
 
     def _checked(self, samples: mx.array) -> np.ndarray:

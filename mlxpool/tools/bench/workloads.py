@@ -5,24 +5,28 @@ import math
 from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
 import mlxpool
 from mlxpool.api.explanation import problem_of
 from mlxpool.core.problem import Problem
+from mlxpool.tools.jobs import Application
 
 LAYOUTS = ("channels_last", "channels_first")
 DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
+OPS = ("max", "avg", "min", "lp", "indices", "unpool")
+ADAPTIVE_OPS = ("max", "avg", "indices")
 
+Direction = Literal["forward", "backward", "train"]  # "train" computes values and gradient
 Sizes = tuple[int, ...]
 Pool = Callable[..., Any]
 
 
 class Workload(NamedTuple):
     name: str
-    op: str  # "max", "avg", "adaptive_max" or "adaptive_avg"
+    op: str  # one of OPS, or of ADAPTIVE_OPS after "adaptive_"
     shape: Sizes  # batch, channels, then the spatial axes, in either layout
     kernel: Sizes | None = None
     stride: Sizes | None = None
@@ -30,6 +34,7 @@ class Workload(NamedTuple):
     dilation: Sizes | None = None
     ceil_mode: bool | None = None
     output_size: Sizes | None = None
+    norm_type: float | None = None
 
     @property
     def batch(self) -> int:
@@ -43,10 +48,22 @@ class Workload(NamedTuple):
     def options(self) -> dict[str, Any]:
         """Keyword arguments, as mlxpool, its reference and PyTorch all spell them."""
         names = ("kernel_size", *self._fields[4:])
-        return {name: value for name, value in zip(names, self[3:], strict=True) if value}
+        options = {name: value for name, value in zip(names, self[3:], strict=True) if value}
+        if self.kind == "unpool":
+            return {**options, "output_size": self.shape[2:]}
+        return {**options, "return_indices": True} if self.kind == "indices" else options
+
+    @property
+    def kind(self) -> str:
+        return self.op.removeprefix("adaptive_")
+
+    @property
+    def function_name(self) -> str:
+        stem = "max_unpool" if self.op == "unpool" else f"{self.op.replace('indices', 'max')}_pool"
+        return f"{stem}{self.rank}d"
 
     def function(self, library: Any) -> Pool:
-        return getattr(library, f"{self.op}_pool{self.rank}d")
+        return getattr(library, self.function_name)
 
     def with_batch(self, batch: int) -> "Workload":
         return self._replace(shape=(max(batch, 1), *self.shape[1:]))
@@ -76,27 +93,52 @@ class Row(NamedTuple):
     def pool(self) -> Pool:
         return partial(self.workload.function(mlxpool), **self.workload.options, layout=self.layout)
 
-    @property
-    def problem(self) -> Problem:
-        return problem_of(self.pool, mx.zeros(self.shape, self.dtype))
+    def applied(self, x: mx.array) -> Application:
+        """Unpooling takes what a max pool makes of `x`."""
+        if self.kind != "unpool":
+            return Application(self.pool, [x])
+        with mlxpool.use_backend("mlx"):
+            pool = self._replace(workload=self.workload._replace(op="indices")).pool
+            return Application(self.pool, pool(x))
+
+    def sketched(self) -> Application:
+        """With operands that are never evaluated."""
+        return self.applied(mx.zeros(self.shape, self.dtype))
 
     @property
-    def input_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.size
+    def problem(self) -> Problem:
+        return problem_of(self.pool, *self.sketched().operands)
+
+    @property
+    def name(self) -> str:
+        return self.workload.name
+
+    @property
+    def batch(self) -> int:
+        return self.workload.batch
 
     @property
     def kind(self) -> str:
-        return "max" if "max" in self.workload.op else "avg"
+        return self.workload.kind
 
-    def least_bytes(self, backward: bool = False) -> int:
-        """What any implementation has to read and write. A maximum's gradient rereads the input."""
-        passes = 2 if backward and self.kind == "max" else 1
-        return passes * self.input_bytes + math.prod(self.problem.pooled.shape) * self.dtype.size
+    def facts(self) -> dict[str, Any]:
+        return {"op": self.workload.op, "options": self.workload.options, "layout": self.layout}
+
+    def least_bytes(self, direction: Direction = "forward") -> int:
+        """What any implementation has to read and write."""
+        full, cells = math.prod(self.shape) * self.dtype.size, math.prod(self.problem.pooled.shape)
+        pooled, indices = cells * self.dtype.size, cells * 4 * (self.kind in ("indices", "unpool"))
+        one_pass, finds_winners = full + pooled + indices, self.kind in ("max", "min")
+        if direction == "forward":
+            return one_pass
+        if direction == "backward":
+            return one_pass + full * (finds_winners or self.kind == "lp")
+        # Winners are found again, or kept as a byte each. Lp's gradient needs the input itself.
+        return 2 * one_pass + min(full, 2 * cells) * finds_winners + full * (self.kind == "lp")
 
     def shrunk_to(self, input_bytes: int) -> "Row":
-        batch = self.workload.batch
-        fitting = min(batch, batch * input_bytes // self.input_bytes)
-        return self._replace(workload=self.workload.with_batch(fitting))
+        fitting = self.batch * input_bytes // (math.prod(self.shape) * self.dtype.size)
+        return self._replace(workload=self.workload.with_batch(min(self.batch, fitting)))
 
     def __str__(self) -> str:
         return f"{self.workload.name}, {self.layout}, {self.dtype_name}"

@@ -30,6 +30,7 @@ SPECIMENS = [
     _specimen(
         "statistics", lambda x: mx.concatenate([x.mean(1), nn.silu(x).std(1)], -1), (2, 37, 16)
     ),
+    _specimen("long sum", lambda x: nn.relu(x).mean(1), (1, 4096, 8)),
     _specimen("pyramid", _pyramid, (2, 9, 10, 8)),
     _specimen(
         "convolution",

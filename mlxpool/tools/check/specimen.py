@@ -4,7 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
+
+from mlxpool.tools.jobs import Application
 
 FLOATS = ("float32", "float16", "bfloat16")
 
@@ -27,6 +30,16 @@ class Specimen:
     differentiated: tuple[int, ...] = (0,)  # which operands
     layout: str = "channels_last"
     dtypes: tuple[str, ...] = FLOATS
+    exact: bool = False  # whether results, though not gradients, must match to the bit
+
+    def applied(self, dtype: mx.Dtype, rng: np.random.Generator) -> Application:
+        operands = map(np.asarray, self.operands(rng))
+        arrays = [mx.array(x).astype(dtype) if x.dtype == float else mx.array(x) for x in operands]
+        return Application(self.function, arrays, self.differentiated)
+
+    def sketched(self, dtype: mx.Dtype) -> Application:
+        """With operands whose values do not matter."""
+        return self.applied(dtype, np.random.default_rng(0))
 
 
 def sixteenths(rng: np.random.Generator, shape: Sequence[int]) -> np.ndarray:

@@ -1,73 +1,77 @@
 """Runs one case, strictly, and compares it with the reference."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlxpool import reference
+from mlxpool.core.dtypes import to_numpy
 from mlxpool.runtime import backends, parity
 from mlxpool.runtime.backends import Backend
-from mlxpool.runtime.gpu import GpuBackend
-from mlxpool.tools.check.cases import OPS, Case
-
-Differences = Iterator[tuple[str, str | None]]
+from mlxpool.tools.check.cases import Case
+from mlxpool.tools.check.specimen import sixteenths
+from mlxpool.tools.jobs import Application, dictating, unfused
 
 
 def failure_of(case: Case, backend: Backend) -> str | None:
     """Why the case fails, or None."""
-    if isinstance(backend, GpuBackend):
-        backend = backend.strict(case.choices)
-    compare = _unpooling if OPS[case.op].stem == "unpool" else _pooling
     try:
-        with backends.using(backend):
-            return next((f"{what}: {how}" for what, how in compare(case) if how), None)
+        with dictating(backend, dict(case.kernels)):
+            differences = [f"{what}: {how}" for what, how in _differences(case) if how]
+        return next(iter(differences), None)
     except Exception as error:  # whatever went wrong belongs in the report
         return f"{type(error).__name__}: {error}"
 
 
-def _draw(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """Sixteenths: exact in every floating type, and coarse enough to tie."""
-    return np.round(rng.standard_normal(shape) * 16) / 16
-
-
-def _input(case: Case, rng: np.random.Generator) -> np.ndarray:
-    op = OPS[case.op]
-    if mx.issubdtype(case.dtype, mx.integer):
-        limits = np.iinfo(case.dtype_name)
-        return rng.integers(limits.min, limits.max, case.shape, case.dtype_name, endpoint=True)
-    x = _draw(rng, case.shape)
-    if op.stem == "max" and not op.gradient:
-        x.flat[rng.integers(x.size, size=2)] = np.nan
-    return np.abs(x) if op.stem == "lp" else x
-
-
-def _pooling(case: Case) -> Differences:
-    op, rng = OPS[case.op], np.random.default_rng(0)
-    x, oracle = _input(case, rng), getattr(reference, case.function_name)
-    array = mx.array(x).astype(case.dtype)
-    actual, expected = case.pool(array), oracle(x, **case.options)
-    if "return_indices" in op.options:
-        yield "indices", parity.mismatch(actual[1], expected[1])
-        actual, expected = actual[0], expected[0]
-    if op.stem == "max":
-        yield "values", parity.mismatch(actual, expected, exact=True)
+def _differences(case: Case) -> Iterator[tuple[str, str | None]]:
+    specimen, rng = case.specimen, np.random.default_rng(0)
+    application = specimen.applied(case.dtype, rng).afresh()
+    results, operands = application.results(), _exactly(application.operands)
+    if specimen.reference:
+        expected = specimen.reference(*operands)
     else:
-        yield "values", parity.scaled_mismatch(actual, expected)
-    if op.gradient:
-        cotangent = _draw(rng, expected.shape)
-        if op.stem == "lp":  # its terms carry the result's rounding, so they must not cancel
-            cotangent = np.abs(cotangent)
-        _, (gradient,) = mx.vjp(case.pool, [array], [mx.array(cotangent).astype(case.dtype)])
-        wanted = reference.vjp(oracle, x, cotangent, **case.options)
-        yield "gradient", parity.scaled_mismatch(gradient, wanted)
+        expected = _plainly(application, Application.results)
+    expected = expected if isinstance(expected, (tuple, list)) else [expected]
+    for result, wanted in zip(results, expected, strict=True):
+        floating = mx.issubdtype(result.dtype, mx.floating)
+        what = "values" if floating or result is results[0] else "indices"
+        yield what, _mismatch(result, wanted, specimen.exact or not floating)
+    if not specimen.differentiated:
+        return
+    cotangent = sixteenths(rng, results[0].shape)
+    (trained,), gradients = application.trained(mx.array(cotangent).astype(results[0].dtype))
+    yield "values in training", _mismatch(trained, expected[0], specimen.exact)
+    if specimen.reference_vjp:
+        slopes = specimen.reference_vjp(cotangent, *operands)
+    else:
+        slopes = _plainly(application, lambda judge: judge.trained(mx.array(cotangent))[1])
+    for gradient, wanted in zip(gradients, slopes, strict=True):
+        yield "gradient", _mismatch(gradient, wanted, exact=False)
 
 
-def _unpooling(case: Case) -> Differences:
-    max_pool = getattr(reference, case.function_name.replace("unpool", "pool"))
-    x = _draw(np.random.default_rng(0), case.shape)
-    values, indices = max_pool(x, **case.options, return_indices=True)
-    size = {"output_size": case.window.spatial}
-    expected = getattr(reference, case.function_name)(values, indices, **case.options, **size)
-    actual = case.pool(mx.array(values).astype(case.dtype), mx.array(indices), **size)
-    yield "values", parity.mismatch(actual, expected, exact=True)
+def _exactly(arrays: Sequence[mx.array]) -> list[np.ndarray]:
+    mx.eval(arrays)
+    values = map(to_numpy, arrays)
+    return [each.astype(np.float64) if each.dtype.kind == "f" else each for each in values]
+
+
+def _plainly(application: Application, run: Callable[[Application], Any]) -> list[np.ndarray]:
+    """In float32, with MLX's own operations on the CPU."""
+    with mx.stream(mx.cpu), backends.use_backend("mlx"):
+        operands = [mx.array(each) for each in _exactly(application.operands)]
+        function = unfused(application.function)
+        return _exactly(run(application._replace(function=function, operands=operands)))
+
+
+def _mismatch(actual: mx.array, expected: np.ndarray, exact: bool) -> str | None:
+    # In some releases of MLX, a compiler's error aborts the process if NumPy is first to meet it.
+    mx.eval(actual)
+    if exact:
+        return parity.mismatch(actual, expected, exact=True)
+    # Where large terms cancel, what is left carries their rounding.
+    typical = (
+        np.median(np.abs(expected[np.isfinite(expected)])) if np.isfinite(expected).any() else 1
+    )
+    scale = 2.0 ** -int(np.log2(max(typical, 1)))
+    return parity.scaled_mismatch(actual * scale, expected * scale)

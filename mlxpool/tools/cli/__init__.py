@@ -7,6 +7,7 @@ import click
 from mlxpool import __version__
 from mlxpool.tools.cli.bench import bench_command
 from mlxpool.tools.cli.check import check_command
+from mlxpool.tools.cli.explain import explain_command
 from mlxpool.tools.cli.info import info_command
 from mlxpool.tools.cli.onnx_commands import inspect_command, run_command
 
@@ -27,5 +28,12 @@ def main() -> None:
     """Fast, complete pooling for MLX."""
 
 
-for _command in (bench_command, check_command, info_command, inspect_command, run_command):
+for _command in (
+    bench_command,
+    check_command,
+    explain_command,
+    info_command,
+    inspect_command,
+    run_command,
+):
     main.add_command(_command)

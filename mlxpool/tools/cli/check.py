@@ -1,21 +1,31 @@
 """`mlxpool check`."""
 
-import textwrap
+import json
 import time
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import click
+import mlx.core as mx
 
 from mlxpool.runtime import backends
 from mlxpool.runtime.gpu import GpuBackend
+from mlxpool.runtime.plain import Backend
+from mlxpool.tools import machine
+from mlxpool.tools.bench.catalogue import named_row
+from mlxpool.tools.bench.report import Report
+from mlxpool.tools.bench.running import MIB, Effort, Run
+from mlxpool.tools.bench.workloads import LAYOUTS
 from mlxpool.tools.check.cases import Case
 from mlxpool.tools.check.covering import covering_cases
+from mlxpool.tools.check.outcome import Outcome
 from mlxpool.tools.check.verdict import failure_of
 from mlxpool.tools.cli.errors import one_line_errors
-from mlxpool.tools.cli.info import describe_machine
 from mlxpool.tools.cli.progress import progress
 
-_LINES_OF_A_CAUSE = 12  # a compiler's log can run to hundreds
+# An overlapping maximum, a stride-1 average and a global pool, each timed in both layouts.
+TIMED = Effort(("resnet-stem", "inception-avg", "resnet-head"), 0.05, 128 * MIB, 4 * MIB)
 
 
 @click.command("check")
@@ -27,11 +37,20 @@ _LINES_OF_A_CAUSE = 12  # a compiler's log can run to hundreds
     help="Run the cases whose names hold this text. Repeat it to narrow them further.",
 )
 @click.option("--list", "listing", is_flag=True, help="Print the cases' names and run nothing.")
+@click.option(
+    "--report",
+    "path",
+    is_flag=False,
+    flag_value="mlxpool-report.json",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also time a few pools, and write all to one file for a bug report. "
+    "[default: mlxpool-report.json]",
+)
 @one_line_errors()
-def check_command(texts: Sequence[str], listing: bool) -> None:
+def check_command(texts: Sequence[str], listing: bool, path: Path | None) -> None:
     """Compare every op, kernel variant, type and layout with the NumPy reference.
 
-    Prints a report to paste into a bug, and exits with status 1 if any case fails.
+    Exits with status 1 if any case fails.
     """
     backend = backends.choose()
     table = backend.table if isinstance(backend, GpuBackend) else None
@@ -42,38 +61,53 @@ def check_command(texts: Sequence[str], listing: bool) -> None:
         click.echo("\n".join(map(str, cases)))
         return
 
-    click.echo(describe_machine() + "\n")
+    # The file grows stage by stage, so that a kernel that kills the process leaves a report.
+    document: dict[str, Any] = {"format": "mlxpool-report", "version": 1}
+    if path:
+        device = mx.device_info(mx.default_device())
+        _add(path, document, machine=machine.facts(), device=device, probes=machine.probes())
+    click.echo(machine.describe_machine() + "\n")
     if table is None:
         click.echo("No GPU back end is in use, so this checks the plain MLX path and no kernel.\n")
-    start, failures = time.perf_counter(), {}
-    with progress("Checking", len(cases)) as advance:
-        for case in cases:
-            if cause := failure_of(case, backend):
-                failures[case] = cause
-            advance()
-    click.echo(_tally(cases, failures))
-    for case, cause in failures.items():
-        lines = cause.strip().splitlines()[:_LINES_OF_A_CAUSE]
-        click.echo(f"\nFAILED {case}\n" + textwrap.indent("\n".join(lines), "    "))
-    passed, seconds = len(cases) - len(failures), time.perf_counter() - start
-    click.echo(f"\n{passed} of {len(cases)} cases passed in {seconds:.0f} s.")
-    if failures:
+    outcome = _checked(cases, backend)
+    click.echo(outcome.text())
+    failed = bool(outcome.failures)
+    if path:
+        _add(path, document, check=outcome.document())
+        timings = _timed(backend)
+        timed = timings.document()
+        _add(path, document, tuning=timed.pop("tuning"), bench=timed)
+        if timings.failures:
+            failed = True
+            click.echo(f"{timings.failures} of the timed choices failed.")
+        click.echo(f"Wrote {path}. Attach it to your bug report.")
+    if failed:
         raise click.exceptions.Exit(1)
 
 
-def _tally(cases: Sequence[Case], failures: dict[Case, str]) -> str:
-    """Passes by each trait, which shows at a glance what the failures have in common."""
-    passes: dict[str, dict[str, list[bool]]] = {}
-    for case in cases:
-        traits = [("op", case.op), ("type", case.dtype_name), ("layout", case.layout)]
-        traits += [("variant", name) for name in set(case.variants.values())]
-        for heading, trait in traits:
-            passes.setdefault(heading, {}).setdefault(trait, []).append(case not in failures)
-    lines = []
-    for heading, by_trait in passes.items():
-        lines.append(f"Passed, by {heading}:")
-        lines += [
-            f"  {trait:<22}{sum(each):>3} of {len(each)}{'' if all(each) else '  <- failures'}"
-            for trait, each in sorted(by_trait.items())
-        ]
-    return "\n".join(lines)
+def _checked(cases: Sequence[Case], backend: Backend) -> Outcome:
+    start, causes = time.perf_counter(), {}
+    with progress("Checking", len(cases)) as advance:
+        for case in cases:
+            causes[case] = failure_of(case, backend)
+            advance()
+    return Outcome(causes, time.perf_counter() - start)
+
+
+def _timed(backend: Backend) -> Report:
+    dtype = "float16" if backends.on_gpu() else "float32"
+    named = [named_row(name, layout, dtype) for name in TIMED.workloads for layout in LAYOUTS]
+    rows = {row.shrunk_to(TIMED.budget): row for row in named}
+    run = Run(rows, backend, TIMED, ["forward", "train"], choosing=True)
+    with progress("Timing", run.steps) as advance:
+        return run.report(advance)
+
+
+def _add(path: Path, document: dict[str, Any], **parts: Any) -> None:
+    """The file is meant to be posted, so the user's home folder is left out of it."""
+    document.update(parts)
+    text, home = json.dumps(document, indent=1, default=str), json.dumps(f"{Path.home()}/")[1:-1]
+    try:
+        path.write_text(text.replace(home, "~/") + "\n", encoding="utf-8")
+    except OSError as error:
+        raise click.ClickException(f"cannot write {path}: {error.strerror}") from None

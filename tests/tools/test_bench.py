@@ -12,17 +12,23 @@ from click.testing import CliRunner
 
 import mlxpool
 from benchmarks.peer_results import Result, Results, markdown
+from mlxpool.fusion import function
 from mlxpool.runtime import backends, gpu, tuning
 from mlxpool.runtime.plain import PLAIN
+from mlxpool.schedules import tables
 from mlxpool.schedules.choice import Choice
 from mlxpool.tools.bench import sweep
+from mlxpool.tools.bench.blocks import fused_block
 from mlxpool.tools.bench.calls import Calls
+from mlxpool.tools.bench.catalogue import BLOCK_GROUPS, named_row
 from mlxpool.tools.bench.samples import WrongResult
 from mlxpool.tools.bench.timing import Timing
 from mlxpool.tools.bench.workloads import LAYOUTS, WORKLOADS, Row, Workload
 from mlxpool.tools.cli import bench, main
+from scripts import adopt_tuning
+from tests.spy import launches
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 TINY = ("--shape", "2,6,6,8", "--kernel", "2", "--dtype", "float32")
 
 
@@ -31,9 +37,14 @@ def small_effort(monkeypatch, tmp_path):
     effort = bench.Effort(("alexnet-3",), seconds=0, gpu_bytes=2**20, cpu_bytes=2**20)
     monkeypatch.setattr(bench, "USUAL", effort)
     monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path))
-    tuning.saved.cache_clear()
+    forget_tuning()
     yield
+    forget_tuning()
+
+
+def forget_tuning():
     tuning.saved.cache_clear()
+    tuning.built_in.cache_clear()
 
 
 @pytest.fixture
@@ -109,9 +120,10 @@ def test_full_batch_is_kept(no_gpu, monkeypatch):
 
 
 def test_figures_follow_from_the_time(no_gpu):
-    document = report(*TINY, "--backward")
-    forward, backward = document["sweeps"]
-    for each, values in ((forward, 576 + 144), (backward, 2 * 576 + 144)):
+    document = report(*TINY, "--backward", "--train")
+    traffic = {"forward": 576 + 144, "backward": 2 * 576 + 144, "train": 2 * (576 + 144) + 72}
+    assert [each["direction"] for each in document["sweeps"]] == list(traffic)
+    for each, values in zip(document["sweeps"], traffic.values(), strict=True):
         for entry in each["entries"]:
             assert entry["gb_per_s"] == pytest.approx(4 * values / entry["ms"] / 1e6)
             assert entry["share"] == pytest.approx(entry["gb_per_s"] / document["copy_gb_per_s"])
@@ -128,11 +140,16 @@ def test_figures_follow_from_the_time(no_gpu):
         ("5,8,8,3 --output-size 3", "skipped"),
         ("5,8,8,3 --kernel 3 --ceil-mode", "skipped"),
         ("5,8,8,3 --kernel 3 --dilation 2", "skipped"),
+        ("5,8,8,3 --op min --kernel 3 --padding 1", "ok"),
+        ("5,3,8,8 --op lp --norm-type 3 --kernel 2 --layout channels_first", "ok"),
+        ("5,8,8,3 --op indices --kernel 3 --stride 2", "skipped"),
+        ("5,8,8,3 --op indices --output-size 3", "skipped"),
+        ("5,9,8,3 --op unpool --kernel 3 --stride 2 --padding 1", "skipped"),
     ],
 )
 def test_own_shape(no_gpu, arguments, peer):
     shape, *options = arguments.split()
-    for each in report("--shape", shape, *options, "--backward")["sweeps"]:
+    for each in report("--shape", shape, *options, "--train")["sweeps"]:
         assert each["shape"] == json.loads(f"[{shape}]")
         assert [entry["status"] for entry in each["entries"]] == ["ok", peer]
 
@@ -153,6 +170,13 @@ def test_own_shape(no_gpu, arguments, peer):
         ("--shape 1,8,8,3 --kernel 2 --output-size 2", "cannot be combined"),
         ("--shape 60000,1000,1000,1 --kernel 1", "memory"),
         ("--save", "no GPU back end"),
+        ("--tune", "--tune tunes GPU kernels"),
+        ("--shape 1,8,8,3 --kernel 3 --op lp --padding 1", "--op lp takes no --padding"),
+        ("--shape 1,8,8,3 --kernel 3 --norm-type 3", "--op max takes no --norm-type"),
+        ("--shape 1,8,8,3 --kernel 3 --op lp --norm-type inf", "finite"),
+        ("--shape 1,8,8,3 --kernel 3 --op lp --norm-type 0", "--norm-type"),
+        ("--shape 1,8,8,3 --kernel 3 --op unpool --ceil-mode", "takes no --ceil-mode"),
+        ("--shape 1,8,8,3 --output-size 2 --op min", "--output-size needs --op"),
         ("--plot chart.txt", ".png"),
         ("--plot missing/chart.png", "does not exist"),
     ],
@@ -195,6 +219,50 @@ def test_a_missing_gradient_is_caught_however_small():
         Calls(row).checked(lambda x: row.pool(mx.stop_gradient(x)), "train")
 
 
+def test_wrong_indices_are_caught():
+    row = Row(Workload("own", "indices", (2, 3, 6, 6), (2, 2)), "channels_last", "float32")
+    with backends.using(PLAIN), pytest.raises(WrongResult, match="indices"):
+        Calls(row).checked(lambda x: (row.pool(x)[0], row.pool(x)[1] ^ 1), "forward")
+
+
+@pytest.mark.parametrize("name", [name for group in BLOCK_GROUPS.values() for name in group])
+def test_every_block_has_kernels_and_shrinks(name):
+    row = named_row(name, "channels_last", "float16").shrunk_to(2**24)
+    assert row.sketched().jobs(tables.APPLE)
+    assert row.least_bytes() < row.least_bytes("train") and row.batch <= row.block.batch
+
+
+@pytest.fixture
+def block(monkeypatch):
+    """Registers a small fused block, or a faulty one, under the name "small"."""
+
+    def pooled(x, bias):
+        return mlxpool.avg_pool2d(mx.maximum(x + bias, 0), 2)
+
+    def register(fault=lambda y: y):
+        made = fused_block(lambda *arrays: fault(pooled(*arrays)), (2, 6, 6, 8), (8,))
+        monkeypatch.setitem(BLOCK_GROUPS["fused"], "small", made._replace(peer=pooled))
+        return "small", "--dtype", "float32"
+
+    return register
+
+
+def test_a_block_stays_fused_however_many_choices_are_tried(kernels, clock, block, monkeypatch):
+    monkeypatch.setattr(function, "_MOST_VARIANTS", 2)
+    (forward,) = report(*block())["sweeps"]
+    assert len(forward["entries"]) > 3 and forward["entries"][-1]["label"] == "mx.compile"
+    assert {entry["status"] for entry in forward["entries"]} == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "statuses"),
+    [(lambda y: y * 1.1, ["failed", "failed"]), (mx.stop_gradient, ["ok", "failed"])],
+)
+def test_a_wrong_block_fails(no_gpu, clock, block, fault, statuses):
+    sweeps = report(*block(fault), "--train", status=1)["sweeps"]
+    assert [each["entries"][0]["status"] for each in sweeps] == statuses
+
+
 def test_threadgroups_and_variants_are_compared(kernels):
     sweeps = report(*TINY, "--backward")["sweeps"]
     assert [each["task"] for each in sweeps] == ["pool", "winners", "spread"]
@@ -213,6 +281,40 @@ def test_a_clear_winner_is_saved_and_used(kernels, clock):
         assert tuned_explanation().threadgroup == 64 and "tuned" in tuned_explanation().notes
 
 
+def test_tuning_covers_training_and_can_be_built_in(kernels, clock, monkeypatch, tmp_path):
+    clock.first = clock.rematch = 0.5
+    document = report(*TINY, "--tune")
+    assert [each["direction"] for each in document["sweeps"]] == ["forward", "train", "train"]
+    assert len(tuning.saved(kernels.device_name)) == 3
+
+    (tmp_path / "tuned.json").write_text(json.dumps(document), "utf-16")
+    monkeypatch.setattr(tuning, "BUILT_IN", tmp_path / "built-in.json")
+    assert CliRunner().invoke(adopt_tuning.main, [str(tmp_path / "tuned.json")]).exit_code == 0
+    tuning.path().unlink()
+    forget_tuning()
+    with launches(kernels) as ran:
+        assert "from the built-in table" in tuned_explanation().notes
+        mx.eval(mx.grad(lambda x: mlxpool.max_pool2d(x, 2).sum())(mx.zeros((2, 6, 6, 8))))
+    assert ran["winners"].threadgroup == ran["spread"].threadgroup == 64
+
+
+def test_an_unusable_tuning_folder_is_refused_before_the_run(kernels, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    result = run(*TINY, "--save")
+    (line,) = result.output.splitlines()
+    assert result.exit_code == 1 and "Not a directory" in line and "MLXPOOL_CACHE_DIR" in line
+
+
+def test_a_save_that_fails_later_keeps_the_report(kernels, clock, tmp_path):
+    clock.first = clock.rematch = 0.5
+    (tmp_path / "tuning.draft").mkdir()
+    document = report(*TINY, "--save", status=1)
+    assert "Nothing saved" in document["sweeps"][0]["notes"][0]
+    ((entry,),) = (entries.values() for entries in document["tuning"]["gpus"].values())
+    assert entry["threadgroup"] == 64
+
+
 @pytest.mark.parametrize(("first", "rematch"), [(0.99, 0.99), (0.5, 1.0)])
 def test_the_default_stays_unless_beaten_beyond_noise(kernels, clock, first, rematch):
     clock.first, clock.rematch = first, rematch
@@ -226,7 +328,7 @@ def test_a_stale_winner_gives_way_to_the_default(kernels, clock):
     clock.first = 2.0
     assert "saved" in run(*TINY, "--save").output
     (choice,) = tuning.saved(kernels.device_name).values()
-    assert choice.threadgroup == kernels.table.threadgroup
+    assert choice.threadgroup != 64
 
 
 def test_saving_says_when_a_shrunk_batch_was_tuned(kernels, clock, monkeypatch):

@@ -1,0 +1,87 @@
+"""Finds the jobs of any call, and runs it with chosen kernels."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlxpool.api.explanation import problems_for
+from mlxpool.core.job import Job
+from mlxpool.core.problem import Problem
+from mlxpool.fusion.function import Fused
+from mlxpool.runtime import backends
+from mlxpool.runtime.gpu import GpuBackend, Selection
+from mlxpool.runtime.plain import Backend
+from mlxpool.schedules.choice import Choice
+from mlxpool.schedules.tables import Table
+
+
+class Application(NamedTuple):
+    """A function with its operands. Of several results, the first is differentiated."""
+
+    function: Callable[..., Any]
+    operands: Sequence[mx.array]
+    differentiated: tuple[int, ...] = (0,)
+
+    def results(self) -> list[mx.array]:
+        results = self.function(*self.operands)
+        return list(results) if isinstance(results, (tuple, list)) else [results]
+
+    def trained(self, cotangent: mx.array) -> tuple[list[mx.array], list[mx.array]]:
+        """The first result alone in a list, and the gradients."""
+
+        def first(*varied: mx.array) -> mx.array:
+            given = dict(zip(self.differentiated, varied, strict=True))
+            operands = [given.get(place, each) for place, each in enumerate(self.operands)]
+            return self._replace(operands=operands).results()[0]
+
+        return mx.vjp(first, [self.operands[place] for place in self.differentiated], [cotangent])
+
+    def afresh(self) -> "Application":
+        """A fused function keeps traces for only so many back ends, and then runs unfused."""
+        if not isinstance(self.function, Fused):
+            return self
+        return self._replace(function=Fused(unfused(self.function)))
+
+    def outline(self) -> list[mx.array]:
+        """Arrays of the results' shapes and types, for which nothing is compiled."""
+        with backends.use_backend("mlx"):
+            return self._replace(function=unfused(self.function)).results()
+
+    def problems(self, table: Table, training: bool = False) -> list[Problem]:
+        """Those that have a kernel."""
+        fresh = self.afresh()
+        call = partial(fresh.trained, self.outline()[0]) if training else fresh.results
+        return [problem for problem in problems_for(table, call) if problem.op.job(problem)]
+
+    def jobs(self, table: Table, training: bool = False) -> list[Job]:
+        jobs = (problem.op.job(problem) for problem in self.problems(table, training))
+        return list(dict.fromkeys(job for job in jobs if job))
+
+
+def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function.__wrapped__ if isinstance(function, Fused) else function
+
+
+@contextmanager
+def dictating(
+    backend: Backend, choices: Mapping[Job, Choice], others: Mapping[Job, Choice] | None = None
+) -> Iterator[Backend]:
+    """Pools strictly, with both sets of choices. Raises if a job of the first never came up."""
+    unseen = set(choices)
+    if isinstance(backend, GpuBackend):
+        backend = backend.strict({**(others or {}), **choices})
+        select = backend.selection
+
+        def noting(problem: Problem, gpu: int) -> Selection:
+            selection = select(problem, gpu)
+            unseen.discard(selection.job)
+            return selection
+
+        backend.selection = noting  # type: ignore[assignment]
+    with backends.using(backend):
+        yield backend
+    if unseen:
+        raise RuntimeError(f"the {unseen.pop().task} kernel did not run")

@@ -1,0 +1,168 @@
+"""`mlxpool check` and `mlxpool info`."""
+
+import json
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from click.testing import CliRunner
+
+import mlxpool
+from mlxpool.cuda_fallback import launcher as cuda_launcher
+from mlxpool.metal import launcher as metal_launcher
+from mlxpool.metal import source
+from mlxpool.runtime import tuning
+from mlxpool.schedules import planner, tables
+from mlxpool.schedules.direct import Direct
+from mlxpool.tools.bench.workloads import WORKLOADS, Workload
+from mlxpool.tools.check.cases import variant_name
+from mlxpool.tools.check.covering import covering_cases
+from mlxpool.tools.check.specimen import FLOATS
+from mlxpool.tools.check.verdict import failure_of
+from mlxpool.tools.check.windows import INTEGERS, OPS, PoolSpecimen
+from mlxpool.tools.cli import check, main
+from scripts import adopt_tuning
+
+SUBSET = ("--only", "unpool, max_unpool", "--only", "place: direct")
+
+
+def run(*arguments, **options):
+    return CliRunner().invoke(main, arguments, **options)
+
+
+@pytest.fixture(params=[tables.APPLE, tables.NVIDIA], ids=["apple", "nvidia"])
+def table(request):
+    return request.param
+
+
+@pytest.mark.xdist_group("covering")
+def test_each_window_pool_and_variant_meets_every_type_and_layout(table):
+    cases = [case for case in covering_cases(table) if isinstance(case.specimen, PoolSpecimen)]
+    groups = defaultdict(list)
+    for case in cases:
+        for name in (case.specimen.op, *(variant_name(choice) for _, choice in case.kernels)):
+            groups[name].append(case)
+    for name, group in groups.items():
+        assert {case.dtype_name for case in group} >= set(FLOATS), name
+        if name in OPS:
+            assert {case.specimen.layout for case in group} == {"channels_last", "channels_first"}
+    assert {case.dtype_name for case in cases} >= set(INTEGERS)
+    window_pools = re.compile(r"(adaptive_|global_)?(max|min|avg|lp)_(un)?pool(\dd)?")
+    functions = set(filter(window_pools.fullmatch, mlxpool.__all__))
+    assert {case.specimen.pool.function_name for case in cases} == functions
+
+
+def test_a_case_fails_if_its_kernel_does_not_run(kernels):
+    first, *_, last = covering_cases(kernels.table)
+    case = first._replace(kernels=(*first.kernels, last.kernels[0]))
+    assert "did not run" in failure_of(case, kernels)
+
+
+def test_the_report_holds_all_that_a_bug_needs(kernels, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setitem(WORKLOADS, "tiny", Workload("tiny", "avg", (2, 8, 6, 6), (2, 2)))
+    monkeypatch.setattr(check, "TIMED", check.Effort(("tiny",), 0, 2**16, 2**16))
+    monkeypatch.setattr(check, "LAYOUTS", ("channels_last",))
+    monkeypatch.setattr(planner, "THREADGROUPS", ())
+    result = run("check", *SUBSET, "--report")
+    assert result.exit_code == 0, result.output
+    text = (tmp_path / "mlxpool-report.json").read_text()
+    report = json.loads(text)
+    assert report["machine"]["MLX"] == mx.__version__ and report["device"]["device_name"]
+    assert set(report["probes"].values()) == {"holds"}
+    assert report["check"]["passed"] and not report["check"]["failed"]
+    assert all("ms" in each["entries"][0] for each in report["bench"]["sweeps"])
+    (best,) = adopt_tuning.entries_of(tmp_path / "mlxpool-report.json").values()
+    assert [name.split()[:2] for name in best] == [["avg", "pool"], ["avg", "spread"]]
+    assert str(tmp_path) not in text and not tuning.path().exists()
+
+
+def test_a_report_that_cannot_be_written_is_refused_before_the_run(tmp_path):
+    result = run("check", "--report", str(tmp_path / "missing" / "report.json"))
+    (line,) = result.output.splitlines()
+    assert result.exit_code == 1 and "No such file" in line
+
+
+def test_the_plain_path_passes_and_says_that_no_kernel_ran():
+    result = run("check", env={"MLXPOOL_BACKEND": "mlx"})
+    assert result.exit_code == 0, result.output
+    assert "plain MLX path" in result.output and mx.__version__ in (result.output)
+
+
+@pytest.mark.parametrize(
+    "only", [("min gradient", "bfloat16"), ("resize", "float32"), ("join", "32")]
+)
+def test_kernels_pass(kernels, only):
+    result = run("check", "--only", only[0], "--only", f"{only[1]}, channels")
+    assert result.exit_code == 0, result.output
+    assert "by variant" in result.output and "FAILED" not in result.output
+
+
+@pytest.fixture
+def forget_compilations():
+    def forget():
+        metal_launcher.compiled.cache_clear()
+        cuda_launcher.compiled.cache_clear()
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text + "\nnot_a_type broken;\n", "not_a_type"),
+        (
+            lambda text: text.replace("Share{value, tap}", "Share{E(-value), tap}"),
+            "values are wrong",
+        ),
+    ],
+    ids=["compile error", "wrong result"],
+)
+def test_a_broken_kernel_fails(kernels, forget_compilations, monkeypatch, damage, cause):
+    read = source.kernel_file
+    assert damage(read("reducers/unpool")) != read("reducers/unpool")
+    monkeypatch.setattr(kernels, "_verdicts", {})
+    monkeypatch.setattr(
+        source, "kernel_file", lambda name: damage(read(name)) if "unpool" in name else read(name)
+    )
+    result = run("check", *SUBSET)
+    assert result.exit_code == 1
+    assert "FAILED unpool" in result.output and cause in result.output
+
+
+def test_listing_and_a_filter_that_matches_nothing(kernels):
+    names = run("check", "--list", *SUBSET).output.splitlines()
+    assert names and all("max_unpool" in name and "place: direct" in name for name in names)
+    result = run("check", "--only", "median")
+    assert result.exit_code == 2 and result.output.count("\n") == 1
+
+
+def test_info_counts_tuned_classes(kernels, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path))
+    output = run("info").output
+    assert f"{tmp_path / 'tuning.json'} (not made yet)" in output and kernels.name in output
+    tuning.save(kernels.device_name, {"a class": Direct(64)})
+    assert "1 for this GPU" in run("info").output
+    tuning.saved.cache_clear()
+
+
+@pytest.mark.parametrize("command", ["info", "check", "bench", "explain"])
+def test_a_bad_back_end_gets_one_line(command):
+    result = run(command, env={"MLXPOOL_BACKEND": "opencl"})
+    (line,) = result.output.splitlines()
+    assert result.exit_code == 1 and "MLXPOOL_BACKEND" in line
+
+
+def test_the_module_runs_and_has_every_command():
+    command = [sys.executable, "-m", "mlxpool", "--version"]
+    version = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    assert version == f"mlxpool, version {mlxpool.__version__}\n"
+    assert set(main.commands) == {"bench", "check", "explain", "info", "inspect", "run"}
