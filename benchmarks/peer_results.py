@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from tabulate import tabulate
+
 OURS = "mlxpool"
 FORWARD_PEERS = ("mlx.nn", "torch", "torch.compile", "cudnn")
 TRAINING_PEERS = ("torch-train", "mlx.nn-train")
@@ -81,7 +83,7 @@ def markdown(results: Results) -> str:
         "A speed-up is the peer's time over mlxpool's. \"train\" is forward plus backward.",
     ]
     for dtype, rows in results.by_dtype().items():
-        lines += ["", f"### {dtype}", "", *_table(results, rows), "", *_mean_shares(results, rows)]
+        lines += ["", f"### {dtype}", "", _table(results, rows), "", *_mean_shares(results, rows)]
         lines += _blanks(rows)
     return "\n".join(lines) + "\n"
 
@@ -106,23 +108,20 @@ def _columns(results: Results) -> Iterator[tuple[str, Figure, str]]:
         yield speedup(peer.replace("-", " "), OURS_TRAINING, peer)
 
 
-def _table(results: Results, rows: Sequence[Result]) -> list[str]:
-    table = [
-        ["Workload", "Channels", "Batch"],
-        ["---", "---", "---:"],
-        *([row.workload, row.channels, str(row.shape[0])] for row in rows),
-        ["**Geometric mean**", "", ""],
-        ["**Minimum**", "", ""],
-    ]
+def _table(results: Results, rows: Sequence[Result]) -> str:
+    table = {
+        "Workload": [*(row.workload for row in rows), "**Geometric mean**", "**Minimum**"],
+        "Channels": [row.channels for row in rows],
+        "Batch": [str(row.shape[0]) for row in rows],
+    }
     for heading, figure, style in _columns(results):
         figures = [figure(row) for row in rows]
         known = [value for value in figures if value is not None]
-        is_ratio = not style.endswith("f}")
-        summary = [statistics.geometric_mean(known), min(known)] if known and is_ratio else []
-        cells = ["" if value is None else style.format(value) for value in (*figures, *summary)]
-        for line, cell in zip(table, [heading, "---:", *cells, "", ""], strict=False):
-            line.append(cell)
-    return [f"| {' | '.join(line)} |" for line in table]
+        if known and not style.endswith("f}"):  # a ratio
+            figures += [statistics.geometric_mean(known), min(known)]
+        table[heading] = ["" if value is None else style.format(value) for value in figures]
+    alignment = ["left", "left", *["right"] * (len(table) - 2)]
+    return tabulate(table, "keys", "pipe", disable_numparse=True, colalign=alignment)
 
 
 def _mean_shares(results: Results, rows: Sequence[Result]) -> list[str]:

@@ -79,7 +79,7 @@ class Torch:
         return tensor.movedim(-1, 1) if row.channels_last else tensor
 
     def batch(self, row: Row, shape: Sequence[int], samples: mx.array) -> Any:
-        """The same values as `mlxpool.bench.samples.whole_batch`."""
+        """The same values as `mlxpool.tools.bench.samples.whole_batch`."""
         tensor = self.empty(row, shape)
         source = self.torch.from_numpy(np.array(samples.astype(mx.float32))).to(self.device)
         tensor[:] = source[len(source) // 2]

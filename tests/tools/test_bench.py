@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -361,8 +362,8 @@ def test_peer_table_figures():
     rows = [Result("w", "channels_last", "float16", [1], 10**6, ms=ms) for ms in times]
     rows[1].blanks["cudnn"] = "it has no adaptive pooling"
     results = Results("GPU", {}, "median", {"a": 0.5, "b": 1.0}, list(times[0]), rows)
-    table = markdown(results)
-    assert "| 4.000 | 32.000 |  | 25% | 8.00x |" in table
+    table = re.sub(" +", " ", markdown(results))
+    assert "| 4.000 | 32.000 | | 25% | 8.00x |" in table
     assert "| 50% | 4.00x |" in table and "| 25% | 2.00x |" in table
     assert "- cudnn: it has no adaptive pooling (w last)" in table
 
