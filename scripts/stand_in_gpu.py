@@ -6,12 +6,15 @@ Prints each kernel's registers, code size and threadgroup memory, and fails if o
 128 registers or its 12 KB instruction cache. These are estimates: the GPU is AMD's RDNA 2.
 """
 
+from collections.abc import Iterator
+
 import click
 import mlx.core as mx
 from tabulate import tabulate
 
 from benchmarks.sweep_pools import pools
 from mlxpool.core.dtypes import dtype_name
+from mlxpool.core.problem import Problem
 from mlxpool.metal import launcher
 from mlxpool.schedules.tables import APPLE
 from tests import catalogue
@@ -20,26 +23,39 @@ from tests.emulator import stand_in
 _HEADINGS = ("Pool", "Type", "Pass", "Choice", "Registers", "Code", "Stack", "Threadgroup")
 
 
+def _sweep(seed: int, count: int) -> Iterator[tuple[str, Problem]]:
+    for pool in pools(seed, count):
+        name = f"{pool.kind} {pool.arguments} {'x'.join(map(str, pool.shape))}"
+        problems = catalogue.posed(pool, mx.zeros(pool.shape, pool.dtype))
+        yield from ((name, problem) for problem in problems)
+
+
+def _others() -> Iterator[tuple[str, Problem]]:
+    for problem, _, _ in catalogue.every_kernel(APPLE):
+        shape = problem.op.operands(problem)[0].shape
+        yield f"{type(problem.op).__name__} {'x'.join(map(str, shape))}", problem
+
+
 @click.command(help=__doc__)
 @click.option("--seed", default=1, show_default=True)
 @click.option("--count", default=140, show_default=True, help="How many pools to draw.")
-def main(seed: int, count: int) -> None:
+@click.option("--every-op", is_flag=True, help="In place of the sweep, a sample of every op.")
+def main(seed: int, count: int, every_op: bool) -> None:
     rows, over = {}, 0
-    for pool in pools(seed, count):
-        for problem in catalogue.posed(pool, mx.zeros(pool.shape, pool.dtype)):
-            _, choice, plan = next(catalogue.plans(problem, APPLE))
-            for launch in (each for each in plan.launches if each.kernel not in rows):
-                footprint = stand_in.footprint(launcher.program(launch))
-                over += not footprint.fits_an_m1
-                rows[launch.kernel] = (
-                    f"{pool.kind} {pool.arguments} {'x'.join(map(str, pool.shape))}",
-                    dtype_name(problem.dtype),
-                    problem.op.job(problem).task,
-                    " ".join([choice.name, f"width {choice.vector_width}", *choice.details()]),
-                    *footprint,
-                    launch.kernel.shared_bytes,
-                    "" if footprint.fits_an_m1 else "OVER",
-                )
+    for name, problem in _others() if every_op else _sweep(seed, count):
+        _, choice, plan = next(catalogue.plans(problem, APPLE))
+        for launch in (each for each in plan.launches if each.kernel not in rows):
+            footprint = stand_in.footprint(launcher.program(launch))
+            over += not footprint.fits_an_m1
+            rows[launch.kernel] = (
+                name,
+                dtype_name(problem.dtype),
+                problem.op.job(problem).task,
+                " ".join([choice.name, f"width {choice.vector_width}", *choice.details()]),
+                *footprint,
+                launch.kernel.shared_bytes,
+                "" if footprint.fits_an_m1 else "OVER",
+            )
     click.echo(tabulate(rows.values(), (*_HEADINGS, "")))
     registers, code, stack, shared = (max(row[i] for row in rows.values()) for i in range(4, 8))
     click.echo(

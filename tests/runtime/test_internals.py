@@ -92,6 +92,18 @@ def test_on_an_architecture_that_nvrtc_does_not_know(failing, monkeypatch):
         CASE.check_gradient()
 
 
+def test_without_exports_show_the_graph(kernels, failing):
+    def block(x):
+        return mlxpool.max_pool2d(nn.relu(x * 2 - 1), 2)
+
+    fused, x = mlxpool.fuse(block), CASE.input()
+    with failing(internals.exports_show_the_graph):
+        assert mx.array_equal(fused(x), block(x)).item()
+        gradients = [mx.grad(lambda x, f=f: f(x).sum())(x) for f in (fused, block)]
+        assert mx.array_equal(*gradients).item()
+        assert "release of MLX" in mlxpool.explain(fused, x).refusal
+
+
 @pytest.mark.parametrize("whole_process", [False, True])
 def test_without_pooling_layers_show_their_windows(failing, whole_process):
     model, x = nn.Sequential(nn.MaxPool2d(3, 2)), CASE.input()

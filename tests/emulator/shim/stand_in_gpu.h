@@ -1,6 +1,9 @@
 // The runner's side of interface.h on an AMD GPU, whose code is measured and never run.
 #pragma once
 
+// There is no library to call, so this stands for the few instructions of an inlined one.
+#define __builtin_tanhf(x) (1.0f - 2.0f / (__builtin_expf(2.0f * (x)) + 1.0f))
+
 #include "metal_stdlib.h"
 
 namespace emulator {
