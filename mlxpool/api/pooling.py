@@ -35,9 +35,11 @@ def _window(
     dilation: Size,
     ceil_mode: bool,
 ) -> Window:
-    # Types tell 2 from 2.0 and True, but not inside a tuple, so only scalars are remembered.
-    scalars = type(kernel_size) is type(padding) is type(dilation) is int
-    remember = scalars and type(ceil_mode) is bool and (stride is None or type(stride) is int)
+    # A cache would take 2.0 for 2 and True for 1, so only true integers are remembered.
+    remember = type(ceil_mode) is bool
+    for size in (kernel_size, 1 if stride is None else stride, padding, dilation):
+        if type(size) is not int and (type(size) is not tuple or {*map(type, size)} != {int}):
+            remember = False
     check = _remembered_window if remember else _checked_window
     return check(rank, kernel_size, stride, padding, dilation, ceil_mode)
 

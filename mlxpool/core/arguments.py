@@ -94,6 +94,8 @@ def _padding_pair(entry: Any) -> tuple[int, int]:
 
 
 def output_size(value: OutputSize, rank: int) -> tuple[int | None, ...]:
+    if type(value) is int and 0 < value <= limits.MAX_WINDOW:
+        return (value,) * rank
     entries = _per_axis("output_size", value, rank)
     return tuple(
         [None if v is None else integer("output_size", v, 1, limits.MAX_WINDOW) for v in entries]

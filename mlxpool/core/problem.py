@@ -93,6 +93,13 @@ class Op(ABC):
     def plain(self, problem: Problem, on: Placed, /, *arrays: Any, **kwargs: Any) -> Arrays:
         """The results, from plain MLX operations."""
 
+    def is_cheap_to_compile(self, problem: Problem) -> bool:
+        """Whether the plain form on a CPU has no elementwise steps in a row.
+
+        For those, `mx.compile` would run a C++ compiler.
+        """
+        return False
+
     def job(self, problem: Problem) -> Job | None:
         """The same as a kernel, if it has one."""
         return None

@@ -18,7 +18,7 @@ from mlxpool.core.streams import Placed
 from mlxpool.ops import indexing
 from mlxpool.ops.folding import Monoid, State
 from mlxpool.ops.indexing import Pick
-from mlxpool.ops.plain import fold_back, fold_windows, reduce_windows
+from mlxpool.ops.plain import fold_back, fold_windows, never_folds, reduce_windows
 
 # How many windows must hold each cell before rereading it costs more than a pass for each axis.
 _SEPARATED_FROM = 400
@@ -65,6 +65,9 @@ class Extreme(Op):
         whole_axes = getattr(on, self.order.name)
         values = reduce_windows(problem.windows, _comparable(on, x), monoid, whole_axes)
         return (on.astype(values, x.dtype),)
+
+    def is_cheap_to_compile(self, problem: Problem) -> bool:
+        return never_folds(problem.windows) and problem.windows.plane > 1
 
     def job(self, problem: Problem) -> WindowJob:
         dtype = problem.dtype

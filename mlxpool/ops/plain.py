@@ -60,3 +60,8 @@ def reduce_windows(windows: Windows, x: mx.array, monoid: Monoid, reduction: Red
         else:
             (x,) = fold((x,), monoid, axis, dim)
     return x
+
+
+def never_folds(windows: Windows) -> bool:
+    """Whether `reduce_windows` needs only MLX's reductions on a CPU."""
+    return windows.whole or window_view(windows) is not None

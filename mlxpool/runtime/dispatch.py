@@ -84,6 +84,9 @@ def _function(problem: Problem, backend: Backend, named: _Named) -> Callable[...
     if is_empty(problem):
         return bare
     ruled = with_rules(problem, on, bare, partial(_run, backend, on.stream), backend.has_kernels)
+    is_plain_cpu = on.is_cpu and not backend.has_kernels and problem.dtype != mx.float64
+    if is_plain_cpu and problem.op.is_cheap_to_compile(problem):
+        return internals.replayed(ruled, bare, problem.op.operands(problem))
     if problem.dtype == mx.float64:
         return partial(_in_float64, on, bare, ruled)
     if not backend.has_kernels:

@@ -1,6 +1,7 @@
 """The shapes that MLX's own reductions are given on a CPU."""
 
 import contextlib
+import io
 
 import mlx.core as mx
 import numpy as np
@@ -87,3 +88,19 @@ def test_a_pool_that_would_be_viewed_can_be_mapped(setting):
     with setting(), mx.stream(mx.cpu):
         actual = mx.vmap(lambda x: mlxpool.max_pool2d(x, 3, 2))(mx.array(x))
     assert not parity.mismatch(actual, reference.max_pool2d(x, 3, 2), exact=True)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((2, 9, 9, 512), (3, 2, 1)),
+        ((2, 9, 9, 3), (3, 2)),
+        ((2, 43, 43, 8), (43,)),
+        ((2, 1, 1, 3), (1,)),
+    ],
+)
+def test_a_replayed_pool_needs_no_compiler(shape, window, dtype):
+    drawing = io.StringIO()
+    mx.export_to_dot(drawing, on_cpu("max_pool2d", np.ones(shape), *window, dtype=dtype))
+    assert "Compiled" not in drawing.getvalue()
