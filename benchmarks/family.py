@@ -24,7 +24,7 @@ from mlxpool.tools.bench.timing import Queue, measure_in_turns
 
 TORCH_QUEUE = Queue(lambda result: None, torch.cuda.synchronize)
 ELEMENTS = 2**27  # 256 MiB
-SECONDS = 0.03
+SECONDS = 0.06
 
 
 class Row(NamedTuple):

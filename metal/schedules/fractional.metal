@@ -1,6 +1,6 @@
 // Max pooling over windows whose places differ from plane to plane, and its gradient.
 //
-// Neighbouring channels read different cells, so a thread takes K::rows rows of one column of one
+// Neighbouring channels read different cells, so a thread takes a strip of one column of one
 // channel. A tap numbers the cells of a window in row-major order.
 #pragma once
 #include "common/threads.metal"
@@ -12,7 +12,7 @@ struct PoolFractionalAxis {
 
 struct PoolFractionalParams {
   PoolFractionalAxis d, h, w;
-  int samples;
+  int samples, strip;
   PoolDivisor by_channels, by_columns, by_strips, by_layers;
 };
 
@@ -67,7 +67,7 @@ POOL_FN bool pool_fractional_strip(thread const PoolFractionalParams& p, PoolFra
   at.sample = pool_thread_item(t);
   at.channel = pool_take_digit(at.sample, p.by_channels);
   at.column = pool_take_digit(at.sample, p.by_columns);
-  at.row = pool_take_digit(at.sample, p.by_strips) * K::rows;
+  at.row = pool_take_digit(at.sample, p.by_strips) * p.strip;
   at.layer = pool_take_digit(at.sample, p.by_layers);
   if (at.sample >= p.samples) return false;
   const device float* shifts = b.shifts + (at.sample * p.by_channels.value + at.channel) * K::rank;
@@ -87,44 +87,117 @@ POOL_FN pool_index pool_pooled_cell(thread const PoolFractionalParams& p, PoolFr
   return (((at.sample * p.d.out + d) * p.h.out + h) * p.w.out + w) * p.by_channels.value + at.channel;
 }
 
+// The best of some cells, and its tap if it were in a window's first row.
+template <typename E>
+struct PoolCandidate {
+  pool_vec<E, 1> value;
+  int tap;
+};
+
+// The last NaN wins, or else the first maximum. If IN_ORDER, `b` is known to come after `a`.
+template <bool IN_ORDER, typename E>
+POOL_FN PoolCandidate<E> pool_contest(PoolCandidate<E> a, PoolCandidate<E> b) {
+  const float first = float(pool_get(a.value, 0)), second = float(pool_get(b.value, 0));
+  const bool wins = IN_ORDER || b.tap > a.tap ? second > first || pool_is_nan(second)
+                                              : !(first > second || pool_is_nan(first));
+  return PoolCandidate<E>{pool_max(a.value, b.value), wins ? b.tap : a.tap};
+}
+
+// One row of a window, in all its layers.
+template <typename E>
+POOL_FN PoolCandidate<E> pool_best_of_row(thread const PoolFractionalParams& p, const device E* row) {
+  const pool_index layer = pool_index(p.h.size) * p.w.size * p.by_channels.value;
+  PoolCandidate<E> best = {pool_load<1>(row), 0};
+  for (int d = 0; d < p.d.taps; d++) {
+    for (int w = d ? 0 : 1; w < p.w.taps; w++) {
+      const device E* cell = row + (d * layer + pool_index(w) * p.by_channels.value);
+      best = pool_contest<true>(best, PoolCandidate<E>{pool_load<1>(cell), d * p.h.taps * p.w.taps + w});
+    }
+  }
+  return best;
+}
+
+template <typename K, typename E>
+POOL_FN PoolCandidate<E> pool_best_of_rows(thread const PoolFractionalParams& p,
+                                           thread const PoolCandidate<E>* rows) {
+  PoolCandidate<E> best = rows[0];
+  POOL_UNROLL
+  for (int h = 1; h < K::taps_h; h++) {
+    best = pool_contest<K::rank == 2>(best, PoolCandidate<E>{rows[h].value, rows[h].tap + h * p.w.taps});
+  }
+  return best;
+}
+
+template <typename K>
+POOL_FN void pool_store_best(thread const PoolFractionalParams& p, PoolFractionalBuffers<K> b,
+                             pool_index offset, PoolCandidate<typename K::Element> best, int front,
+                             int top, int left) {
+  pool_store(b.target + offset, best.value);
+  if (K::has_taps) b.taps[offset] = typename K::Tap(best.tap);
+  if (!K::has_indices) return;
+  const int line = best.tap / p.w.taps;
+  const int row = (front + line / K::taps_h) * p.h.size + top + line % K::taps_h;
+  b.indices[offset] = row * p.w.size + left + best.tap % p.w.taps;
+}
+
+// Reads each of K::rows windows in full.
 template <typename K>
 POOL_FN void pool_fractional(thread const PoolFractionalParams& p, PoolFractionalBuffers<K> b,
                              PoolThread t) {
-  typedef typename K::Element Element;
   PoolFractionalStrip at;
   if (!pool_fractional_strip(p, b, t, at)) return;
   const int front = pool_start(at.d, at.layer), left = pool_start(at.w, at.column);
-  pool_vec<Element, 1> best[K::rows];
-  int tap[K::rows], top[K::rows];
+  const pool_index pitch = pool_index(p.w.size) * p.by_channels.value;
+  const device typename K::Element* column = b.source + pool_full_cell(p, at, front, 0, left);
+  PoolCandidate<typename K::Element> rows[K::rows][K::taps_h];
   POOL_UNROLL
-  for (int r = 0; r < K::rows; r++) {
-    top[r] = pool_start(at.h, at.row + r), tap[r] = 0;
-    const device Element* corner = b.source + pool_full_cell(p, at, front, top[r], left);
-    best[r] = pool_load<1>(corner);
-    for (int d = 0; d < p.d.taps; d++) {
-      for (int h = 0; h < p.h.taps; h++) {
-        const device Element* row = corner + (pool_index(d) * p.h.size + h) * p.w.size * p.by_channels.value;
-        for (int w = 0; w < p.w.taps; w++) {
-          const pool_vec<Element, 1> cell = pool_load<1>(row + pool_index(w) * p.by_channels.value);
-          const float value = float(pool_get(cell, 0));
-          if (value > float(pool_get(best[r], 0)) || pool_is_nan(value)) {
-            tap[r] = (d * p.h.taps + h) * p.w.taps + w;
-          }
-          best[r] = pool_max(best[r], cell);
-        }
-      }
-    }
+  for (int i = 0; i < K::rows * K::taps_h; i++) {
+    const int r = i / K::taps_h, h = i % K::taps_h;
+    rows[r][h] = pool_best_of_row(p, column + (pool_start(at.h, at.row + r) + h) * pitch);
   }
   POOL_UNROLL
   for (int r = 0; r < K::rows; r++) {
-    if (at.row + r >= p.h.out) continue;
-    const pool_index offset = pool_pooled_cell(p, at, at.layer, at.row + r, at.column);
-    pool_store(b.target + offset, best[r]);
-    if (K::has_taps) b.taps[offset] = typename K::Tap(tap[r]);
-    if (!K::has_indices) continue;
-    const int line = tap[r] / p.w.taps;
-    const int row = (front + line / p.h.taps) * p.h.size + top[r] + line % p.h.taps;
-    b.indices[offset] = row * p.w.size + left + tap[r] % p.w.taps;
+    const auto best = pool_best_of_rows<K>(p, rows[r]);
+    // Rows past the end repeat the last, so that no branch holds back a load.
+    const int row = pool_lesser(at.row + r, p.h.out - 1);
+    const pool_index offset = pool_pooled_cell(p, at, at.layer, row, at.column);
+    pool_store_best(p, b, offset, best, front, pool_start(at.h, at.row + r), left);
+  }
+}
+
+// Walks down the rows under a strip of windows, so that rows which they share are read once.
+template <typename K>
+POOL_FN void pool_fractional_walk(thread const PoolFractionalParams& p, PoolFractionalBuffers<K> b,
+                             PoolThread t) {
+  typedef PoolCandidate<typename K::Element> Candidate;
+  constexpr int KEPT = K::taps_h - 1;
+  PoolFractionalStrip at;
+  if (!pool_fractional_strip(p, b, t, at)) return;
+  const int front = pool_start(at.d, at.layer), left = pool_start(at.w, at.column);
+  const int last = pool_lesser(at.row + p.strip, p.h.out) - 1, bottom = pool_start(at.h, last) + KEPT;
+  const pool_index pitch = pool_index(p.w.size) * p.by_channels.value;
+  const device typename K::Element* column = b.source + pool_full_cell(p, at, front, 0, left);
+  pool_index offset = pool_pooled_cell(p, at, at.layer, at.row, at.column);
+  int window = at.row, top = pool_start(at.h, window);
+  Candidate rows[KEPT + K::batch] = {};
+  POOL_ROLLED
+  for (int first = top; first <= bottom; first += K::batch) {
+    POOL_UNROLL
+    for (int i = 0; i < K::batch; i++) {
+      rows[KEPT + i] = pool_best_of_row(p, column + pool_lesser(first + i, bottom) * pitch);
+    }
+    POOL_UNROLL
+    for (int i = 0; i < K::batch; i++) {
+      // Rounding can give two windows the same start.
+      while (first + i == top + KEPT) {
+        pool_store_best(p, b, offset, pool_best_of_rows<K>(p, rows + i), front, top, left);
+        offset += pool_index(p.w.out) * p.by_channels.value;
+        const int next = pool_start(at.h, ++window);
+        top = window <= last ? next : -K::taps_h;
+      }
+    }
+    POOL_UNROLL
+    for (int i = 0; i < KEPT; i++) rows[i] = rows[K::batch + i];
   }
 }
 

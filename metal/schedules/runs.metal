@@ -8,7 +8,7 @@
 // A thread's index is (item, lane in the team, adjacent channels). An item that is too long for its
 // team waits until the whole group can take it. Runs too long for a group take two launches: the
 // first (K::partial) reduces blocks of tokens, each for the run that holds its first token, and the
-// second (K::merging) adds a run's blocks to its tokens before them.
+// second (K::merging) puts those together, and reduces the runs that are no longer than a block.
 #pragma once
 #include "common/runs.metal"
 
@@ -100,7 +100,7 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in,
   pool_add_tokens<1, true>(p, in, run, 0, lane, team, totals);
 }
 
-// An item's run, narrowed to the tokens that this launch reads, and the blocks that follow them.
+// An item's run, narrowed to the tokens that this launch reads, and the blocks that it merges.
 struct PoolRunItem {
   PoolRun run;
   PoolRange blocks;
@@ -109,24 +109,52 @@ struct PoolRunItem {
 template <typename K>
 POOL_FN PoolRunItem pool_run_item(thread const PoolRunParams& p, PoolRunInputs<K> in,
                                   pool_index number) {
+  const int block = p.by_block.value;
   PoolRunItem item = {};
   if (K::partial) {
-    const int first = pool_take_digit(number, p.by_blocks) * p.by_block.value;
+    const int first = pool_take_digit(number, p.by_blocks) * block;
     const int next = K::bounds == POOL_PACKED ? pool_next_offset(p, in.bounds, first, 0) : 0;
     item.run = pool_run_before(p, in, number, next);
-    const int count = pool_holds(item.run.tokens, first) ? item.run.tokens.end - first : 0;
-    item.run.tokens.begin = first;
-    item.run.tokens.end = first + pool_lesser(count, p.by_block.value);
+    const PoolRange all = item.run.tokens;
+    item.run.tokens = PoolRange{0, 0};
+    if (!pool_holds(all, first) || all.end - all.begin <= block) return item;
+    // A run's first block also takes the tokens before it.
+    item.run.tokens = PoolRange{first - all.begin < block ? all.begin : first,
+                                first + pool_lesser(all.end - first, block)};
     return item;
   }
   const int segment = pool_take_digit(number, p.by_segments);
   item.run = pool_run(p, in, number, segment);
-  if (K::merging) {
-    item.blocks.begin = pool_quotient(item.run.tokens.begin + p.by_block.value - 1, p.by_block);
-    item.blocks.end = pool_quotient(item.run.tokens.end + p.by_block.value - 1, p.by_block);
-    item.run.tokens.end = pool_lesser(item.run.tokens.end, item.blocks.begin * p.by_block.value);
+  const PoolRange all = item.run.tokens;
+  if (K::merging && all.end - all.begin > block) {
+    item.blocks = PoolRange{pool_quotient(all.begin + block - 1, p.by_block),
+                            pool_quotient(all.end + block - 1, p.by_block)};
+    item.run.tokens.end = all.begin;
   }
   return item;
+}
+
+template <typename K>
+POOL_FN void pool_add_blocks(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolRunItem item,
+                             int channel, int lane, int team, thread PoolRunTotals<K>& totals) {
+  typedef typename K::Reducer::State State;
+  constexpr int BATCH = K::lanes * K::state_words > 16 ? 1 : 2;
+  const device State* row = (const device State*)b.parts + item.run.row * p.by_blocks.value * p.channels;
+  POOL_ROLLED
+  for (int first = item.blocks.begin + lane; first < item.blocks.end; first += BATCH * team) {
+    pool_vec<State, K::lanes> parts[BATCH];
+    POOL_UNROLL
+    for (int i = 0; i < BATCH; i++) {
+      const pool_index block = pool_lesser(first + i * team, item.blocks.end - 1);
+      parts[i] = pool_load<K::lanes>(row + (block * p.channels + channel));
+    }
+    POOL_UNROLL
+    for (int i = 0; i < BATCH * K::lanes; i++) {
+      const int c = i % K::lanes;
+      if (first + i / K::lanes * team >= item.blocks.end) continue;
+      totals.lane[c] = K::Reducer::merge(totals.lane[c], pool_get(parts[i / K::lanes], c));
+    }
+  }
 }
 
 template <typename K>
@@ -142,12 +170,7 @@ POOL_FN PoolRunTotals<K> pool_lane_totals(thread const PoolRunParams& p, PoolRun
   } else {
     pool_add_tokens<1, false>(p, b.in, item.run, channel, lane, team, totals);
   }
-  for (int block = item.blocks.begin + lane; K::merging && block < item.blocks.end; block += team) {
-    const pool_index offset = (item.run.row * p.by_blocks.value + block) * p.channels + channel;
-    const auto part = pool_load<K::lanes>((const device typename K::Reducer::State*)b.parts + offset);
-    POOL_UNROLL
-    for (int c = 0; c < K::lanes; c++) totals.lane[c] = K::Reducer::merge(totals.lane[c], pool_get(part, c));
-  }
+  if (K::merging) pool_add_blocks(p, b, item, channel, lane, team, totals);
   return totals;
 }
 

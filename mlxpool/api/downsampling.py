@@ -1,6 +1,5 @@
 """Blur pools and fractional max pools."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxpool.api import operands, resolution
-from mlxpool.core import arguments, limits
+from mlxpool.core import arguments
 from mlxpool.core.arguments import Padding, Size
 from mlxpool.core.axes import Adaptive
 from mlxpool.core.downsampling import Fractions
@@ -24,6 +23,7 @@ Ratio = float | Sequence[float]
 
 PAD_MODES = ("reflect", "replicate", "constant")
 _LARGEST_FILTER = 15  # and stride; both are unrolled
+_LARGEST_FRACTIONAL_WINDOW = 64
 
 
 def blur_pool1d(
@@ -140,6 +140,7 @@ def fractional_sizes(
     rank: int, kernel_size: Size, output_size: Size | None, output_ratio: Ratio | None
 ) -> FractionalSizes:
     kernel = arguments.sizes("kernel_size", kernel_size, rank)
+    arguments.integer("kernel_size", max(kernel), 1, _LARGEST_FRACTIONAL_WINDOW)
     if (output_size is None) == (output_ratio is None):
         raise BadValue(
             "give one of output_size and output_ratio, but got "
@@ -173,8 +174,6 @@ def _fractions(sizes: FractionalSizes, shape: Shape, last: bool) -> Fractions:
     leading = shape[: len(shape) - len(kernel) - last]
     grid = Windows(tuple(map(Adaptive, spatial, outputs)), leading, shape[-1] if last else 1, last)
     operands.within_limits("x has", shape, grid.samples, grid.plane)
-    if math.prod(kernel) > limits.MAX_WINDOW:
-        raise BadValue(f"kernel_size {kernel} has more than {limits.MAX_WINDOW:,} cells")
     return Fractions(grid, kernel)
 
 

@@ -16,32 +16,42 @@ from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.tables import Table
 
-_MOST_LOADS = 40  # in one thread's unrolled strip
+_LONGEST_STRIP = 32
 
 
 @dataclass(frozen=True)
 class FractionalStrips(Choice):
     name, variant, runs = "fractional", "direct", FractionalJob
 
-    tile_h: int = 1  # rows in a strip
+    tile_h: int = 1  # rows in a strip, at most
+    batch: int = 1  # rows whose loads are in flight
 
     @classmethod
     def offers(cls, job: FractionalJob, table: Table) -> Iterator[Choice]:
-        rows = min(_MOST_LOADS // math.prod(job.windows.kernel), 7, table.longest_tile)
-        yield cls(table.threadgroup, 16 if job.backward else max(rows, 1))
+        if job.backward:
+            yield cls(table.threadgroup, _LONGEST_STRIP, 4)
+            return
+        if job.windows.kernel[-2] <= 2:
+            yield cls(table.threadgroup, 4)
+        threads = math.prod(job.windows.pooled_shape)
+        rows = min(max(threads // (2 * table.busy_threads), 4), _LONGEST_STRIP)
+        yield cls(table.threadgroup, rows, 4)
 
     def details(self) -> list[str]:
         return [f"tile {self.tile_h}x1"]
 
     def launches(self, job: FractionalJob) -> list[Launch] | None:
         windows, grid = job.windows, job.windows.grid
-        if self.tile_h > 64:
+        if self.tile_h > 64 or self.batch > 16:
             return None
         builder = Builder(math.prod(grid.full_shape) > limits.MAX_AXIS // 2)
         builder.params = "PoolFractionalParams"
         builder.buffers = "PoolFractionalBuffers<PoolKernel>"
         builder.types(Element=job.dtype, Tap=windows.tap_dtype)
-        builder.constants(rank=len(grid.axes), rows=self.tile_h, batch=4, threads=self.threadgroup)
+        builder.constants(rank=len(grid.axes), taps_h=windows.kernel[-2], batch=self.batch)
+        walks = self.batch > 1 and not job.backward
+        if not walks:
+            builder.constants(rows=self.tile_h, threads=self.threadgroup)
         builder.constants(has_taps=job.taps, has_indices=job.indices)
 
         axes, flat = three_axes(grid.axes), len(grid.axes) == 2
@@ -55,6 +65,7 @@ class FractionalStrips(Choice):
         layers, height, width = (axis.size if job.backward else axis.out for axis in axes)
         strips = ceil_div(height, self.tile_h)
         builder.field("samples", grid.samples)
+        builder.field("strip", ceil_div(height, strips) if walks else self.tile_h, not walks)
         builder.divisor("by_channels", grid.channels, not grid.channels_last)
         builder.divisor("by_columns", width)
         builder.divisor("by_strips", strips)
@@ -72,6 +83,12 @@ class FractionalStrips(Choice):
         for name in job.outputs:
             builder.write(name, Spec(shape, types.get(name, windows.tap_dtype)))
         groups = ceil_div(grid.samples * layers * strips * width * grid.channels, self.threadgroup)
-        entry = "pool_fractional_backward" if job.backward else "pool_fractional"
+        entry = (
+            "pool_fractional_backward"
+            if job.backward
+            else "pool_fractional_walk"
+            if walks
+            else "pool_fractional"
+        )
         shared = 4 * self.tile_h * self.threadgroup * job.backward
         return [builder.launch(entry, ["schedules/fractional"], groups, self.threadgroup, shared)]

@@ -16,6 +16,8 @@ from mlxpool.schedules.tables import Table
 
 _LONGEST_WALK = 64  # loads by one thread, beyond which a run is shared among more
 _SHORTEST_WALK = 8  # below it, merging costs more than sharing gains
+_STATE_WORDS = 16  # that one thread holds
+_FEWEST_ADJACENT_BYTES = 32  # that a team reads at once
 
 
 def _builder(job: TokenJob, lanes: int, chunk: int, batch: int, reads_source: bool) -> Builder:
@@ -74,15 +76,18 @@ class ReduceRuns(Choice):
     @classmethod
     def offers(cls, job: RunJob, table: Table) -> Iterator[Choice]:
         runs = job.runs
-        lanes, chunk = _lanes_and_chunk(job, job.chunk)
-        threadgroup = table.threadgroup * (1 if lanes * job.reducer.state_words > 16 else 2)
-        vectors = runs.channels // lanes
+        # Fewer lanes leave room for more threads, which a reducer with a large state needs.
+        widest = job.chunk if runs.channels == 1 else _STATE_WORDS // job.reducer.state_words
+        lanes, chunk = _lanes_and_chunk(job, min(job.chunk, widest))
+        threadgroup, vectors = 2 * table.threadgroup, runs.channels // lanes
         slots = threadgroup // _adjacent(vectors, threadgroup)
         loads, threads = ceil_div(runs.length, chunk), runs.rows * runs.segments * vectors
         typical, team = loads / runs.segments, 1
-        while 2 * team <= slots and typical / team >= 2 * _SHORTEST_WALK // min(chunk, 2):
-            scattered = vectors * team < SIMD_WIDTH
-            busy = threads * team >= table.busy_threads and typical / team <= _LONGEST_WALK
+        while 2 * team <= slots and typical / team >= 2 * _SHORTEST_WALK:
+            scattered = vectors * team * lanes * chunk * job.dtype.size < _FEWEST_ADJACENT_BYTES
+            busy = threads * team >= table.busy_threads and typical / team <= _LONGEST_WALK // min(
+                chunk, 2
+            )
             if busy and not scattered:
                 break
             team *= 2
@@ -152,9 +157,9 @@ class SpreadRuns(Choice):
         width = math.gcd(job.chunk, runs.channels)
         if runs.channels == 1 and not runs.packed:
             width = math.gcd(job.chunk, runs.rows * runs.length)
-            yield cls(table.threadgroup, min(width, 1 << runs.length.bit_length() - 1), 2)
+            yield cls(table.threadgroup, min(width, 1 << runs.length.bit_length() - 1), 4)
         else:
-            yield cls(table.threadgroup, width, 4, 16)
+            yield cls(table.threadgroup, width, 4, 8)
 
     def launches(self, job: RunGradientJob) -> list[Launch] | None:
         runs = job.runs

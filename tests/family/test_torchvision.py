@@ -33,6 +33,8 @@ def assert_alike(ours, theirs, x, layout):
 def test_roi_align(backend, layout, ratio, aligned):
     rng = np.random.default_rng(ratio + 1)
     boxes, options = cases.boxes(rng, 300, 3, 100), ((7, 5), 0.25, ratio, aligned)
+    if aligned and ratio < 0:  # torchvision fails on a reversed box
+        boxes[:, 3:] = np.maximum(boxes[:, 3:], boxes[:, 1:3])
     assert_alike(
         lambda x: mlxpool.roi_align(x, mx.array(boxes), *options, layout=layout),
         lambda x: ops.roi_align(x, torch.tensor(boxes), *options),

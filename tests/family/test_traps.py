@@ -97,9 +97,9 @@ def test_the_first_sample_moves_the_width_in_2d_but_the_depth_in_3d(backend):
 
 
 def test_a_size_and_a_ratio_together_are_refused():
-    with pytest.raises(ValueError, match="output_size=3 and output_ratio=0.5"):
+    with pytest.raises(ValueError, match=r"output_size=3 and output_ratio=0\.5"):
         mlxpool.fractional_max_pool2d(counting(), 2, 3, 0.5)
-    with pytest.raises(ValueError, match="output_size=3 and output_ratio=0.5"):
+    with pytest.raises(ValueError, match=r"output_size=3 and output_ratio=0\.5"):
         nn.FractionalMaxPool2d(2, 3, 0.5)
 
 
