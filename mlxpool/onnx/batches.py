@@ -64,7 +64,11 @@ class BatchFollower:
         ):
             return run_node(node, values)
         place = None
-        if batched and node.kind:
+        if batched and self._gathers_in_order(node):
+            place = self._reshaped_place(node)
+            cells = np.arange(values[batched[0]].shape[0]).reshape(self._scaled(node, place.axis))
+            self.adjustments[node.outputs[0]] = {node.inputs[1]: partial(_replaced, cells)}
+        elif batched and node.kind:
             self._check_axis(node, values)
             place = self._reshaped_place(node) if node.kind == "Reshape" else None
             if changes := dict(self._changes(node, values, batched[0], place)):
@@ -104,6 +108,19 @@ class BatchFollower:
     def _shape(self, name: str) -> tuple[int, ...]:
         return self.exported[name].shape
 
+    def _scaled(self, node: Node, axis: int) -> list[int]:
+        sizes = list(self._shape(node.outputs[0]))
+        sizes[axis] = sizes[axis] * self.new // self.old
+        return sizes
+
+    def _gathers_in_order(self, node: Node) -> bool:
+        """PyTorch writes a change of strides so, which comes to a Reshape."""
+        if node.kind != "Gather" or len(shape := self._shape(node.inputs[0])) != 1:
+            return False
+        cells = self.exported[node.inputs[1]]
+        is_table = isinstance(cells, np.ndarray) and cells.ndim > 1
+        return is_table and np.array_equal(np.ravel(cells), np.arange(*shape))  # type: ignore
+
     def _cells_around(self, name: str) -> int:
         place = self.places[name]
         return math.prod(self._shape(name)[: place.axis]) * place.outer
@@ -135,6 +152,8 @@ class BatchFollower:
             axes = list(range(first % ndim, ndim))
         elif node.kind in _AXIS_DEFAULTS:
             axes = [node.attributes.get("axis", _AXIS_DEFAULTS[node.kind])]
+        elif node.kind == "BatchNormalization" and not node.is_fixed_batch_norm:
+            axes = list(range(ndim))
         elif node.kind == "CumSum":
             axes = integers(values[node.inputs[1]])  # type: ignore[arg-type]
         elif node.kind in _RECURRENT:
@@ -184,8 +203,7 @@ class BatchFollower:
     def _new_shape(
         self, node: Node, name: str, axis: int, values: Mapping[str, Value]
     ) -> Iterator[tuple[str, Adjustment]]:
-        sizes = list(self._shape(node.outputs[0]))
-        sizes[axis] = sizes[axis] * self.new // self.old
+        sizes = self._scaled(node, axis)
         named = [sizes[each] for each in node.attributes.get("axes", range(len(sizes)))]
         if np.array_equal(values[name], self.exported[name]) and values[name].size:  # type: ignore
             yield name, partial(_replaced, np.array(named))

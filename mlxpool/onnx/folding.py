@@ -125,7 +125,7 @@ def _fold_batch_norms(graph: Graph) -> list[Node]:
     producers, uses = graph.producers(), graph.use_counts()
     folded: list[Node] = []
     for index, norm in enumerate(graph.nodes):
-        if norm.op_type != "BatchNormalization" or not norm.attributes.get("spatial", 1):
+        if not norm.is_fixed_batch_norm:
             continue
         conv = producers.get(norm.inputs[0])
         if conv is None or conv.op_type != "Conv" or uses[norm.inputs[0]] > 1:

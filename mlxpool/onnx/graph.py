@@ -36,6 +36,13 @@ class Node:
         return self.op_type if self.converter.is_builtin else ""
 
     @property
+    def is_fixed_batch_norm(self) -> bool:
+        """Whether this scales and shifts each channel by its stored statistics."""
+        trains = self.attributes.get("training_mode") or len(self.outputs) > 1
+        is_norm = self.op_type == "BatchNormalization"
+        return is_norm and not trains and bool(self.attributes.get("spatial", 1))
+
+    @property
     def label(self) -> str:
         """The op type, or those of the nodes that this one stands for."""
         return printable(self.attributes.get("block", self.op_type) if self.kind else self.op_type)

@@ -15,7 +15,7 @@ class Placement:
     Attributes:
         on_host: The tensors that decide a shape or a branch, and that follow from shapes,
             constants and inputs of at most one axis. They stay NumPy arrays.
-        syncs: The nodes that must read a tensor back from the device, with that tensor.
+        syncs: The nodes that must read a tensor back from the device, each with the first such.
     """
 
     on_host: set[str]
@@ -34,7 +34,8 @@ def place(graph: Graph) -> Placement:
         for name in _host_reads(node):
             if name not in known:
                 syncs.setdefault(name, node)
-    return Placement(on_host, [(node, name) for name, node in syncs.items()])
+    first_reads = {node: name for name, node in reversed(syncs.items())}
+    return Placement(on_host, list(first_reads.items())[::-1])
 
 
 def fixed_tensors(graph: Graph) -> set[str]:

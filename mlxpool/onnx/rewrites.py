@@ -111,7 +111,7 @@ def spell_out_affines(graph: Graph) -> None:
             plain = graph.fresh_name(f"{node.name}_unbiased")
             bare = replace(node, inputs=node.inputs[:2], outputs=(plain,))
             replacements[node] = [bare, node.becomes("Bias", [plain, node.inputs[2]])]
-        elif node.kind == "BatchNormalization" and node.attributes.get("spatial", 1):
+        elif node.kind and node.is_fixed_batch_norm:
             vectors = [graph.fresh_name(f"{node.name}_{end}") for end in ("gain", "offset")]
             epsilon = node.attributes.get("epsilon", DEFAULT_EPSILON)
             replacements[node] = [

@@ -61,6 +61,13 @@ def test_another_batch_is_right(name, batch):
         assert_outputs(model(x), outputs_of(PER_SAMPLE[name], x))
 
 
+def test_a_gather_of_every_cell_in_order_follows_the_batch():
+    constants = {"flat": ints(-1), "cells": np.arange(3).reshape(1, 3, 1, 1)}
+    nodes = [node("Reshape", "x,flat", "row"), node("Gather", "row,cells")]
+    model = load(make_model(nodes, {"x": noise(1, 3)}, constants), free_sizes=True)
+    assert_outputs(model(noise(4, 3)), [noise(4, 3).reshape(4, 3, 1, 1)])
+
+
 def test_another_batch_is_right_under_compile():
     x, resize = noise(4, 1, 4, 4), PER_SAMPLE["resize"]
     proto = make_model(
@@ -120,3 +127,10 @@ def test_inputs_must_agree_on_the_new_batch():
     assert model(noise(4, 3), noise(4, 3))[0].shape == (4, 6)
     with pytest.raises(ValueError, match="one batch size"):
         model(np.zeros((4, 3), np.float32), noise(2, 3))
+
+
+def test_a_batch_norm_in_training_mode_mixes_samples():
+    norm = node("BatchNormalization", "x,v,v,v,v", "y,mean,variance", training_mode=1)
+    model = load(make_model([norm], {"x": noise(2, 3)}, {"v": noise(3)}), free_sizes=True)
+    with pytest.raises(ValueError, match="BatchNormalization node 'y' mixes"):
+        model(noise(4, 3))

@@ -28,7 +28,6 @@ REFUSALS = (
     "tf_crop_and_resize",
     "GridSample node 'Y': mode='cubic'",
     "reduction='mean'",
-    "BatchNormalization",
     "Attention",
 )
 
@@ -40,7 +39,7 @@ ONNX_VERSION = tuple(map(int, onnx.__version__.split(".")[:2]))
 
 # Each release of onnx adds cases. Other releases, and a GPU, which refuses float64, get a floor.
 COUNTED_WITH = (1, 24)
-POOLING_PASSED, PASSED, REFUSED = 62, 1462, 258
+POOLING_PASSED, PASSED, REFUSED = 62, 1464, 256
 
 # onnx 1.24 corrected the expected values of these cases.
 CORRECTED = (

@@ -1,14 +1,14 @@
-"""Normalisation layers, as they behave outside training."""
+"""Normalisation layers."""
 
 import mlx.core as mx
 
 from ..converter import builtin
-from ..values import Tensor, along, in_channels_last, library_of, stored_axis, widened
+from ..values import Tensor, along, in_channels_last, library_of, stored_axes, stored_axis, widened
 
 DEFAULT_EPSILON = 1e-5
 
 
-@builtin("BatchNormalization", layout="first_input", choices={"training_mode": [0]})
+@builtin("BatchNormalization", layout="first_input", max_outputs=3)
 def batch_normalization(
     x: mx.array,
     scale: mx.array,
@@ -20,12 +20,19 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
+    output_count: int,
     channels_last: bool,
-) -> mx.array:
-    """`momentum` applies only in training, which is refused. `spatial=0` shows in the shapes."""
+) -> list[mx.array]:
+    """`spatial=0` shows in the shapes. Exports use training mode to standardise weights."""
+    running = []
+    if training_mode or output_count > 1:
+        axes = stored_axes([0, *range(2, x.ndim)], x.ndim, channels_last)
+        stored, (mean, variance) = (mean, variance), (widened(x).mean(axes), widened(x).var(axes))
+        pairs = zip(stored, (mean, variance), strict=True)
+        running = [(momentum * a + (1 - momentum) * b).astype(a.dtype) for a, b in pairs]
     gain = scale * mx.rsqrt(widened(variance) + epsilon)
     mean, gain, bias = (_per_channel(values, x, channels_last) for values in (mean, gain, bias))
-    return ((x - mean) * gain + bias).astype(x.dtype)
+    return [((x - mean) * gain + bias).astype(x.dtype), *running]
 
 
 @builtin("FoldedBatchNormalization", internal=True, folds=True, max_outputs=2)
