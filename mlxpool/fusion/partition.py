@@ -46,7 +46,10 @@ def _cut(cutting: Cutting, table: Table, backward: bool) -> None:
     cutting.needed |= {source for results in pools for source in results[0].inputs[1:]}
     hosts = {*joined, *linked, *reductions, *(node for results in pools for node in results)}
     largest = max(node.size for node in nodes)
-    stored = [x for x in nodes if backward and x.size == largest > 1 and cutting.can_compute(x)]
+    # A reduction's terms that are needed elsewhere are stored by the sweep that computes them.
+    terms = {sweeps.uncast_term(node) for node in reductions}
+    stored = [x for x in nodes if x in terms or (backward and x.size == largest > 1)]
+    stored = [node for node in stored if cutting.can_compute(node)]
 
     absorbed, epilogues = cutting.absorbed({*hosts, *stored}), []
     for first, *_ in pools:

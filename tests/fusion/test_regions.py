@@ -98,6 +98,11 @@ CASES = {
         [X],
         ["Negative max pool"],
     ),
+    "squeeze and excite": (
+        lambda x: (y := nn.silu(x)) * mx.sigmoid(global_avg_pool(y)),
+        [X],
+        ["Sigmoid Multiply Sum Divide Sigmoid"],
+    ),
     "residual": (
         lambda x, y: nn.relu(avg_pool2d(x, 3, 1, 1) + y),
         [X, X],

@@ -80,7 +80,7 @@ class Sweeps:
         if _term(node).shape != _term(first).shape or len(group) == _MOST_MEMBERS:
             return False
         if is_reduction(node):
-            alike = self._ends[node] == self._ends[first] or _source(node) is _source(first)
+            alike = self._ends[node] == self._ends[first] or uncast_term(node) is uncast_term(first)
             if node.shape != first.shape or not alike or _words(joined) > MOST_WORDS:
                 return False
         shared = self._read(group) & {node, *self._read([node])}
@@ -162,7 +162,7 @@ class Sweeps:
         cutting.replace([*stored, *leaving], restored, operands)
 
 
-def _source(reduction: Node) -> Node:
+def uncast_term(reduction: Node) -> Node:
     term = _term(reduction)
     return term.inputs[0] if term.primitive == "AsType" else term
 
