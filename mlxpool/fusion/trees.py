@@ -32,6 +32,8 @@ class Tree(NamedTuple):
 
     def holding(self, arrays: Sequence[mx.array]) -> Any:
         """A copy of the tree with other arrays in it."""
+        if self.structure is _ARRAY:
+            return arrays[0]
         return _build(self.structure, iter(arrays), iter(self.others))
 
 

@@ -77,9 +77,9 @@ def mixed(x):
     return mx.concatenate([peak(x, (5, 4)), mean, peak(x, 2)], 1)
 
 
-@pytest.mark.parametrize("plane", [(9, 7), (37, 35)], ids=["one box", "several"])
-def test_chain(plane, kernels):
-    check(kernels, "chain", sppf, arrays((3, *plane, 16), (16,)), Chained(64, 8))
+@pytest.mark.parametrize(("plane", "bands"), [((9, 7), 1), ((31, 35), 3)], ids=["one box", "many"])
+def test_chain(plane, bands, kernels):
+    check(kernels, "chain", sppf, arrays((3, *plane, 32), (32,)), Chained(48, 8, 2, bands))
 
 
 def test_chain_of_several_kinds_channels_first(kernels):

@@ -15,53 +15,45 @@ from mlxpool.fusion.ops.base import FusedOp
 from mlxpool.fusion.transforms import Transform
 from mlxpool.ops.average import Average
 from mlxpool.ops.extreme import Extreme
-from mlxpool.schedules.chain import RUN, ChainJob, Margins
+from mlxpool.schedules.chain import ChainJob, Margins
+
+Reach = tuple[Margins, Margins]  # down, and across
 
 
 class Link(NamedTuple):
     pool: Extreme | Average
-    margins: tuple[Margins, Margins]  # of its window, down and across
-    reads: int | None  # another part, or None for the source
+    reach: Reach
+    reads: int | None  # an earlier link, or None for the source
+    part: int  # of the result
+
+    @property
+    def taps(self) -> tuple[int, int]:
+        return sum(self.reach[0]) + 1, sum(self.reach[1]) + 1
 
     def extends(self, other: "Link") -> bool:
         """Whether pooling the other's result with a smaller window gives this one's."""
         if not (isinstance(self.pool, Extreme) and isinstance(other.pool, Extreme)):
             return False
         alike = self.pool.order == other.pool.order and self.reads == other.reads
-        return alike and min(map(min, _added(self.margins, other.margins, -1))) >= 0
+        return alike and min(map(min, _added(self.reach, other.reach, -1))) >= 0
 
 
-def _added(
-    a: tuple[Margins, Margins], b: tuple[Margins, Margins], times: int = 1
-) -> tuple[Margins, Margins]:
+def _added(a: Reach, b: Reach, times: int = 1) -> Reach:
     down, across = ((x[0] + times * y[0], x[1] + times * y[1]) for x, y in zip(a, b, strict=True))
     return down, across
 
 
-def passes(parts: tuple[Link | None, ...]) -> list[tuple[int, Link]] | None:
-    """The links in an order in which each reads the source or the one before, if there is one."""
-    waiting = {part: link for part, link in enumerate(parts) if link}
-    order: list[tuple[int, Link]] = []
-    while waiting:
-        last = order[-1][0] if order else None
-        ready = [part for part, link in waiting.items() if link.reads == last]
-        ready = ready or [part for part, link in waiting.items() if link.reads is None]
-        if not ready:
-            return None
-        part = min(ready, key=lambda part: waiting[part].margins)
-        link = waiting.pop(part)
-        if last is not None and (previous := parts[last]) and link.extends(previous):
-            link = Link(link.pool, _added(link.margins, previous.margins, -1), last)
-        order.append((part, link))
-    return order
-
-
 @dataclass(frozen=True)
 class Chain(FusedOp):
-    """The problem's windows are single cells. A part that is None is the loaded source itself."""
+    """The problem's windows are single cells."""
 
     load: Transform
-    parts: tuple[Link | None, ...]
+    links: tuple[Link, ...]
+    own_part: int | None  # where the loaded source itself goes
+
+    @property
+    def parts(self) -> int:
+        return len(self.links) + (self.own_part is not None)
 
     def operands(self, problem: Problem) -> tuple[Spec, ...]:
         assert self.load.streamed
@@ -70,66 +62,77 @@ class Chain(FusedOp):
 
     def results(self, problem: Problem) -> tuple[Spec, ...]:
         shape = list(problem.windows.full_shape)
-        shape[channel_axis(problem.windows)] *= len(self.parts)
+        shape[channel_axis(problem.windows)] *= self.parts
         return (Spec(tuple(shape), problem.dtype),)
 
     def unfused(self, problem: Problem, run: Run, *arrays: mx.array) -> Arrays:
         source = self.load.evaluate(arrays[0], arrays[1:])
-        done: dict[int | None, mx.array] = {None: source}
-        for part, _ in passes(self.parts) or ():
-            link = self.parts[part]
-            assert link
-            (done[part],) = run(_pooling(problem, link), done[link.reads])
-        joined = [done.get(part, source) for part in range(len(self.parts))]
+        joined = [source] * self.parts
+        for link in self.links:
+            read = source if link.reads is None else joined[self.links[link.reads].part]
+            (joined[link.part],) = run(_pooling(problem, link), read)
         return (mx.concatenate(joined, channel_axis(problem.windows)),)
 
     def contents(self, problem: Problem) -> list[str]:
-        pools = [link.pool.job(_pooling(problem, link)).name for link in self.parts if link]
+        pools = [link.pool.job(_pooling(problem, link)).name for link in self.links]
         return [*formulas.steps([self.load.formula]), *pools, "Concatenate"]
 
+    def _shortened(self) -> Iterator[tuple[Link, Reach]]:
+        """The links with the smallest windows that do, and how far each reaches in the source."""
+        reaches: list[Reach] = []
+        for position, link in enumerate(self.links):
+            own = link.reach
+            reaches.append(own if link.reads is None else _added(reaches[link.reads], own))
+            if within := [i for i in range(position) if link.extends(self.links[i])]:
+                rest = _added(own, self.links[within[-1]].reach, -1)
+                link = link._replace(reach=rest, reads=within[-1])
+            yield link, reaches[-1]
+
     def job(self, problem: Problem) -> ChainJob:
-        order, source = passes(self.parts) or [], self.operands(problem)[0]
-        reach: dict[int, tuple[Margins, Margins]] = {}
-        for part, link in order:
-            reach[part] = (
-                link.margins if link.reads is None else _added(reach[link.reads], link.margins)
-            )
+        links, reaches = zip(*self._shortened(), strict=True)
         down, across = (
-            (
-                max(each[axis][0] for each in reach.values()),
-                max(each[axis][1] for each in reach.values()),
-            )
+            (max(reach[axis][0] for reach in reaches), max(reach[axis][1] for reach in reaches))
             for axis in range(2)
         )
-        extremes = [link.pool for _, link in order if isinstance(link.pool, Extreme)]
-        files = (*(pool.order.file for pool in extremes), "schedules/chain")
+        source = self.operands(problem)[0]
+        files = [link.pool.order.file for link in links if isinstance(link.pool, Extreme)]
+        text = writing.struct("PoolLinks", self._members(problem, links, reaches))
+        sizes = (problem.dtype.size if isinstance(link.pool, Extreme) else 4 for link in links)
         return ChainJob(
             problem.windows,
             source.dtype,
             self.results(problem)[0],
-            len(self.parts),
+            self.parts,
             self.load.as_load(problem.windows, source.shape),
-            Part("PoolLinks", files, writing.struct("PoolLinks", self._members(problem, order))),
+            Part("PoolLinks", (*files, "schedules/chain"), text),
             (down, across),
-            problem.dtype.size if len(extremes) == len(order) else 4,
+            sum(size * (link.taps[0] - 1) for size, link in zip(sizes, links, strict=True)),
         )
 
-    def _members(self, problem: Problem, order: list[tuple[int, Link]]) -> Iterator[str]:
-        own = self.parts.index(None) if None in self.parts else len(self.parts)
-        calls, holds_source = [f"pool_chain_load<K, {own}>(p, b, t, box);"], True
-        for position, (part, link) in enumerate(order):
-            feeds = any(later.reads == part for _, later in order[position + 1 :])
-            yield from writing.block(
-                f"struct Link{part}", _traits(problem, part, link, feeds), "};"
-            )
-            if link.reads is None and not holds_source:
-                calls.append(f"pool_chain_load<K, {len(self.parts)}>(p, b, t, box);")
-            calls.append(f"pool_link<K, Link{part}>(p, b, t, box);")
-            holds_source = link.reads is None and not feeds
+    def _members(
+        self, problem: Problem, links: tuple[Link, ...], reaches: tuple[Reach, ...]
+    ) -> Iterator[str]:
+        numbers = range(len(links))
+        for number, link in enumerate(links):
+            yield from writing.block(f"struct Link{number}", _traits(problem, link), "};")
+        kept = (f"PoolRowsAbove<Link{i}, N> link{i};" for i in numbers)
+        yield from ["template <int N>", *writing.block("struct Above", kept, "};")]
+        empty = ", ".join(f"pool_no_rows<Link{i}, N>()" for i in numbers)
+        yield from writing.method("Above<N> start()", [f"return Above<N>{{{empty}}};"])
+
+        own = self.own_part
+        calls = [] if own is None else [f"pool_chain_store(b, me, {own}, h, source);"]
+        for i, link in enumerate(links):
+            read = "h, source"
+            if link.reads is not None:
+                read = f"h - {reaches[link.reads][0][1]}, pooled{link.reads}"
+            named = f"const auto pooled{i} = " * any(later.reads == i for later in links)
+            calls.append(f"{named}pool_link<K, Link{i}>(p, b, t, me, above.link{i}, {read});")
         given = (
-            "thread const PoolChainParams& p, PoolChainBuffers<K> b, PoolThread t, PoolChainBox box"
+            "thread const PoolChainParams& p, PoolChainBuffers<K> b, PoolThread t, "
+            "thread PoolWalker& me, thread Above<K::lanes>& above, int h, PoolChainValue<K> source"
         )
-        yield from writing.method(f"void run({given})", calls, "typename K")
+        yield from writing.method(f"void step({given})", calls, "typename K")
 
 
 def channel_axis(windows: Windows) -> int:
@@ -141,22 +144,21 @@ def _pooling(problem: Problem, link: Link) -> Problem:
     axes = tuple(
         Sliding(axis.size, axis.size, before + 1 + after, 1, 1, before, after)
         for axis, (before, after) in zip(
-            windows.axes, link.margins[-len(windows.axes) :], strict=True
+            windows.axes, link.reach[-len(windows.axes) :], strict=True
         )
     )
     return Problem(link.pool, windows._replace(axes=axes), problem.dtype)
 
 
-def _traits(problem: Problem, part: int, link: Link, feeds: bool) -> Iterator[str]:
-    element, divisor, counts = type_name(problem.dtype), 0, False
+def _traits(problem: Problem, link: Link) -> Iterator[str]:
+    element, (down, across), divisor = type_name(problem.dtype), link.taps, 0
     if isinstance(link.pool, Extreme):
         yield f"typedef PoolExtreme<{link.pool.order.struct}, {element}> Reducer;"
+        yield "POOL_CONSTANT bool idempotent = true, counts = false;"
     else:
+        divisor = link.pool.divisor.fixed or down * across * link.pool.divisor.counts_padding
         yield f"typedef PoolAverage<{element}, PoolCellCount> Reducer;"
-        taps = _pooling(problem, link).windows.taps
-        divisor = link.pool.divisor.fixed or taps * link.pool.divisor.counts_padding
-        counts = not divisor
-    for name, (before, after) in zip(("Down", "Across"), link.margins, strict=True):
-        yield f"typedef PoolLinkAxis<{before + 1 + after}, {before}, {RUN}> {name};"
-    yield f"POOL_CONSTANT int part = {part}, divisor = {divisor};"
-    yield f"POOL_CONSTANT bool counts = {str(counts).lower()}, feeds = {str(feeds).lower()};"
+        yield f"POOL_CONSTANT bool idempotent = false, counts = {str(not divisor).lower()};"
+    (above, _), (left, _) = link.reach
+    yield f"POOL_CONSTANT int down = {down}, above = {above}, across = {across}, left = {left};"
+    yield f"POOL_CONSTANT int part = {link.part}, divisor = {divisor};"

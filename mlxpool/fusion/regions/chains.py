@@ -1,5 +1,6 @@
 """Finds concatenations of an array's own pools, as in SPP and SPPF."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from mlxpool.core.axes import Sliding
@@ -9,7 +10,7 @@ from mlxpool.fusion import transforms
 from mlxpool.fusion.cutting import Cutting
 from mlxpool.fusion.elementwise import FLOATS
 from mlxpool.fusion.graph import Node
-from mlxpool.fusion.ops.chain import Chain, Link, channel_axis, passes
+from mlxpool.fusion.ops.chain import Chain, Link, channel_axis
 from mlxpool.fusion.regions.windows import load_of
 from mlxpool.ops.average import Average
 from mlxpool.ops.extreme import Extreme
@@ -17,8 +18,9 @@ from mlxpool.schedules.chain import Chained, Margins
 from mlxpool.schedules.tables import Table
 
 _MOST_PARTS = 8
+_LONGEST_MARGINS = 32  # which the kernel unrolls
 # Above this, margins and narrow stores cost more than separate pools and a concatenation.
-_MOST_COST = 3.5
+_MOST_COST = 2.5
 
 
 class Found(NamedTuple):
@@ -68,14 +70,16 @@ def find(cutting: Cutting, node: Node, table: Table) -> Found | None:
         return None
     if node.arguments[0] % len(node.shape) != channel_axis(windows):
         return None
-    links = tuple(None if part is source else _link(part, source, parts) for part in parts)
-    if passes(links) is None:
-        return None
-    op = Chain(transforms.identity(node.dtype, streams=True), links)
+    # A link follows the one that it reads, and any smaller one that it can extend.
+    pools.sort(key=lambda pool: (_depth(pool, source), _margins(pool)))
+    links = tuple(_link(pool, pools, parts.index(pool)) for pool in pools)
+    own_part = parts.index(source) if source in parts else None
+    op = Chain(transforms.identity(node.dtype, streams=True), links, own_part)
     problem = Problem(op, windows, node.dtype)
     job = op.job(problem)
-    if min(choice.cost(job) for choice in Chained.offers(job, table)) > _MOST_COST:
-        cutting.reasons[node] = "its pools reach too far for one box of threadgroup memory"
+    is_long = max(map(sum, job.margins)) > _LONGEST_MARGINS
+    if is_long or next(Chained.offers(job, table)).cost(job) > _MOST_COST:
+        cutting.reasons[node] = "its pools reach too far for one threadgroup"
         return None
     return Found(source, pools, problem)
 
@@ -85,14 +89,18 @@ def _of_single_cells(problem: Problem) -> Windows:
     return problem.windows._replace(axes=axes)
 
 
-def _link(pool: Node, source: Node, parts: tuple[Node, ...]) -> Link:
+def _depth(pool: Node, source: Node) -> int:
+    return 0 if pool is source else 1 + _depth(pool.inputs[0], source)
+
+
+def _link(pool: Node, pools: list[Node], part: int) -> Link:
     (read,), margins = pool.inputs, _margins(pool)
     assert margins
-    return Link(pool.arguments[0].op, margins, None if read is source else parts.index(read))
+    return Link(pool.arguments[0].op, margins, pools.index(read) if read in pools else None, part)
 
 
 def fuse_chain(cutting: Cutting, joined: Node, found: Found) -> None:
     assert isinstance(found.problem.op, Chain)
     load, operands = load_of(cutting, found.source, found.problem)
-    problem = found.problem.replace(op=Chain(load, found.problem.op.parts))
+    problem = found.problem.replace(op=replace(found.problem.op, load=load))
     cutting.replace([joined], cutting.launch(problem, operands), operands)
