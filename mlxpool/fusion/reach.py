@@ -261,7 +261,7 @@ class Reach:
         if callable(value) and owner is not None and not isinstance(owner, ModuleType):
             self._follow(label, [owner])
             return True
-        if kind is object or value is mx.random.state or kind.__module__ == "typing":
+        if kind is object or value is mx.random.state or kind.__module__ in ("typing", "_abc"):
             return True
         if not callable(value):
             return _is_pure(kind.__module__) and hasattr(kind, "__get__")

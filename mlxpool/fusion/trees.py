@@ -8,7 +8,18 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-_COMPARED = (type(None), int, str, bytes, range, PurePath, enum.Enum, mx.Dtype, np.dtype)
+_COMPARED = (
+    type(None),
+    type(NotImplemented),
+    int,
+    str,
+    bytes,
+    range,
+    PurePath,
+    enum.Enum,
+    mx.Dtype,
+    np.dtype,
+)
 # Their text tells -0.0 from 0.0, and makes a NaN, or a stream, equal to itself.
 _SPELLED = (float, complex, np.generic, type(...), mx.Device, mx.Stream, mx.DtypeCategory)
 _ARRAY, _OTHER = "array", "other"

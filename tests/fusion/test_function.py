@@ -1,6 +1,8 @@
 """A fused function sees every change between calls, or else runs unfused."""
 
+import abc
 import copy
+import dataclasses
 import pickle
 import random
 import threading
@@ -58,6 +60,19 @@ def test_a_value_that_changes_at_every_call_stops_being_traced():
     for gain in range(40):
         assert_close(fused(X, gain), max_pool2d(X, 2) * gain)
     assert "16 forms" in refusal(fused, X, 99)
+
+
+@dataclasses.dataclass
+class Settings(abc.ABC):  # noqa: B024
+    size: int = 2
+
+
+def test_a_dataclass_is_watched():
+    settings = Settings()
+    fused = fuse(lambda x: max_pool2d(x, getattr(settings, "size", 1)))
+    for settings.size in (2, 3):
+        assert_close(fused(X), max_pool2d(X, settings.size))
+    assert not refusal(fused, X)
 
 
 def test_a_gradient_reaches_a_captured_array():
