@@ -50,7 +50,8 @@ POOL_FN PoolRegion pool_region(thread const PoolRegionParams& p, const device fl
   const float scale = pool_from_bits(level.scale_bits);
   const float left = box[1] * scale, top = box[2] * scale, right = box[3] * scale, bottom = box[4] * scale;
   region.valid = box[0] >= 0.0f && box[0] < float(p.images) && pool_is_near(left) &&
-                 pool_is_near(top) && pool_is_near(right) && pool_is_near(bottom);
+                 pool_is_near(top) && pool_is_near(right) && pool_is_near(bottom) &&
+                 (K::levels == 1 || area >= 0.0f);
   if (!region.valid) return region;
   region.image = pool_lesser(int(box[0]), p.images - 1);
   region.h = K::Rule::side(top, bottom, K::bins_h, level.height);

@@ -77,6 +77,7 @@ def _boxes_on(regions: Regions, on: Placed, table: mx.array, level: int) -> Boxe
     corners = [on.multiply(corner, scale) for corner in corners]
     tests = [
         on.equal(reduce(on.add, reached, mx.array(0)), level),
+        on.greater_equal(area, 0) if reached else mx.array(True),
         on.greater_equal(image, 0),
         on.less(image, regions.images),
         *(on.less_equal(on.abs(corner), FARTHEST_CORNER) for corner in corners),

@@ -26,7 +26,7 @@ class Tokens:
         self.runs, self.on, self.dtype = runs, on, problem.sum_dtype
         self.positions = on.reshape(on.arange(runs.length), (1, 1, -1, 1))
         self.real = self._within(on.stop_gradient(named.get("bounds", mx.array(0))))
-        weights = mx.array(1)
+        weights = self.real
         if "weights" in named:
             by_cell = runs.weights == "cell_weights"
             weights = on.reshape(
@@ -34,7 +34,7 @@ class Tokens:
             )
             self.real = on.logical_and(self.real, on.not_equal(weights, 0))
         self.weights = self.kept(
-            on.astype(mx.array(1) if runs.weights == "mask" else weights, self.dtype)
+            on.astype(self.real if runs.weights == "mask" else weights, self.dtype)
         )
         self.values = self.kept(on.astype(on.reshape(named["source"], runs.sizes), self.dtype))
         self.parameters = named.get("parameters")
@@ -54,6 +54,8 @@ class Tokens:
 
     def kept(self, values: mx.array, elsewhere: float = 0) -> mx.array:
         """Selects, since multiplying would let a NaN out of the padding."""
+        if (self.runs.bounds, self.runs.weights) == ("all", "unweighted"):
+            return values
         return self.on.where(self.real, values, elsewhere)
 
     def total(self, values: mx.array) -> mx.array:

@@ -85,6 +85,7 @@ def multi_scale_roi_align(
     areas = np.prod(table[:, 3:] - table[:, 1:3], axis=1, dtype=np.float64)
     wanted = np.floor(canonical_level + np.log2(np.sqrt(areas) / canonical_scale) + 1e-6)
     levels = np.clip(np.nan_to_num(wanted - finest), 0, min(coarsest - finest, len(features) - 1))
+    table[(areas < 0) & (len(features) > 1), 0] = -1  # no level suits these
     taps = _aligned_taps(bins, sampling_ratio, aligned, "avg")
     return _pool(features, table, levels.astype(int), bins, spatial_scales, taps, layout)
 

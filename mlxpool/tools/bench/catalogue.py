@@ -1,6 +1,6 @@
 """Everything that `mlxpool bench` knows by name."""
 
-from mlxpool.tools.bench import blocks
+from mlxpool.tools.bench import blocks, family
 from mlxpool.tools.bench.block import Block
 from mlxpool.tools.bench.block_rows import BlockCalls, BlockRow
 from mlxpool.tools.bench.calls import Calls
@@ -9,7 +9,7 @@ from mlxpool.tools.bench.workloads import WORKLOADS, Row
 AnyRow = Row | BlockRow
 AnyCalls = Calls | BlockCalls
 
-BLOCK_GROUPS: dict[str, dict[str, Block]] = {"fused": blocks.BLOCKS}
+BLOCK_GROUPS: dict[str, dict[str, Block]] = {"fused": blocks.BLOCKS, "family": family.BLOCKS}
 
 
 def groups() -> dict[str, list[str]]:

@@ -57,16 +57,30 @@ def _fractional(x: mx.array, samples: mx.array) -> mx.array:
     return mlxpool.fractional_max_pool2d(x, 2, output_ratio=0.7, _random_samples=samples)
 
 
+def _masked_by_hand(x: mx.array, mask: mx.array) -> mx.array:
+    return (x * mask[..., None]).sum(1) / mask.sum(1, keepdims=True)
+
+
+def _stats_by_hand(x: mx.array) -> mx.array:
+    return mx.concatenate([x.mean(1), x.std(1, ddof=1)], 1)
+
+
+def _gem_by_hand(x: mx.array, p: mx.array) -> mx.array:
+    return ((mx.maximum(x, 1e-6) ** p).mean((1, 2), keepdims=True) ** (1 / p)).astype(x.dtype)
+
+
 _MAP = _operands((50, 50, 256), _boxes)
 
 BLOCKS = {
     "roi-align": Block(partial(mlxpool.roi_align, output_size=7, sampling_ratio=2), _MAP, 8),
     "roi-pool": Block(partial(mlxpool.roi_pool, output_size=7), _MAP, 8),
     "multi-scale-roi-align": Block(_multi_scale, _pyramid, 4, differentiated=(0, 1, 2)),
-    "masked-pool": Block(mlxpool.masked_pool, _operands((512, 768), _mask), 256),
+    "masked-pool": Block(mlxpool.masked_pool, _operands((512, 768), _mask), 256, _masked_by_hand),
     "segment-pool": Block(mlxpool.segment_pool, _packed, 8192),
-    "stats-pool": Block(mlxpool.stats_pool, _operands((300, 1536)), 256),
-    "gem-pool": Block(mlxpool.gem_pool, _operands((16, 16, 2048), lambda _: mx.array([2.7])), 256),
+    "stats-pool": Block(mlxpool.stats_pool, _operands((300, 1536)), 256, _stats_by_hand),
+    "gem-pool": Block(
+        mlxpool.gem_pool, _operands((16, 16, 2048), lambda _: mx.array([2.7])), 256, _gem_by_hand
+    ),
     "blur-pool": Block(mlxpool.blur_pool2d, _operands((56, 56, 256)), 128),
     "fractional-pool": Block(_fractional, _operands((56, 56, 256), _samples), 64),
 }

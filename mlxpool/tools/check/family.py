@@ -81,7 +81,7 @@ SPECIMENS = [
         "volumes",
         (2, 3, 5, 6, 7),
         _samples(3),
-        kernel_size=2,
+        kernel_size=3,
         output_size=3,
         layout=_FIRST,
     ),
