@@ -103,6 +103,12 @@ def exported(architecture: Architecture, path: Path, dynamo: bool) -> Path:
         return export(network, example, path, dynamo)
 
 
+def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """An untrained head's outputs may be tiny, so there is no floor under the scale."""
+    scale = np.abs(expected).max(initial=1e-30) if expected.dtype.kind == "f" else 1
+    return largest_error(actual / scale, expected / scale)
+
+
 def _by_place(boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray) -> list[np.ndarray]:
     """Detections come sorted by score, and rounding swaps those whose scores all but tie."""
     order = np.lexsort((boxes @ np.sqrt([2, 3, 5, 7]), labels))
@@ -125,7 +131,7 @@ def errors(architecture: Architecture, path: Path) -> dict[Shape, float]:
         actual = list(map(to_numpy, model(x)))
         if architecture.build is _detector:
             actual, expected = _by_place(*actual), _by_place(*expected)
-        found[shape] = max(map(largest_error, actual, expected))
+        found[shape] = max(map(_relative_error, actual, expected))
     return found
 
 

@@ -6,10 +6,9 @@ Needs onnx2mlx and onnxruntime. On an NVIDIA GPU, set MLX_ENABLE_TF32=0 to get t
 precision that onnxruntime's outputs are computed in.
 """
 
-import statistics
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,7 @@ from mlxpool.onnx.crosscheck import largest_error, run_onnxruntime
 from mlxpool.onnx.dtypes import to_mlx
 from mlxpool.onnx.inspection import example_input
 from mlxpool.onnx.reading import read_model
+from mlxpool.tools.bench.timing import LATENCY, measure_in_turns
 from mlxpool.tools.cli.errors import one_line_errors
 
 Forward = Callable[..., Any]
@@ -47,26 +47,12 @@ def evaluate(forward: Forward, inputs: Sequence[mx.array]) -> list[mx.array]:
     return outputs if isinstance(outputs, list) else [outputs]
 
 
-def time_in_turns(
-    contenders: dict[str, Forward], inputs: Sequence[mx.array], rounds: int, calls: int
-) -> dict[str, list[float]]:
-    """Milliseconds from call to finished result. Taking turns spreads any drift evenly."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, forward in contenders.items():
-            for _ in range(calls):
-                start = time.perf_counter()
-                evaluate(forward, inputs)
-                times[name].append((time.perf_counter() - start) * 1e3)
-    return times
-
-
 @click.command(help=__doc__)
 @click.argument("model_path", metavar="MODEL", type=click.Path(path_type=Path))
-@click.option("--rounds", type=click.IntRange(min=1), default=5, help="Turns for each importer.")
-@click.option("--calls", type=click.IntRange(min=1), default=10, help="Timed calls in each turn.")
+@click.option("--rounds", type=click.IntRange(min=1), default=5, help="The fewest turns for each.")
+@click.option("--seconds", default=0.5, help="How long to time each importer.")
 @one_line_errors()
-def main(model_path: Path, rounds: int, calls: int) -> None:
+def main(model_path: Path, rounds: int, seconds: float) -> None:
     proto = read_model(model_path)
     model = mlxpool.onnx.load(proto)
     feeds = {value.name: example_input(value) for value in model.declared_inputs}
@@ -91,15 +77,14 @@ def main(model_path: Path, rounds: int, calls: int) -> None:
         else:
             contenders[name] = forward
 
-    times = time_in_turns(contenders, inputs, rounds, calls)
-    ours = statistics.median(times["mlxpool"])
+    timed = [partial(forward, *inputs) for forward in contenders.values()]
+    timings = measure_in_turns(timed, seconds, LATENCY, rounds)
+    ours = 1e3 * timings[0].median
     click.echo(f"{'':16}{'median ms':>11}{'fastest ms':>12}{'vs mlxpool':>12}{'error':>10}")
-    for name, samples in times.items():
-        median = statistics.median(samples)
+    for name, timing in zip(contenders, timings, strict=True):
+        median, fastest = 1e3 * timing.median, 1e3 * timing.best
         worst = max(map(largest_error, map(to_numpy, outputs[name]), expected))
-        click.echo(
-            f"{name:16}{median:11.2f}{min(samples):12.2f}{median / ours:11.2f}x{worst:10.1e}"
-        )
+        click.echo(f"{name:16}{median:11.2f}{fastest:12.2f}{median / ours:11.2f}x{worst:10.1e}")
     click.echo("The error is the largest difference from onnxruntime over all outputs.")
 
 
