@@ -57,6 +57,11 @@ class Sweeps:
             own = frozenset([node] if apart and node in cutting.results else [])
             self._ends[node] = own.union(*(self._ends[reader] for reader in readers))
 
+        self._streamed = {
+            node: {node, *(array for array in self._read([node]) if array.size == _term(node).size)}
+            for node in members
+        }
+
     def fuse(self) -> None:
         waiting = sorted(self._members, key=lambda node: not is_reduction(node))
         while waiting:
@@ -83,8 +88,7 @@ class Sweeps:
             alike = self._ends[node] == self._ends[first] or uncast_term(node) is uncast_term(first)
             if node.shape != first.shape or not alike or _words(joined) > MOST_WORDS:
                 return False
-        shared = self._read(group) & {node, *self._read([node])}
-        if not any(array.size == _term(node).size for array in shared):
+        if not any(self._streamed[node] & self._streamed[member] for member in group):
             return False
         try:
             return not self._read(joined) & self._cutting.after(joined)
