@@ -41,8 +41,8 @@ struct PoolFilter {
 
   // The cell that stands at a place, which may be in the padding or beyond it.
   static POOL_FN int cell(int place, int size) {
-    if (MODE == POOL_REFLECT) place = pool_lesser(place < 0 ? -place : place, 2 * (size - 1) - place);
-    return pool_clamp(place, 0, size - 1);
+    const int nearest = pool_clamp(place, 0, size - 1);
+    return MODE == POOL_REFLECT ? pool_clamp(nearest - (place - nearest), 0, size - 1) : nearest;
   }
 
   // Of the `readers` windows up to this one, some read cell `i`, and no others do.

@@ -12,6 +12,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
+import mlxpool.onnx
 from mlxpool.onnx import CONVERTERS, UnsupportedModelError
 from mlxpool.onnx.ops.pooling import POOLING_OPS
 
@@ -104,6 +105,16 @@ def test_pooling_cases_pass(cases, run):
             check(case, run)
     assert len(selected) >= 0.8 * POOLING_PASSED
     assert len(selected) == POOLING_PASSED or ONNX_VERSION != COUNTED_WITH
+
+
+def test_roi_align_cases_pass_through_the_hook(cases):
+    onnx2mlx = pytest.importorskip("onnx2mlx")
+    selected = list(cases_of(cases, {"RoiAlign"}))
+    for case in selected:
+        with mlxpool.onnx.hook(opset=case.model.opset_import[0].version):
+            forward = onnx2mlx.convert_to_mlx(case.model)
+        check(case, lambda _, inputs, forward=forward: [forward(*map(mx.array, inputs))])
+    assert len(selected) >= 3
 
 
 @pytest.mark.xfail(

@@ -52,6 +52,7 @@ _BOXES: dict[str, Draw] = {"boxes": _boxes}
 _MASK: dict[str, Draw] = {"mask": lambda rng: rng.random((3, 21)) < 0.6}
 _LENGTHS: dict[str, Draw] = {"lengths": lambda _: np.array([21, 0, 9], np.int32)}
 _OFFSETS: dict[str, Draw] = {"offsets": lambda _: np.array([1, 1, 4, 150, 151, 158], np.int32)}
+_WEIGHTS: dict[str, Draw] = {"weights": lambda rng: rng.random((3, 21), np.float32)}
 _POWER: dict[str, Draw] = {"p": lambda _: np.array([2.5], np.float32)}
 
 
@@ -64,6 +65,7 @@ SPECIMENS = [
     _specimen("masked_pool", "max of lengths", (3, 8, 21), _LENGTHS, mode="max", axis=2),
     _specimen("segment_pool", "skewed max", (160, 8), _OFFSETS, mode="max"),
     _specimen("stats_pool", "of lengths", (3, 21, 8), _LENGTHS),
+    _specimen("stats_pool", "weighted", (3, 8, 21), _WEIGHTS, axis=2),
     _specimen("gem_pool", "learned p", (2, 8, 5, 8), _POWER, layout=_FIRST),
     _specimen("blur_pool1d", "even filter", (2, 23, 8), {}, filt_size=4),
     _specimen("blur_pool2d", "wide rows", (2, 3, 11, 16), {}, layout=_FIRST),
@@ -87,6 +89,9 @@ SPECIMENS = [
     ),
     _specimen(
         "roi_align", "adaptive", (2, 8, 9, 10), _BOXES, output_size=2, aligned=True, layout=_FIRST
+    ),
+    _specimen(
+        "roi_align", "max", (2, 9, 10, 3), _BOXES, output_size=2, sampling_ratio=2, mode="max"
     ),
     _specimen("roi_pool", "overlapping bins", (2, 9, 10, 8), _BOXES, output_size=3),
     Specimen(
