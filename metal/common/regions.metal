@@ -48,7 +48,8 @@ POOL_FN PoolRegion pool_region(thread const PoolRegionParams& p, const device fl
     if (area >= pool_from_bits(p.level[i].least_area_bits)) region.level = i, level = p.level[i];
   }
   const float scale = pool_from_bits(level.scale_bits);
-  const float left = box[1] * scale, top = box[2] * scale, right = box[3] * scale, bottom = box[4] * scale;
+  const float left = box[1] * scale, top = box[2] * scale, right = box[3] * scale,
+              bottom = box[4] * scale;
   region.valid = box[0] >= 0.0f && box[0] < float(p.images) && pool_is_near(left) &&
                  pool_is_near(top) && pool_is_near(right) && pool_is_near(bottom) &&
                  (K::levels == 1 || area >= 0.0f);
@@ -67,10 +68,12 @@ POOL_FN float pool_between(float x, float low, float high) {
 POOL_FN PoolRange pool_bins_near(PoolSide side, int first, int count) {
   const float bin = pool_abs(side.bin), extent = bin * float(side.bins);
   const float margin = 1.01f + 1e-6f * (pool_abs(side.start) + extent);
-  const float from = float(first) - margin - side.start, to = float(first + count - 1) + margin - side.start;
+  const float from = float(first) - margin - side.start,
+              to = float(first + count - 1) + margin - side.start;
   const float low = side.bin < 0.0f ? -to : from, high = side.bin < 0.0f ? -from : to;
   if (high < 0.0f || low > extent) return PoolRange{0, 0};
-  const float per_cell = pool_quick_divide(1.0f, bin > 1e-20f ? bin : 1e-20f), last = float(side.bins - 1);
+  const float per_cell = pool_quick_divide(1.0f, bin > 1e-20f ? bin : 1e-20f),
+              last = float(side.bins - 1);
   return PoolRange{int(pool_between(low * per_cell, 0.0f, last)),
                    int(pool_between(high * per_cell, 0.0f, last)) + 1};
 }
@@ -128,6 +131,7 @@ POOL_FN PoolBin<N> pool_bin(PoolBins<E> bins, int row, int column) {
   PoolBin<N> bin = {};
   bin.values = pool_convert(pool_load_any<N>(bins.cotangents, offset), 0.0f);
   POOL_UNROLL
-  for (int i = 0; i < TAGS; i++) bin.tags[i] = pool_load_any<N>(bins.tags, i * bins.tag_plane + offset);
+  for (int i = 0; i < TAGS; i++)
+    bin.tags[i] = pool_load_any<N>(bins.tags, i * bins.tag_plane + offset);
   return bin;
 }

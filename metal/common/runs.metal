@@ -52,8 +52,8 @@ struct PoolOutcome {
 template <typename K>
 POOL_FN PoolRun pool_run(thread const PoolRunParams& p, PoolRunInputs<K> in, pool_index row,
                          int segment) {
-  PoolRun run = {row, pool_quotient(row, p.by_rows), row * p.by_segments.value + segment,
-                 {0, p.length}};
+  PoolRun run = {
+      row, pool_quotient(row, p.by_rows), row * p.by_segments.value + segment, {0, p.length}};
   if (K::bounds == POOL_PACKED) {
     run.tokens.begin = pool_clamp(in.bounds[segment], 0, p.length);
     run.tokens.end = pool_clamp(in.bounds[segment + 1], run.tokens.begin, p.length);

@@ -28,11 +28,14 @@ struct PoolGeneralizedMean {
   }
   static POOL_FN State add(State s, PoolToken token, PoolSettings settings) {
     const float logarithm = pool_quick_log2(pool_at_least(token.value, settings.fixed));
-    const float term = settings.parameter * logarithm, ratio = pool_quick_exp2(-pool_abs(term - s.peak));
+    const float term = settings.parameter * logarithm,
+                ratio = pool_quick_exp2(-pool_abs(term - s.peak));
     if (term > s.peak) {
-      return State{term, s.sum * ratio + 1.0f, LEARNS ? s.logarithms * ratio + logarithm : 0.0f, s.count + 1.0f};
+      return State{term, s.sum * ratio + 1.0f, LEARNS ? s.logarithms * ratio + logarithm : 0.0f,
+                   s.count + 1.0f};
     }
-    return State{s.peak, s.sum + ratio, LEARNS ? s.logarithms + logarithm * ratio : 0.0f, s.count + 1.0f};
+    return State{s.peak, s.sum + ratio, LEARNS ? s.logarithms + logarithm * ratio : 0.0f,
+                 s.count + 1.0f};
   }
   static POOL_FN PoolOutcome finish(State s, PoolSettings settings) {
     const float mean = s.peak == INFINITY ? 1.0f : pool_quick_divide(s.sum, s.count);

@@ -19,8 +19,8 @@ struct PoolMoments {
   static POOL_FN State joined(State a, State b) {
     const float mass = a.mass + b.mass, distance = b.mean - a.mean;
     const float ratio = pool_quick_divide(b.mass, mass), part = a.mass == 0.0f ? 1.0f : ratio;
-    return State{a.mean + distance * part, a.squares + distance * (distance * (a.mass * part)), mass,
-                 a.squared_weights + b.squared_weights};
+    return State{a.mean + distance * part, a.squares + distance * (distance * (a.mass * part)),
+                 mass, a.squared_weights + b.squared_weights};
   }
   static POOL_FN State add(State s, PoolToken token, PoolSettings) {
     return joined(s, State{token.value, 0.0f, token.weight, token.weight * token.weight});
@@ -41,7 +41,8 @@ struct PoolMoments {
     const bool finite = pool_abs(s.mean) < INFINITY;
     const float deviation = pool_sqrt(variance(s, freedom(s, settings.fixed)));
     return PoolOutcome{{finite ? s.mean : NAN, finite ? deviation : NAN},
-                       {s.mean, s.squares, s.mass, s.squared_weights}, 0};
+                       {s.mean, s.squares, s.mass, s.squared_weights},
+                       0};
   }
 
   static POOL_FN Share share(PoolOutcome outcome, PoolSettings settings, int) {
@@ -50,7 +51,8 @@ struct PoolMoments {
     const float lost = settings.fixed * by_mass, degrees = s.mass - lost * s.squared_weights;
     const bool flat = degrees <= 0.0f || s.squares == 0.0f;
     const float spread = flat ? 0.0f : pool_quick_divide(s.squares, degrees);
-    const float slope = flat ? 0.0f : pool_quick_divide(outcome.result[1] * pool_rsqrt(spread), degrees);
+    const float slope =
+        flat ? 0.0f : pool_quick_divide(outcome.result[1] * pool_rsqrt(spread), degrees);
     return Share{s.mean, outcome.result[0] * by_mass, slope,
                  spread * (1.0f + lost * s.squared_weights * by_mass), 2.0f * spread * lost};
   }

@@ -36,9 +36,12 @@ struct PoolSampling {
 
   static POOL_FN PoolSample sample(PoolSide side, int bin, int number) {
     const float place = side.start + float(bin) * side.bin + (float(number) + 0.5f) * step(side);
-    const float position = pool_between(place, 0.0f, float(side.size - 1)), low = pool_floor(position);
+    const float position = pool_between(place, 0.0f, float(side.size - 1)),
+                low = pool_floor(position);
     return PoolSample{place >= -1.0f && place <= float(side.size),
-                      {int(low), pool_lesser(int(low) + 1, side.size - 1)}, position, position - low};
+                      {int(low), pool_lesser(int(low) + 1, side.size - 1)},
+                      position,
+                      position - low};
   }
 
   static POOL_FN float weight(PoolSample sample, int corner) {
@@ -132,7 +135,8 @@ struct PoolAlignedAverage {
         const float weight = pool_get(across, x) * share(region);
         if (weight == 0.0f) continue;
         POOL_UNROLL
-        for (int i = 0; i < ROWS * N; i++) patch.cell[i / N][x][i % N] += weight * lines[i / N][i % N];
+        for (int i = 0; i < ROWS * N; i++)
+          patch.cell[i / N][x][i % N] += weight * lines[i / N][i % N];
       }
     }
   }
@@ -149,7 +153,8 @@ struct PoolAlignedMax {
   }
 
   static POOL_FN bool all_inside(PoolSide side, int bin) {
-    return Sampling::sample(side, bin, 0).inside && Sampling::sample(side, bin, side.count - 1).inside;
+    return Sampling::sample(side, bin, 0).inside &&
+           Sampling::sample(side, bin, side.count - 1).inside;
   }
 
   static POOL_FN int corner_cell(PoolSample sample, int tag) {
@@ -169,9 +174,11 @@ struct PoolAlignedMax {
       for (int j = each * across.begin; y.inside && j < each * across.end; j++) {
         const PoolSample x = Sampling::sample(region.w, column, j / each);
         if (!x.inside) continue;
-        const float weight = CORNERS ? Sampling::weight(y, i % 2) * Sampling::weight(x, j % 2) : 1.0f;
-        const pool_vec<float, N> values = CORNERS ? pool_cell<N>(image, corner_cell(y, i), corner_cell(x, j))
-                                                  : Sampling::template interpolate<N>(image, y, x);
+        const float weight =
+            CORNERS ? Sampling::weight(y, i % 2) * Sampling::weight(x, j % 2) : 1.0f;
+        const pool_vec<float, N> values =
+            CORNERS ? pool_cell<N>(image, corner_cell(y, i), corner_cell(x, j))
+                    : Sampling::template interpolate<N>(image, y, x);
         POOL_UNROLL
         for (int c = 0; c < N; c++) pool_offer(bin, c, weight * pool_get(values, c), i, j);
       }
@@ -201,8 +208,9 @@ struct PoolAlignedMax {
           POOL_UNROLL
           for (int i = 0; i < ROWS * COLUMNS; i++) {
             const int y = i / COLUMNS, x = i % COLUMNS;
-            const float weight = weight_of(region.h, row, pool_get(bin.tags[0], c), patch.top + y) *
-                                 weight_of(region.w, column, pool_get(bin.tags[1], c), patch.left + x);
+            const float weight =
+                weight_of(region.h, row, pool_get(bin.tags[0], c), patch.top + y) *
+                weight_of(region.w, column, pool_get(bin.tags[1], c), patch.left + x);
             if (weight != 0.0f) patch.cell[y][x][c] += weight * pool_get(bin.values, c);
           }
         }

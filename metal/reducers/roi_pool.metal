@@ -12,7 +12,8 @@ struct PoolRoundedMax {
   }
 
   static POOL_FN PoolSide side(float low, float high, int bins, int size) {
-    const int first = rounded(low), last = rounded(high), count = last > first ? last - first + 1 : 1;
+    const int first = rounded(low), last = rounded(high),
+              count = last > first ? last - first + 1 : 1;
     return PoolSide{float(first), float(count) / float(bins), bins, size, count};
   }
 
@@ -20,8 +21,9 @@ struct PoolRoundedMax {
   static POOL_FN PoolRange cells(PoolSide side, int bin) {
     const int whole = side.count / side.bins, rest = side.count % side.bins;
     const int begin = int(side.start) + bin * whole, end = begin + whole;
-    return PoolRange{pool_clamp(begin + bin * rest / side.bins, 0, side.size),
-                     pool_clamp(end + ((bin + 1) * rest + side.bins - 1) / side.bins, 0, side.size)};
+    return PoolRange{
+        pool_clamp(begin + bin * rest / side.bins, 0, side.size),
+        pool_clamp(end + ((bin + 1) * rest + side.bins - 1) / side.bins, 0, side.size)};
   }
 
   template <int N, typename E>
@@ -32,7 +34,8 @@ struct PoolRoundedMax {
       for (int x = across.begin; x < across.end; x++) {
         const pool_vec<float, N> values = pool_cell<N>(image, y, x);
         POOL_UNROLL
-        for (int c = 0; c < N; c++) pool_offer(bin, c, pool_get(values, c), y * region.w.size + x, 0);
+        for (int c = 0; c < N; c++)
+          pool_offer(bin, c, pool_get(values, c), y * region.w.size + x, 0);
       }
     }
   }

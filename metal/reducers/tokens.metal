@@ -44,7 +44,9 @@ struct PoolTokenBest {
     const pool_vec<float, 1> first = pool_splat<1>(a), second = pool_splat<1>(b);
     return pool_get(MAX ? pool_max(first, second) : pool_min(first, second), 0);
   }
-  static POOL_FN State merge(State a, State b) { return State{better(a.best, b.best), a.any + b.any}; }
+  static POOL_FN State merge(State a, State b) {
+    return State{better(a.best, b.best), a.any + b.any};
+  }
   static POOL_FN State add(State s, PoolToken token, PoolSettings) {
     return State{better(s.best, token.value), 1.0f};
   }
@@ -64,7 +66,8 @@ struct PoolTokenWinner {
   static POOL_FN State better(State earlier, State later) {
     const bool beats = MAX ? later.value > earlier.value : later.value < earlier.value;
     const bool replaces = beats || pool_is_nan(later.value) || earlier.position < 0;
-    return State{replaces ? later.value : earlier.value, replaces ? later.position : earlier.position};
+    return State{replaces ? later.value : earlier.value,
+                 replaces ? later.position : earlier.position};
   }
   static POOL_FN State start() { return State{0.0f, -1}; }
   static POOL_FN State add(State s, PoolToken token, PoolSettings) {
@@ -97,7 +100,8 @@ struct PoolTokenTies {
   static POOL_FN State start() { return State{MAX ? -INFINITY : INFINITY, 0.0f}; }
   static POOL_FN State merge(State a, State b) {
     const float best = PoolTokenBest<MAX>::better(a.best, b.best);
-    return State{best, (ties(a.best, best) ? a.count : 0.0f) + (ties(b.best, best) ? b.count : 0.0f)};
+    return State{best,
+                 (ties(a.best, best) ? a.count : 0.0f) + (ties(b.best, best) ? b.count : 0.0f)};
   }
   static POOL_FN State add(State s, PoolToken token, PoolSettings) {
     return merge(s, State{token.value, 1.0f});

@@ -1,7 +1,7 @@
 // A binomial filter over samples of (h, w, channels), and its transpose.
 //
-// A thread takes K::rows rows of K::lanes elements of the target. It filters each source row across once,
-// and adds the result to the rows that it belongs to. K::H and K::W are PoolFilters.
+// A thread takes K::rows rows of K::lanes elements of the target. It filters each source row across
+// once, and adds the result to the rows that it belongs to. K::H and K::W are PoolFilters.
 #pragma once
 #include "common/threads.metal"
 #include "common/vectors.metal"
@@ -73,8 +73,9 @@ struct PoolAcross {
   POOL_CONSTANT int wide = !ALONG ? LANES : BACKWARD ? LANES / W::stride : LANES * W::stride;
   // Cells are numbered from the first that any term reads, which is `lead` before the own ones.
   POOL_CONSTANT int lead = BACKWARD ? terms - 1 - W::lag / W::stride : W::before;
-  POOL_CONSTANT int cells = terms + (BACKWARD ? (columns - 1 + W::lag) / W::stride - W::lag / W::stride
-                                              : (columns - 1) * W::stride);
+  POOL_CONSTANT int cells =
+      terms + (BACKWARD ? (columns - 1 + W::lag) / W::stride - W::lag / W::stride
+                        : (columns - 1) * W::stride);
   pool_index own, offset[cells];
   float weight[columns][terms];
 
@@ -108,8 +109,9 @@ struct PoolAcross {
     if (ALONG) body = pool_load<wide>(row + across.own);
     POOL_UNROLL
     for (int i = 0; i < cells; i++) {
-      read[i] = ALONG && pool_within(i - lead, wide) ? pool_part<ALONG ? 1 : LANES>(body, i - lead)
-                                                     : pool_load<ALONG ? 1 : LANES>(row + across.offset[i]);
+      read[i] = ALONG && pool_within(i - lead, wide)
+                    ? pool_part<ALONG ? 1 : LANES>(body, i - lead)
+                    : pool_load<ALONG ? 1 : LANES>(row + across.offset[i]);
     }
     pool_vec<float, LANES> line;
     POOL_UNROLL
@@ -133,7 +135,8 @@ POOL_FN void pool_add_line(thread pool_vec<float, LANES>& total, float weight,
                            pool_vec<float, LANES> line, bool counts) {
   POOL_UNROLL
   for (int c = 0; c < LANES; c++) {
-    pool_set(total, c, counts ? pool_get(total, c) + weight * pool_get(line, c) : pool_get(total, c));
+    pool_set(total, c,
+             counts ? pool_get(total, c) + weight * pool_get(line, c) : pool_get(total, c));
   }
 }
 
@@ -173,9 +176,11 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
   typedef typename K::Element Element;
   typedef PoolAcross<typename K::W, true, LANES, K::along && (LANES > 1)> Across;
   const Across across = Across::of(p, at);
-  const pool_index pitch = pool_index(p.out_width) * p.channels, step = pool_index(p.width) * p.channels;
+  const pool_index pitch = pool_index(p.out_width) * p.channels,
+                   step = pool_index(p.width) * p.channels;
   const device Element* source = b.source + at.sample * p.out_height * pitch;
-  device Element* target = b.target + (at.sample * p.height * step + pool_index(at.column) * p.channels + at.channel);
+  device Element* target =
+      b.target + (at.sample * p.height * step + pool_index(at.column) * p.channels + at.channel);
 
   pool_vec<float, LANES> totals[K::rows];
   POOL_UNROLL
@@ -184,7 +189,8 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
   POOL_UNROLL
   for (int i = -EARLIER; i <= (K::rows - 1 + H::before) / H::stride; i++) {
     const int window = at.row / H::stride + i;
-    const auto line = Across::line(across, source + pool_clamp(window, 0, p.out_height - 1) * pitch);
+    const auto line =
+        Across::line(across, source + pool_clamp(window, 0, p.out_height - 1) * pitch);
     POOL_UNROLL
     for (int r = 0; r < K::rows; r++) {
       const int tap = r + H::before - i * H::stride;

@@ -48,7 +48,8 @@ POOL_FN int pool_start(PoolStarts s, int window) {
 
 // The first window that ends after a cell.
 POOL_FN int pool_first_reader(PoolStarts s, int cell) {
-  const float guess = pool_quick_divide(float(cell - s.axis.taps + 1), s.pitch > 1.0f ? s.pitch : 1.0f);
+  const float guess =
+      pool_quick_divide(float(cell - s.axis.taps + 1), s.pitch > 1.0f ? s.pitch : 1.0f);
   int window = pool_clamp(int(guess), 0, s.axis.out - 1);
   while (window > 0 && pool_start(s, window - 1) + s.axis.taps > cell) window--;
   while (pool_start(s, window) + s.axis.taps <= cell) window++;
@@ -77,14 +78,16 @@ POOL_FN bool pool_fractional_strip(thread const PoolFractionalParams& p, PoolFra
   return true;
 }
 
-POOL_FN pool_index pool_full_cell(thread const PoolFractionalParams& p, PoolFractionalStrip at, int d,
-                                  int h, int w) {
-  return (((at.sample * p.d.size + d) * p.h.size + h) * p.w.size + w) * p.by_channels.value + at.channel;
+POOL_FN pool_index pool_full_cell(thread const PoolFractionalParams& p, PoolFractionalStrip at,
+                                  int d, int h, int w) {
+  return (((at.sample * p.d.size + d) * p.h.size + h) * p.w.size + w) * p.by_channels.value +
+         at.channel;
 }
 
 POOL_FN pool_index pool_pooled_cell(thread const PoolFractionalParams& p, PoolFractionalStrip at,
                                     int d, int h, int w) {
-  return (((at.sample * p.d.out + d) * p.h.out + h) * p.w.out + w) * p.by_channels.value + at.channel;
+  return (((at.sample * p.d.out + d) * p.h.out + h) * p.w.out + w) * p.by_channels.value +
+         at.channel;
 }
 
 // The best of some cells, and its tap if it were in a window's first row.
@@ -105,13 +108,15 @@ POOL_FN PoolCandidate<E> pool_contest(PoolCandidate<E> a, PoolCandidate<E> b) {
 
 // One row of a window, in all its layers.
 template <typename E>
-POOL_FN PoolCandidate<E> pool_best_of_row(thread const PoolFractionalParams& p, const device E* row) {
+POOL_FN PoolCandidate<E> pool_best_of_row(thread const PoolFractionalParams& p,
+                                          const device E* row) {
   const pool_index layer = pool_index(p.h.size) * p.w.size * p.by_channels.value;
   PoolCandidate<E> best = {pool_load<1>(row), 0};
   for (int d = 0; d < p.d.taps; d++) {
     for (int w = d ? 0 : 1; w < p.w.taps; w++) {
       const device E* cell = row + (d * layer + pool_index(w) * p.by_channels.value);
-      best = pool_contest<true>(best, PoolCandidate<E>{pool_load<1>(cell), d * p.h.taps * p.w.taps + w});
+      best = pool_contest<true>(best,
+                                PoolCandidate<E>{pool_load<1>(cell), d * p.h.taps * p.w.taps + w});
     }
   }
   return best;
@@ -123,7 +128,8 @@ POOL_FN PoolCandidate<E> pool_best_of_rows(thread const PoolFractionalParams& p,
   PoolCandidate<E> best = rows[0];
   POOL_UNROLL
   for (int h = 1; h < K::taps_h; h++) {
-    best = pool_contest<K::rank == 2>(best, PoolCandidate<E>{rows[h].value, rows[h].tap + h * p.w.taps});
+    best = pool_contest<K::rank == 2>(best,
+                                      PoolCandidate<E>{rows[h].value, rows[h].tap + h * p.w.taps});
   }
   return best;
 }
@@ -168,13 +174,14 @@ POOL_FN void pool_fractional(thread const PoolFractionalParams& p, PoolFractiona
 // Walks down the rows under a strip of windows, so that rows which they share are read once.
 template <typename K>
 POOL_FN void pool_fractional_walk(thread const PoolFractionalParams& p, PoolFractionalBuffers<K> b,
-                             PoolThread t) {
+                                  PoolThread t) {
   typedef PoolCandidate<typename K::Element> Candidate;
   constexpr int KEPT = K::taps_h - 1;
   PoolFractionalStrip at;
   if (!pool_fractional_strip(p, b, t, at)) return;
   const int front = pool_start(at.d, at.layer), left = pool_start(at.w, at.column);
-  const int last = pool_lesser(at.row + p.strip, p.h.out) - 1, bottom = pool_start(at.h, last) + KEPT;
+  const int last = pool_lesser(at.row + p.strip, p.h.out) - 1,
+            bottom = pool_start(at.h, last) + KEPT;
   const pool_index pitch = pool_index(p.w.size) * p.by_channels.value;
   const device typename K::Element* column = b.source + pool_full_cell(p, at, front, 0, left);
   pool_index offset = pool_pooled_cell(p, at, at.layer, at.row, at.column);
@@ -213,7 +220,8 @@ POOL_FN void pool_collect_column(thread const PoolFractionalParams& p, PoolFract
     float cotangent[K::batch];
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
-      const pool_index offset = pool_pooled_cell(p, at, layer, pool_lesser(first + i, rows.end - 1), column);
+      const pool_index offset =
+          pool_pooled_cell(p, at, layer, pool_lesser(first + i, rows.end - 1), column);
       winner[i] = int(b.key[offset]), cotangent[i] = float(b.source[offset]);
     }
     POOL_UNROLL
@@ -221,12 +229,14 @@ POOL_FN void pool_collect_column(thread const PoolFractionalParams& p, PoolFract
       const uint past = uint(winner[i] - tap), down = past / uint(p.w.taps);
       const int row = pool_start(at.h, first + i) - at.row + int(pool_lesser(down, uint(p.h.taps)));
       const bool here = down * uint(p.w.taps) == past && down < uint(p.h.taps);
-      if (here && first + i < rows.end && pool_within(row, K::rows)) totals[row * pitch] += cotangent[i];
+      if (here && first + i < rows.end && pool_within(row, K::rows))
+        totals[row * pitch] += cotangent[i];
     }
   }
 }
 
-// Which row receives is known only at run time, so each thread adds in threadgroup memory of its own.
+// Which row receives is known only at run time, so each thread adds in threadgroup memory of its
+// own.
 template <typename K>
 POOL_FN void pool_fractional_backward(thread const PoolFractionalParams& p,
                                       PoolFractionalBuffers<K> b, PoolThread t) {

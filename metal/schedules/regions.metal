@@ -2,7 +2,8 @@
 //
 //   static PoolSide side(float low, float high, int bins, int size);
 //   static void pool(thread PoolBin&, PoolImage, PoolRegion, int row, int column);
-//   static void collect(thread PoolPatch&, PoolBins, PoolRegion, PoolRange rows, PoolRange columns);
+//   static void collect(thread PoolPatch&, PoolBins, PoolRegion, PoolRange rows, PoolRange
+//   columns);
 //
 // Going backward, a thread owns a patch of a map. A first launch marks, one bit a box, which boxes
 // reach each row of patches and each column of them. The thread then visits, in order, the boxes
@@ -63,7 +64,8 @@ POOL_FN void pool_regions(thread const PoolRegionParams& p, PoolRegionBuffers<K>
 
 // Lines of marks: one for each row of patches in each image, and then one for each column.
 template <typename K>
-POOL_FN void pool_mark_regions(thread const PoolRegionParams& p, PoolRegionBuffers<K> b, PoolThread t) {
+POOL_FN void pool_mark_regions(thread const PoolRegionParams& p, PoolRegionBuffers<K> b,
+                               PoolThread t) {
   pool_index word = pool_thread_item(t);
   const int line = pool_take_digit(word, p.by_lines), column = line - p.images * p.by_tiles_h.value;
   if (word >= p.words) return;
@@ -91,20 +93,24 @@ POOL_FN int pool_take_bit(thread uint& bits) {
 }
 
 template <typename K>
-POOL_FN void pool_gather_regions(thread const PoolRegionParams& p, PoolRegionBuffers<K> b, PoolThread t) {
+POOL_FN void pool_gather_regions(thread const PoolRegionParams& p, PoolRegionBuffers<K> b,
+                                 PoolThread t) {
   constexpr int BINS = K::bins_h * K::bins_w;
   pool_index image = pool_thread_item(t);
   const int channel = pool_take_digit(image, p.by_vectors) * K::lanes;
-  const int column = pool_take_digit(image, p.by_tiles_w), row = pool_take_digit(image, p.by_tiles_h);
+  const int column = pool_take_digit(image, p.by_tiles_w),
+            row = pool_take_digit(image, p.by_tiles_h);
   if (image >= p.images) return;
   const device uint* in_row = b.marks + (image * p.by_tiles_h.value + row) * p.words;
-  const device uint* in_column = b.marks + (pool_index(p.images) * p.by_tiles_h.value + column) * p.words;
+  const device uint* in_column =
+      b.marks + (pool_index(p.images) * p.by_tiles_h.value + column) * p.words;
   PoolPatch<K::patch_h, K::patch_w, K::lanes> patch = {row * K::patch_h, column * K::patch_w, {}};
-  PoolBins<typename K::Element> bins = {b.cotangents, b.key, 0, pool_index(p.boxes) * BINS * p.channels,
-                                        K::bins_w, p.channels};
+  PoolBins<typename K::Element> bins = {
+      b.cotangents, b.key, 0, pool_index(p.boxes) * BINS * p.channels, K::bins_w, p.channels};
   POOL_ROLLED
   for (int first = 0; first < p.words; first += 4) {
-    const pool_vec<uint, 4> rows = pool_load<4>(in_row + first), columns = pool_load<4>(in_column + first);
+    const pool_vec<uint, 4> rows = pool_load<4>(in_row + first),
+                            columns = pool_load<4>(in_column + first);
     uint any = 0;
     POOL_UNROLL
     for (int i = 0; i < 4; i++) any |= uint((pool_get(rows, i) & pool_get(columns, i)) != 0) << i;
@@ -132,7 +138,8 @@ POOL_FN void pool_gather_regions(thread const PoolRegionParams& p, PoolRegionBuf
       POOL_UNROLL
       for (int c = 0; c < K::lanes; c++) pool_set(gradients, c, patch.cell[y][x][c]);
       const pool_index cell = (image * level.height + patch.top + y) * level.width + patch.left + x;
-      pool_store(b.target + (cell * p.channels + channel), pool_convert(gradients, typename K::Element(0.0f)));
+      pool_store(b.target + (cell * p.channels + channel),
+                 pool_convert(gradients, typename K::Element(0.0f)));
     }
   }
 }

@@ -61,7 +61,8 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in,
   constexpr int WIDTH = K::chunk;
   const PoolRange all = run.tokens;
   const device typename K::Source* row = in.source + run.row * p.length;
-  const int head = pool_lesser(all.begin + (-pool_misalignment<WIDTH>(row + all.begin) & (WIDTH - 1)), all.end);
+  const int head =
+      pool_lesser(all.begin + (-pool_misalignment<WIDTH>(row + all.begin) & (WIDTH - 1)), all.end);
   const int tail = all.end - ((all.end - head) & (WIDTH - 1)), step = team * WIDTH;
   const PoolSettings settings = pool_settings(p, in, run, 0);
   run.tokens = PoolRange{all.begin, head};
@@ -73,7 +74,8 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in,
     bool wanted[K::batch];
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
-      weights[i] = pool_chunk_weights<WIDTH>(p, in, run, pool_lesser(first + i * step, tail - WIDTH));
+      weights[i] =
+          pool_chunk_weights<WIDTH>(p, in, run, pool_lesser(first + i * step, tail - WIDTH));
     }
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
@@ -139,7 +141,8 @@ POOL_FN void pool_add_blocks(thread const PoolRunParams& p, PoolRunBuffers<K> b,
                              int channel, int lane, int team, thread PoolRunTotals<K>& totals) {
   typedef typename K::Reducer::State State;
   constexpr int BATCH = K::lanes * K::state_words > 16 ? 1 : 2;
-  const device State* row = (const device State*)b.parts + item.run.row * p.by_blocks.value * p.channels;
+  const device State* row =
+      (const device State*)b.parts + item.run.row * p.by_blocks.value * p.channels;
   POOL_ROLLED
   for (int first = item.blocks.begin + lane; first < item.blocks.end; first += BATCH * team) {
     pool_vec<State, K::lanes> parts[BATCH];
@@ -226,7 +229,8 @@ POOL_FN void pool_store_run(thread const PoolRunParams& p, PoolRunBuffers<K> b, 
                pool_convert(results[i], typename K::Source(0.0f)));
   }
   POOL_UNROLL
-  for (int i = 0; i < K::notes; i++) pool_store(b.notes + pool_note_offset(p, run, i, channel), notes[i]);
+  for (int i = 0; i < K::notes; i++)
+    pool_store(b.notes + pool_note_offset(p, run, i, channel), notes[i]);
   if (K::has_tags) pool_store(b.tags + pool_note_offset(p, run, 0, channel), tags);
 }
 
@@ -237,7 +241,8 @@ POOL_FN void pool_runs(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolT
   pool_index group = t.group;
   int slot = t.index;
   const int adjacent = pool_take_digit(slot, p.by_adjacent);
-  const int channel = (pool_take_digit(group, p.by_tiles) * p.by_adjacent.value + adjacent) * K::lanes;
+  const int channel =
+      (pool_take_digit(group, p.by_tiles) * p.by_adjacent.value + adjacent) * K::lanes;
   const int slots = p.items_per_group * p.by_team.value;
   const pool_index items = pool_index(p.rows) * (K::partial ? p.by_blocks : p.by_segments).value;
   int own = slot, lane = pool_take_digit(own, p.by_team), team = p.by_team.value;
@@ -249,8 +254,10 @@ POOL_FN void pool_runs(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolT
     PoolRunItem item = {};
     if (busy) item = pool_run_item(p, b.in, number);
     if (UNEVEN && turn == 0) {
-      const int steps = item.run.tokens.end - item.run.tokens.begin + 4 * (item.blocks.end - item.blocks.begin);
-      if (slot < slots && adjacent == 0 && lane == 0) waiting[own] = int(steps > p.longest_for_team);
+      const int steps =
+          item.run.tokens.end - item.run.tokens.begin + 4 * (item.blocks.end - item.blocks.begin);
+      if (slot < slots && adjacent == 0 && lane == 0)
+        waiting[own] = int(steps > p.longest_for_team);
       busy = busy && steps <= p.longest_for_team;
     }
     PoolRunTotals<K> totals = {};

@@ -107,7 +107,8 @@ POOL_FN void pool_spread_runs(thread const PoolRunParams& p, PoolSpreadBuffers<K
 // Padded rows with one channel, in whole chunks of the array. If K::crosses, the chunks do not
 // divide a row, so one may end in the next.
 template <typename K>
-POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolSpreadBuffers<K> b, PoolThread t) {
+POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolSpreadBuffers<K> b,
+                                PoolThread t) {
   constexpr int WIDTH = K::chunk;
   const pool_index elements = pool_index(p.rows) * p.length;
   const pool_index first = (t.group * K::batch * t.group_size + t.index) * WIDTH;
@@ -136,18 +137,22 @@ POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolSpreadBuffers
       for (int c = 0; c < WIDTH; c++) {
         const bool later = start + c >= p.length;
         const int position = later ? start + c - p.length : start + c;
-        pool_set(weights, c, pool_get(pool_chunk_weights<1>(p, b.in, later ? next_run : run, position), 0));
+        pool_set(weights, c,
+                 pool_get(pool_chunk_weights<1>(p, b.in, later ? next_run : run, position), 0));
       }
     }
     pool_vec<float, WIDTH> gradients;
     POOL_UNROLL
     for (int c = 0; c < WIDTH; c++) {
       const bool later = K::crosses && start + c >= p.length;
-      const PoolToken cell = {float(pool_get(values[i], c)), pool_weight(b.in, pool_get(weights, c)),
+      const PoolToken cell = {float(pool_get(values[i], c)),
+                              pool_weight(b.in, pool_get(weights, c)),
                               later ? start + c - p.length : start + c};
-      const bool held = K::bounds == POOL_ALL || pool_holds((later ? next_run : run).tokens, cell.position);
+      const bool held =
+          K::bounds == POOL_ALL || pool_holds((later ? next_run : run).tokens, cell.position);
       const float gradient = K::Reducer::gradient((later ? next_share : share).lane[0], cell);
-      pool_set(gradients, c, held && (K::weights == POOL_UNWEIGHTED || cell.weight != 0.0f) ? gradient : 0.0f);
+      pool_set(gradients, c,
+               held && (K::weights == POOL_UNWEIGHTED || cell.weight != 0.0f) ? gradient : 0.0f);
     }
     pool_store(b.target + (first + i * step), pool_convert(gradients, typename K::Target(0.0f)));
   }

@@ -42,6 +42,7 @@ POOL_FN void pool_transpose(thread const PoolTransposeParams& p, PoolTransposeBu
   POOL_UNROLL
   for (int i = 0; i < TURNS; i++) {
     const int column = line + i * STEP;
-    if (left + column < p.columns) to[pool_index(left + column) * p.rows] = square[lane * K::pitch + column];
+    if (left + column < p.columns)
+      to[pool_index(left + column) * p.rows] = square[lane * K::pitch + column];
   }
 }
