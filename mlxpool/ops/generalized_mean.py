@@ -45,7 +45,10 @@ class GeneralizedMean(TokenPool):
         largest = tokens.greatest(values, 0)
         scale = on.where(on.isfinite(largest), largest, 1)
         logarithms = on.subtract(on.log(values), on.log(scale))
-        terms = on.exp(on.multiply(logarithms, power))
+        # Where the ratio underflows, its power has no finite slope unless that is fixed, from 1 up.
+        terms = on.power(on.divide(values, scale), power)
+        if not self.power or self.power < 1:
+            terms = on.exp(on.multiply(logarithms, power))
         total = tokens.total(terms)
         logarithm = on.divide(on.log(on.divide(total, runs.length)), power)
         result = on.multiply(scale, on.exp(logarithm))
