@@ -221,6 +221,10 @@ POOL_FN bool pool_is_nan(float x) { return x != x; }
 POOL_FN uint pool_mulhi(uint a, uint b) { return __umulhi(a, b); }
 POOL_FN float pool_from_bits(int bits) { return __int_as_float(bits); }
 POOL_FN int pool_bits(float x) { return __float_as_int(x); }
+POOL_FN int pool_canonical_bits(float x) {
+  asm("add.rn.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return __float_as_int(x);
+}
 POOL_FN float pool_sqrt(float x) { return sqrtf(x); }
 POOL_FN float pool_pow(float x, float y) { return powf(x, y); }
 
@@ -230,4 +234,5 @@ POOL_FN float pool_quick_divide(float x, float y) {
   return x * reciprocal;
 }
 
-POOL_FN float pool_share_of(float x, float cells) { return x / cells; }
+// A division branches, which stalls the loads around it. Lanes share the reciprocal.
+POOL_FN float pool_share_of(float x, float cells) { return x * pool_quick_divide(1.0f, cells); }

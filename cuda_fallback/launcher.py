@@ -12,6 +12,7 @@ from mlxpool.cuda_fallback import nvrtc
 from mlxpool.metal import source
 
 _THREAD = ("blockIdx.x", "blockIdx.y", "gridDim.x", "gridDim.y", "threadIdx.x", "blockDim.x")
+_REGISTER_FILE = 2**16
 # Metal has no __device__, so functions without it must count as device code.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 
@@ -40,6 +41,10 @@ def program(kernel: Kernel, gpu: int = 0) -> str:
     parameters += [f"int {name}" for name in arguments]
     # 256 threads always fit, and given a bound ptxas spills registers to raise occupancy.
     bounds = f"__launch_bounds__({kernel.max_threads})" if kernel.max_threads > 256 else ""
+    if kernel.registers:
+        # Left alone, ptxas saves registers by waiting for each load before it starts the next.
+        groups = max(_REGISTER_FILE // (kernel.max_threads * kernel.registers), 1)
+        bounds = f"__launch_bounds__({kernel.max_threads}, {groups})"
     return (
         f"{source.header(kernel, _kernel_file)}\n"
         f'extern "C" __global__ void {bounds}\n'

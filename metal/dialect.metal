@@ -143,6 +143,11 @@ POOL_FN bool pool_is_nan(float x) { return metal::isnan(x); }
 POOL_FN uint pool_mulhi(uint a, uint b) { return metal::mulhi(a, b); }
 POOL_FN float pool_from_bits(int bits) { return as_type<float>(bits); }
 POOL_FN int pool_bits(float x) { return as_type<int>(x); }
+// With one zero and one NaN, whose bits are all set but for the sign.
+POOL_FN int pool_canonical_bits(float x) {
+  const int bits = as_type<int>(x), magnitude = bits & 0x7fffffff;
+  return magnitude > 0x7f800000 ? 0x7fffffff : magnitude ? bits : 0;
+}
 POOL_FN float pool_sqrt(float x) { return metal::precise::sqrt(x); }
 POOL_FN float pool_pow(float x, float y) { return metal::precise::pow(x, y); }
 POOL_FN float pool_quick_divide(float x, float y) { return metal::fast::divide(x, y); }

@@ -84,7 +84,10 @@ def test_views(kernels, forced, layout):
     with launches(kernels, forced) as ran:
         for view in VIEWS.values():
             case.check_values(view(case.input()))
+        notes = mlxpool.explain(case, case.input()).notes
     assert (ran["pool"].variant == "direct") == bool(forced)
+    in_place = forced and kernels.name == "metal"
+    assert ("reads views in place" if in_place else "MLX copies a strided view first") in notes
 
 
 @pytest.mark.parametrize(

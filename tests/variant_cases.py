@@ -5,6 +5,8 @@ import mlx.core as mx
 from mlxpool.schedules.direct import Direct
 from mlxpool.schedules.gather import Bands, Gather
 from mlxpool.schedules.reduce import Reduce, StagedReduce, Strips
+from mlxpool.schedules.scatter import Scatter
+from mlxpool.schedules.stacked import Stacked
 from mlxpool.schedules.tiles import Chunked, Staged, Vector
 from tests.cases import Case
 
@@ -72,6 +74,37 @@ VARIANTS = {
         reduce(8),
         Bands(32, 8),
     ),
+    "marching": (
+        (1, 4, 9, 6, 7),
+        {**EVEN, "stride": 1},
+        LAST,
+        Vector(32, 2, 2, 4, tile_d=4),
+        Gather(32, 4),
+    ),
+    "marching-staged": (
+        (2, 2, 11, 5, 7),
+        {"kernel_size": (3, 2, 2), "stride": 1},
+        FIRST,
+        Staged(32, 2, 3, 4096, tile_d=4),
+        Direct(32),
+    ),
+    "dilated": ((2, 8, 13, 11), {**DILATED, "stride": 1}, LAST, *[Vector(32, 3, 4, 4)] * 2),
+    "stacked": (
+        (7, 3, 9, 11),
+        {"output_size": (6, 14)},
+        FIRST,
+        Stacked(32, 4, batch=2),
+        Stacked(32, 4),
+    ),
+    "stacked-3d": ((3, 4, 5, 6, 7), DILATED, LAST, Stacked(32, 2, 4, 3), Stacked(32, 2, 4)),
+    "scatter": ((2, 3, 41, 23), K3S2, FIRST, Stacked(32, 3), Scatter(64, 2048)),
+    "scatter-adaptive": (
+        (2, 5, 7, 90),
+        {"output_size": (3, 37)},
+        LAST,
+        Direct(32),
+        Scatter(32, 2048),
+    ),
     "reduce-sliding": ((2, 3, 19, 23), DILATED, LAST, reduce(team=3), Gather(32, 8)),
 }
 
@@ -83,6 +116,6 @@ def variant_case(name, kind, dtype=mx.float16):
     if kind == "avg" and window is K3S2:
         window = {**window, "count_include_pad": False}
     forced = dict.fromkeys(["pool", "indices", "winners", "ties"], forward)
-    if backward and (kind == "avg" or backward.variant != "bands"):
+    if backward and backward.variant != ("scatter" if kind == "avg" else "bands"):
         forced["spread"] = backward
     return Case(function, shape, window, layout, dtype, "special"), forced

@@ -11,6 +11,8 @@
 //     static Result receive(Result total, Share share, PoolCell cell, Twin twin);
 //     static Result finish(Result total, Twin twin);
 //   };
+//
+// If a window's key names the only cell that gets anything, `by_position` says how it names it.
 #pragma once
 #include "common/kernel.metal"
 
@@ -18,6 +20,13 @@
 struct PoolCell {
   pool_index tap, position;
 };
+
+POOL_FN PoolCell pool_cell_of(thread const PoolParams& p, PoolPlace window, PoolPlace at) {
+  const PoolPlace corner = pool_corner(p, window);
+  const PoolCell cell = {pool_tap(p, at.d - corner.d, at.h - corner.h, at.w - corner.w),
+                         pool_position(p, at.d, at.h, at.w)};
+  return cell;
+}
 
 template <typename K, int N>
 using PoolShares = pool_vec<typename K::Reducer::Share, N>;
@@ -42,6 +51,15 @@ POOL_FN PoolShares<K, N> pool_shares(thread const PoolParams& p, PoolBuffers<K> 
              K::Reducer::share(b.reducer, p, window, pool_get(values, i), pool_get(keys, i)));
   }
   return shares;
+}
+
+template <int N, typename K>
+POOL_FN PoolShares<K, N> pool_read_shares(thread const PoolParams& p, PoolBuffers<K> b, PoolPlace window,
+                                          const device typename K::Source* source,
+                                          const device typename K::Key* key, pool_index offset) {
+  pool_vec<typename K::Key, N> keys = pool_splat<N>(typename K::Key(K::Reducer::no_key()));
+  if (K::has_key) keys = pool_load<N>(key + offset);
+  return pool_shares(p, b, window, pool_load<N>(source + offset), keys, true);
 }
 
 template <typename K, int N>

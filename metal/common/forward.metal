@@ -82,10 +82,15 @@ POOL_FN pool_vec<typename K::Tag, N> pool_tags(thread const PoolParams& p, PoolB
 
 // Finishes a window whose taps were numbered from its own corner, and writes it to the target.
 template <typename K, int N>
-POOL_FN void pool_store_window(thread const PoolParams& p, PoolBuffers<K> b, PoolPlace window,
-                               PoolStates<K, N> s) {
-  const pool_index offset = pool_target_offset(p, window);
+POOL_FN void pool_store_window_at(thread const PoolParams& p, PoolBuffers<K> b, PoolPlace window,
+                                  pool_index offset, PoolStates<K, N> s) {
   const auto values = pool_finish(p, b, window, s, pool_twin<N>(b, offset));
   pool_store(b.target + offset, pool_convert(values, typename K::Target()));
   if (K::has_tags) pool_store(b.tags + offset, pool_tags(p, b, window, s, 0));
+}
+
+template <typename K, int N>
+POOL_FN void pool_store_window(thread const PoolParams& p, PoolBuffers<K> b, PoolPlace window,
+                               PoolStates<K, N> s) {
+  pool_store_window_at(p, b, window, pool_target_offset(p, window), s);
 }

@@ -18,6 +18,8 @@ struct PoolAxis {
   PoolDivisor by_span;   // the cells from a window's first tap to its last
   PoolDivisor by_items;  // the work items along this axis, in the grid or in one box
   PoolDivisor by_boxes;
+  int colours;  // see schedules/scatter.metal
+  PoolDivisor by_windows;
 };
 
 // The launcher assigns the fields that a schedule reads. Those it assigns from literals are
@@ -33,6 +35,7 @@ struct PoolParams {
 
   // Tiles: the source row and column of the first tile are minus these.
   int shift_h, shift_w;
+  int tile_depth;
 
   // Boxes: slots in threadgroup memory count 16-byte chunks, pitches count elements.
   int box_samples, source_pitch, target_pitch;
@@ -126,6 +129,14 @@ POOL_FN PoolPlace pool_tapped(thread const PoolParams& p, PoolPlace window, I ta
   return cell;
 }
 
+// The cell that has this position in the same plane.
+POOL_FN PoolPlace pool_positioned(thread const PoolParams& p, PoolPlace at, pool_index position) {
+  at.w = p.rank > 1 ? pool_take_digit(position, p.w.by_size) : int(position);
+  at.h = p.rank > 2 ? pool_take_digit(position, p.h.by_size) : p.rank > 1 ? int(position) : 0;
+  at.d = p.rank > 2 ? int(position) : 0;
+  return at;
+}
+
 // The taps of window `o` that lie on the array: from `begin`, every `dilation`, below `end`.
 POOL_FN PoolRange pool_taps(thread const PoolAxis& a, int o) {
   if (a.kind == POOL_ADAPTIVE) return pool_share(o, a.size, a.by_out);
@@ -151,4 +162,9 @@ POOL_FN PoolRange pool_windows(thread const PoolAxis& a, int i) {
 
 POOL_FN bool pool_steps_over(thread const PoolAxis& a, int o, int i) {
   return a.dilation > 1 && (i + a.before - o * a.stride) % a.dilation != 0;
+}
+
+POOL_FN bool pool_steps_over(thread const PoolParams& p, PoolPlace window, PoolPlace cell) {
+  return pool_steps_over(p.d, window.d, cell.d) | pool_steps_over(p.h, window.h, cell.h) |
+         pool_steps_over(p.w, window.w, cell.w);
 }

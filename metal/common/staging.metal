@@ -134,8 +134,8 @@ POOL_FN PoolStagedRows<E> pool_stage_in(PoolThread t, int slot, const device E* 
 }
 
 // Chunks at the ends of a run are shared with other threadgroups, so they go element by element.
-template <typename E>
-POOL_FN void pool_stage_out(PoolThread t, device E* array, const threadgroup E* stage,
+template <typename E, typename Staged>
+POOL_FN void pool_stage_out(PoolThread t, device E* array, const threadgroup Staged* stage,
                             PoolRuns runs) {
   constexpr int CHUNK = 16 / sizeof(E);
   const bool several = runs.count > 1;
@@ -147,10 +147,11 @@ POOL_FN void pool_stage_out(PoolThread t, device E* array, const threadgroup E* 
     const int tail = runs.length - ((runs.length - head) & (CHUNK - 1));
     POOL_ROLLED
     for (int i = head + lane * CHUNK; i < tail; i += team * CHUNK) {
-      pool_store(array + (to + i), *(const threadgroup pool_vec<E, CHUNK>*)(stage + (from + i)));
+      const pool_vec<Staged, CHUNK> chunk = *(const threadgroup pool_vec<Staged, CHUNK>*)(stage + (from + i));
+      pool_store(array + (to + i), pool_convert(chunk, E()));
     }
     const int edge = lane < head ? lane : tail + lane - head;
-    if (edge < runs.length) array[to + edge] = stage[from + edge];
+    if (edge < runs.length) array[to + edge] = E(stage[from + edge]);
   }
 }
 

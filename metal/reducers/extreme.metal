@@ -71,6 +71,38 @@ POOL_FN pool_index pool_tag(PoolWinner<Order, V, I, Naming>, thread const PoolPa
   return s.tap < 0 ? -1 : Naming::name(p, window, I(s.tap - corner));
 }
 
+// PoolWinner for 16-bit floats and fewer than 8191 taps. As a float such a value leaves 13 bits
+// free for its tap, so one integer maximum settles both. Taps count down, so that the first of
+// equals is greatest; the bits of a NaN are all set and flip them, so that the last NaN is.
+template <typename Order, typename E, typename Naming>
+struct PoolPackedWinner {
+  typedef int State;
+  typedef float Result;
+  POOL_CONSTANT int taps = 0x1fff;
+  POOL_CONSTANT int magnitude = 0x7fffe000;
+  static POOL_FN float neutral() { return Order::worst(0.0f); }
+  // Turns the bits of a float into an integer of the same order, and back.
+  static POOL_FN int ordered(int bits) { return bits ^ ((bits >> 31) & magnitude); }
+  template <typename V>
+  static POOL_FN int lift(V value, pool_index tap, bool real) {
+    const float x = float(E(value));
+    return ordered(pool_canonical_bits(Order::beats(1, 0) ? x : -x)) ^ (real ? taps - int(tap) : 0);
+  }
+  static POOL_FN int combine(int a, int b) { return a > b ? a : b; }
+  static POOL_FN float finish(PoolPackedWinner, thread const PoolParams&, PoolPlace, int s) {
+    const float x = pool_from_bits(ordered(s & ~taps));
+    return Order::beats(1, 0) ? x : 0.0f - x;
+  }
+};
+
+template <typename Order, typename E, typename Naming>
+POOL_FN pool_index pool_tag(PoolPackedWinner<Order, E, Naming>, thread const PoolParams& p,
+                            PoolPlace window, int s, pool_index corner) {
+  typedef PoolPackedWinner<Order, E, Naming> R;
+  const int tap = (s >= R::magnitude ? s : ~s) & R::taps;
+  return tap == R::taps ? -1 : Naming::name(p, window, int(tap - corner));
+}
+
 // The best value, and how many cells have it.
 template <typename Order, typename I>
 struct PoolTies {

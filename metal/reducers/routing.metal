@@ -16,6 +16,7 @@ struct PoolToWinner {
   };
   typedef float Result;
   POOL_CONSTANT bool uniform = false;
+  POOL_CONSTANT bool by_position = BY_POSITION;
   static POOL_FN float neutral() { return 0.0f; }
   static POOL_FN Key no_key() { return Key(-1); }
   template <typename E>

@@ -28,12 +28,10 @@ struct PoolLocate {
     typedef PoolIndexing<WHOLE> Indexing;
     const Tap stray = pool_highest(Tap());
     if (!Indexing::valid(p, index)) return Tap(stray - 1);
-    pool_index rest = pool_index(index) - (WHOLE ? window.sample * Indexing::plane(p) : 0);
-    if (WHOLE && (rest < 0 || rest >= Indexing::plane(p))) return stray;
-    const PoolPlace corner = pool_corner(p, window);
-    const int w = (p.rank > 1 ? pool_take_digit(rest, p.w.by_size) : int(rest)) - corner.w;
-    const int h = (p.rank > 2 ? pool_take_digit(rest, p.h.by_size) : p.rank > 1 ? int(rest) : 0) - corner.h;
-    const int d = (p.rank > 2 ? int(rest) : 0) - corner.d;
+    const pool_index position = pool_index(index) - (WHOLE ? window.sample * Indexing::plane(p) : 0);
+    if (WHOLE && (position < 0 || position >= Indexing::plane(p))) return stray;
+    const PoolPlace corner = pool_corner(p, window), cell = pool_positioned(p, window, position);
+    const int d = cell.d - corner.d, h = cell.h - corner.h, w = cell.w - corner.w;
     const bool inside = pool_within(d, p.d.by_span.value) & pool_within(h, p.h.by_span.value) &
                         pool_within(w, p.w.by_span.value);
     return inside ? Tap(pool_tap(p, d, h, w)) : stray;
@@ -49,6 +47,7 @@ struct PoolPlaceValues {
   };
   typedef E Result;
   POOL_CONSTANT bool uniform = false;
+  POOL_CONSTANT bool by_position = false;
   const device Index* indices;
   const device Tap* highest_tap;
   static POOL_FN E neutral() { return E(0.0f); }

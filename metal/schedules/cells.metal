@@ -29,6 +29,23 @@ POOL_FN void pool_tag_group(PoolCellBuffers<K> b, PoolThread t, typename K::Targ
   if (t.index == 0) b.tags[t.group] = greatest;
 }
 
+// Moves a digit on by `step`, and returns what it carries.
+POOL_FN int pool_count_on(thread int& digit, int step, int radix) {
+  const bool carries = digit + step == radix;
+  digit = carries ? 0 : digit + step;
+  return carries;
+}
+
+// Counting on is cheaper than dividing again.
+template <int LANES>
+POOL_FN PoolPlace pool_next_cell(thread const PoolParams& p, PoolPlace at) {
+  int carry = pool_count_on(at.w, pool_count_on(at.channel, LANES, p.channels), p.w.out);
+  if (p.rank > 1) carry = pool_count_on(at.h, carry, p.h.out);
+  if (p.rank > 2) carry = pool_count_on(at.d, carry, p.d.out);
+  at.sample += carry;
+  return at;
+}
+
 // Returns the greatest of the N results from element `offset` on.
 template <int N, typename K>
 POOL_FN typename K::Target pool_cell_run(thread const PoolParams& p, PoolCellBuffers<K> b,
@@ -39,9 +56,11 @@ POOL_FN typename K::Target pool_cell_run(thread const PoolParams& p, PoolCellBuf
       K::has_key ? pool_load_any<N>(b.key, offset) : pool_splat<N>(typename K::Key(0));
   pool_vec<Target, N> results;
   Target greatest = Target(0.0f);
+  PoolPlace first = pool_place<K::lanes>(p, offset / K::lanes);
   POOL_UNROLL
   for (int i = 0; i < N; i++) {
-    PoolPlace at = pool_place<K::lanes>(p, offset / K::lanes + i / LANES);
+    if (i > 0 && i % LANES == 0) first = pool_next_cell<LANES>(p, first);
+    PoolPlace at = first;
     at.channel += i % LANES;
     const Target result = K::Rule::at(b.rule, p, at, pool_get(keys, i));
     if (K::has_tags && result > greatest) greatest = result;
@@ -79,8 +98,14 @@ POOL_FN void pool_cells(thread const PoolParams& p, PoolCellBuffers<K> b, PoolTh
 template <typename K>
 POOL_FN void pool_greatest_key(thread const PoolParams& p, PoolCellBuffers<K> b, PoolThread t) {
   typename K::Key greatest = 0;
-  for (int i = t.index; i < p.samples; i += t.group_size) {
-    if (b.key[i] > greatest) greatest = b.key[i];
+  constexpr int BATCH = 16;
+  POOL_ROLLED
+  for (int first = t.index; first < p.samples; first += BATCH * t.group_size) {
+    POOL_UNROLL
+    for (int i = 0; i < BATCH; i++) {
+      const typename K::Key key = b.key[pool_lesser(first + i * t.group_size, p.samples - 1)];
+      greatest = key > greatest ? key : greatest;
+    }
   }
   pool_tag_group(b, t, greatest);
 }

@@ -20,15 +20,9 @@ POOL_FN pool_vec<typename K::Store::Value, N> pool_gather_cell(thread const Pool
       POOL_ROLLED
       for (o.w = columns.begin; o.w < columns.end; o.w++) {
         if (pool_steps_over(p.w, o.w, at.w)) continue;
-        const pool_index offset = pool_source_offset(p, o);
-        const auto keys =
-            K::has_key ? pool_load<N>(b.key + offset) : pool_splat<N>(K::Reducer::no_key());
         const PoolShares<K, N> shares =
-            pool_shares(p, b, o, pool_load<N>(b.source + offset), keys, true);
-        const PoolPlace corner = pool_corner(p, o);
-        const PoolCell cell = {pool_tap(p, at.d - corner.d, at.h - corner.h, at.w - corner.w),
-                               pool_position(p, at.d, at.h, at.w)};
-        totals = pool_receive(b, totals, shares, cell, twin);
+            pool_read_shares<N>(p, b, o, b.source, b.key, pool_source_offset(p, o));
+        totals = pool_receive(b, totals, shares, pool_cell_of(p, o, at), twin);
       }
     }
   }

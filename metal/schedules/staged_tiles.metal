@@ -22,7 +22,8 @@ POOL_FN void pool_staged_tiles(thread const PoolParams& p, PoolBuffers<K> b, Poo
   const typename K::Direction direction = {};
   const PoolBox tiles = pool_group_box(p, t.group);
   if (tiles.samples.begin == p.samples) return;
-  const PoolBox target = {tiles.samples, pool_clipped(tiles.d.begin, tiles.d.end, p.d.target),
+  const PoolBox target = {tiles.samples,
+                          pool_clipped(tiles.d.begin * p.tile_depth, tiles.d.end * p.tile_depth, p.d.target),
                           pool_tiled_cells<Down>(tiles.h, p.h.target),
                           pool_tiled_cells<Across>(tiles.w, p.w.target)};
   const PoolBox source = {tiles.samples, pool_reach(direction, p.d, target.d),
@@ -36,7 +37,7 @@ POOL_FN void pool_staged_tiles(thread const PoolParams& p, PoolBuffers<K> b, Poo
     const PoolPlace tile = pool_place_in_box(p, tiles, item);
     if (tile.sample >= tiles.samples.end) break;
     const PoolPlace first = pool_tile_cell<K>(tile, 0, 0);
-    if (first.d < p.d.target && first.h < p.h.target && first.w < p.w.target) {
+    if (first.d * p.tile_depth < p.d.target && first.h < p.h.target && first.w < p.w.target) {
       pool_tile(direction, p, b, views, tile);
     }
   }

@@ -76,6 +76,22 @@ POOL_FN void pool_gather_row(thread const PoolParams& p, PoolBuffers<K> b, Views
   }
 }
 
+// The first rows of the patch. A compiler declines to unroll a loop whose body is so large before
+// the tests in it are folded away.
+template <int ROWS>
+struct PoolRowCount {};
+
+template <typename K, typename Views>
+POOL_FN void pool_gather_rows(thread const PoolParams&, PoolBuffers<K>, Views, PoolPlace, int,
+                              PoolRowCount<0>, thread PoolTile<K>&) {}
+
+template <typename K, typename Views, int ROWS>
+POOL_FN void pool_gather_rows(thread const PoolParams& p, PoolBuffers<K> b, Views v, PoolPlace at,
+                              int d, PoolRowCount<ROWS>, thread PoolTile<K>& tile) {
+  pool_gather_rows(p, b, v, at, d, PoolRowCount<ROWS - 1>(), tile);
+  pool_gather_row(p, b, v, at, d, ROWS - 1, tile);
+}
+
 template <typename K, typename Views>
 POOL_FN void pool_tile(PoolBackward, thread const PoolParams& p, PoolBuffers<K> b, Views v,
                        PoolPlace at) {
@@ -93,13 +109,10 @@ POOL_FN void pool_tile(PoolBackward, thread const PoolParams& p, PoolBuffers<K> 
   POOL_ROLLED
   for (int d = depth.begin; d < depth.end; d++) {
     if (pool_steps_over(p.d, d, at.d)) continue;
-    if (K::Down::unroll > 1) {
-      POOL_UNROLL
-      for (int r = 0; r < K::Down::span; r++) pool_gather_row(p, b, v, at, d, r, tile);
-    } else {
-      POOL_ROLLED
-      for (int r = 0; r < K::Down::span; r++) pool_gather_row(p, b, v, at, d, r, tile);
-    }
+    constexpr int UNROLLED = K::Down::unroll > 1 ? K::Down::span : 0;
+    pool_gather_rows(p, b, v, at, d, PoolRowCount<UNROLLED>(), tile);
+    POOL_ROLLED
+    for (int r = UNROLLED; r < K::Down::span; r++) pool_gather_row(p, b, v, at, d, r, tile);
   }
   POOL_UNROLL
   for (int i = 0; i < K::Down::tile; i++) {

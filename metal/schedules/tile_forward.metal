@@ -7,9 +7,9 @@
 //
 // Windows that overlap share a pivot cell. Each is then a suffix of the run before the pivot and a
 // prefix of the run after it (van Herk, Gil and Werman), so an output costs about three combines
-// whatever the window's length, and nothing is ever subtracted. Dilation needs a tile of 1.
+// whatever the window's length, and nothing is ever subtracted.
 template <typename Axis, typename R, typename Items, typename States>
-POOL_FN void pool_slide(R reducer, thread const Items& items, thread States* out) {
+POOL_FN void pool_slide_sharing(R reducer, thread const Items& items, thread States* out) {
   constexpr int STRIDE = Axis::stride, DILATION = Axis::dilation, UNROLL = Axis::unroll;
   // The cells that every window holds count as one, which leaves windows of LENGTH.
   constexpr int LAST_START = (Axis::tile - 1) * STRIDE;
@@ -61,6 +61,32 @@ POOL_FN void pool_slide(R reducer, thread const Items& items, thread States* out
   }
 }
 
+// Dilated windows share cells but no runs of them. A cell that no window holds is never read.
+template <typename Axis, typename R, typename Items, typename States>
+POOL_FN void pool_slide_dilated(R reducer, thread const Items& items, thread States* out) {
+  constexpr int SPAN = Axis::tile > 1 && Axis::dilation > 1 ? Axis::span : 1;
+  POOL_UNROLL
+  for (int j = 0; j < SPAN; j++) {
+    const States cell = pool_item(items, j);
+    POOL_UNROLL
+    for (int i = 0; i < Axis::tile; i++) {
+      const int distance = j - i * Axis::stride;
+      if (distance < 0 || distance % Axis::dilation || distance / Axis::dilation >= Axis::taps) continue;
+      if (distance == 0) out[i] = cell;
+      if (distance > 0) out[i] = pool_combine(reducer, out[i], cell);
+    }
+  }
+}
+
+template <typename Axis, typename R, typename Items, typename States>
+POOL_FN void pool_slide(R reducer, thread const Items& items, thread States* out) {
+  if (Axis::tile > 1 && Axis::dilation > 1) {
+    pool_slide_dilated<Axis>(reducer, items, out);
+  } else {
+    pool_slide_sharing<Axis>(reducer, items, out);
+  }
+}
+
 // One slice of a tile's patch. Taps are numbered from the corner of the tile's first window.
 template <typename K, typename Rows>
 struct PoolPatch {
@@ -105,7 +131,7 @@ POOL_FN PoolTileRow<K, typename K::Reducer::State> pool_item(thread const PoolPa
 
 template <typename K, typename Views>
 POOL_FN void pool_finish_row(thread const PoolParams& p, PoolBuffers<K> b, Views v, PoolPlace tile,
-                             int i, PoolTileRow<K, typename K::Reducer::State> states) {
+                             int tap_d, int i, PoolTileRow<K, typename K::Reducer::State> states) {
   const PoolTileRow<K, typename K::Twin> twin = pool_twin_row<K>(p, v.twin, tile, i);
   PoolTileRow<K, typename K::Store::Value> values;
   PoolTileRow<K, typename K::Tag> tags;
@@ -115,16 +141,49 @@ POOL_FN void pool_finish_row(thread const PoolParams& p, PoolBuffers<K> b, Views
     const PoolPlace window = pool_tile_cell<K>(tile, i, j);
     const PoolStates<K, K::lanes> s = pool_part<K::lanes>(states, lane);
     pool_set_part(values, lane, pool_finish(p, b, window, s, pool_part<K::lanes>(twin, lane)));
-    const pool_index corner = pool_tap(p, 0, i * K::Down::stride, j * K::Across::stride);
+    const pool_index corner = pool_tap(p, tap_d, i * K::Down::stride, j * K::Across::stride);
     pool_set_part(tags, lane, pool_tags(p, b, window, s, corner));
   }
   pool_write_row<K>(p, v.target, tile, i, pool_convert(values, typename K::Target()));
   if (K::has_tags) pool_write_row<K>(p, v.tags, tile, i, tags);
 }
 
+// Takes p.tile_depth tiles, one behind another, whose windows are K::marching slices deep and one
+// slice apart. Each slice is pooled once, and goes into all the windows that are still open.
+template <typename K, typename Views>
+POOL_FN void pool_march(thread const PoolParams& p, PoolBuffers<K> b, Views v, PoolPlace tile) {
+  typedef PoolTileRow<K, typename K::Reducer::State> Row;
+  constexpr int OPEN = K::marching > 1 ? K::marching - 1 : 1;
+  const int first = tile.d * p.tile_depth;
+  const int slices = pool_lesser(p.tile_depth, p.d.out - first) + OPEN;
+  const Row nothing = pool_start<K::Across::tile * K::lanes>(b.reducer);
+  Row open[OPEN][K::Down::tile];
+  POOL_UNROLL
+  for (int i = 0; i < OPEN * K::Down::tile; i++) open[i / K::Down::tile][i % K::Down::tile] = nothing;
+  PoolPatch<K, typename Views::SourceRows> patch = {&p, b, v.source, tile, first - p.d.before, 0};
+  POOL_ROLLED
+  for (; patch.tap_d < slices; patch.tap_d++, patch.d++) {
+    Row slice[K::Down::tile];
+    POOL_UNROLL
+    for (int i = 0; i < K::Down::tile; i++) slice[i] = nothing;
+    if (pool_within(patch.d, p.d.size)) pool_slide<typename K::Down>(b.reducer, patch, slice);
+    const int closing = patch.tap_d - OPEN;
+    tile.d = first + closing;
+    POOL_UNROLL
+    for (int i = 0; i < K::Down::tile; i++) {
+      const Row closed = pool_combine(b.reducer, open[0][i], slice[i]);
+      POOL_UNROLL
+      for (int j = 1; j < OPEN; j++) open[j - 1][i] = pool_combine(b.reducer, open[j][i], slice[i]);
+      open[OPEN - 1][i] = slice[i];
+      if (closing >= 0) pool_finish_row(p, b, v, tile, closing, i, closed);
+    }
+  }
+}
+
 template <typename K, typename Views>
 POOL_FN void pool_tile(PoolForward, thread const PoolParams& p, PoolBuffers<K> b, Views v,
                        PoolPlace tile) {
+  if (K::marching > 1) return pool_march(p, b, v, tile);
   PoolPatch<K, typename Views::SourceRows> patch = {&p, b, v.source, tile, 0, 0};
   PoolTileRow<K, typename K::Reducer::State> states[K::Down::tile];
   if (!K::deep) {
@@ -145,5 +204,5 @@ POOL_FN void pool_tile(PoolForward, thread const PoolParams& p, PoolBuffers<K> b
     }
   }
   POOL_UNROLL
-  for (int i = 0; i < K::Down::tile; i++) pool_finish_row(p, b, v, tile, i, states[i]);
+  for (int i = 0; i < K::Down::tile; i++) pool_finish_row(p, b, v, tile, 0, i, states[i]);
 }

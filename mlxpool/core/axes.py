@@ -1,5 +1,6 @@
 """Where the windows lie along one axis. All window arithmetic on the host is here."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -98,8 +99,8 @@ class Adaptive(NamedTuple):
 
     @property
     def span(self) -> int:
-        """A tight bound on the cells in a window."""
-        return min(self.size, ceil_div(self.size, self.out) + bool(self.size % self.out))
+        """The most cells in a window."""
+        return ceil_div(self.size - math.gcd(self.size, self.out), self.out) + 1
 
     @property
     def taps(self) -> int:

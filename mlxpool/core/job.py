@@ -43,6 +43,15 @@ class Part(NamedTuple):
     fields: tuple[tuple[str, int], ...] = ()  # integer members
     operands: tuple[tuple[str, mx.Dtype], ...] = ()  # pointer members that it reads
     results: tuple[tuple[str, Spec], ...] = ()  # pointer members that it writes
+    effort: float = 4  # as a transform, its instructions for each value
+
+
+class Effort(NamedTuple):
+    """A reducer's instructions: for each value that it reads, each combination, and each result."""
+
+    read: float = 1
+    combine: float = 1
+    result: float = 2
 
 
 class Reducer(NamedTuple):
@@ -53,6 +62,10 @@ class Reducer(NamedTuple):
     idempotent: bool = False  # seeing a cell twice changes nothing
     uniform: bool = False  # going backward: every cell of a window gets the same share
     detour: str = ""  # a function that may do the whole job in place of the schedule
+    effort: Effort = Effort()
+    most_taps: int = 2**62  # tap numbers must stay below it
+    pointed: bool = False  # going backward: a window's key names the one cell that gets its share
+    ordered: bool = False  # going backward: a cell must hear from its windows in row-major order
 
 
 class Job(ABC):

@@ -31,6 +31,7 @@ class Kernel(NamedTuple):
     max_threads: int
     detour: str = ""
     view_strides: tuple[tuple[str, int], ...] = ()  # fields that may take the source's own strides
+    registers: int = 0  # that a thread should feel free to use, if the compiler can be told
 
 
 class Launch(NamedTuple):

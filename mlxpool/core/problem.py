@@ -14,6 +14,7 @@ from mlxpool.core.job import Job, Spec
 from mlxpool.core.streams import Placed
 
 Arrays = tuple[mx.array, ...]
+Gradients = tuple[mx.array | None, ...]
 Run = Callable[..., Arrays]  # takes a problem and its operands
 
 
@@ -118,11 +119,11 @@ class Op(ABC):
         """An op with the same results first, and then whatever makes its gradient cheaper."""
         return self
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Gradients:
         """A gradient for each operand. None, or nothing at the end, stands for zeros."""
         return tuple(mx.vjp(call.plain, list(call.inputs), list(cotangents))[1])
 
-    def jvp(self, call: Call, tangents: Arrays) -> tuple[mx.array | None, ...]:
+    def jvp(self, call: Call, tangents: Arrays) -> Gradients:
         """A tangent for each result, likewise."""
         return tuple(mx.jvp(call.plain, list(call.inputs), list(tangents))[1])
 

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.core.axes import Axis, Sliding
-from mlxpool.core.job import Part, Reducer, Spec, WindowJob, float_bits, type_name
+from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, float_bits, type_name
 from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows import Windows, three_axes
@@ -79,6 +79,11 @@ def mean(problem: Problem, on: Placed, divisor: Divisor, x: mx.array) -> mx.arra
     return divisor.divide(problem.windows, on, total)
 
 
+def _division(problem: Problem) -> int:
+    """Instructions, with a conversion."""
+    return 2 if problem.dtype.size == 2 else 8
+
+
 def _part(struct: str, problem: Problem, divisor: Divisor) -> Part:
     count = divisor.part(problem.windows)
     return Part(f"{struct}<{type_name(problem.dtype)}, {count.struct}>", _FILES, "", count.fields)
@@ -103,7 +108,8 @@ class Average(Op):
         return (on.astype(mean(problem, on, self.divisor, x), problem.dtype),)
 
     def job(self, problem: Problem) -> WindowJob:
-        reducer = Reducer(_part("PoolAverage", problem, self.divisor))
+        effort = Effort(problem.dtype.size == 2, 1, _division(problem))
+        reducer = Reducer(_part("PoolAverage", problem, self.divisor), effort=effort)
         return WindowJob("avg pool", problem.windows, reducer, problem.dtype, problem.dtype)
 
     def over_whole_windows(self, cells: int) -> Op:
@@ -143,7 +149,8 @@ class AverageGradient(Op):
         return (on.astype(total, problem.dtype),)
 
     def job(self, problem: Problem) -> WindowJob:
-        reducer = Reducer(_part("PoolAverageGradient", problem, self.divisor), uniform=True)
+        part = _part("PoolAverageGradient", problem, self.divisor)
+        reducer = Reducer(part, uniform=True, effort=Effort(_division(problem), 1, 0.5))
         dtype = problem.dtype
         return WindowJob("avg spread", problem.windows, reducer, dtype, dtype, backward=True)
 

@@ -12,8 +12,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.core.examples import draw
-from mlxpool.core.job import Part, Reducer, Spec, WindowJob, type_name
-from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
+from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, type_name
+from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.ops import indexing
 from mlxpool.ops.folding import Monoid, State
@@ -22,6 +22,10 @@ from mlxpool.ops.plain import fold_back, fold_windows, never_folds, reduce_windo
 
 # How many windows must hold each cell before rereading it costs more than a pass for each axis.
 _SEPARATED_FROM = 400
+# Likewise for the gradient. With indices, the passes also have to find the winners again.
+_GRADIENT_SEPARATED_FROM = 49
+_INDEXED_GRADIENT_SEPARATED_FROM = 100
+_PACKED_TAPS = 8191
 
 
 class Order(NamedTuple):
@@ -72,7 +76,7 @@ class Extreme(Op):
     def job(self, problem: Problem) -> WindowJob:
         dtype = problem.dtype
         part = self.order.part("PoolExtreme", type_name(dtype))
-        reducer = Reducer(part, dtype.size, idempotent=True)
+        reducer = Reducer(part, dtype.size, idempotent=True, effort=Effort(0, 1, 0))
         return WindowJob(f"{self.order.name} pool", problem.windows, reducer, dtype, dtype)
 
     def steps(self, problem: Problem, on: Placed, run: Run, x: mx.array) -> Arrays:
@@ -82,10 +86,18 @@ class Extreme(Op):
             (x,) = run(problem.replace(windows=windows), x)
         return (x,)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+    def for_training(self, problem: Problem) -> Op:
+        """Writing each winner's tap and reading it back costs less than reading the input again."""
+        if self.split_ties:
+            return self
+        if problem.windows.overlaps_in_several_axes(_GRADIENT_SEPARATED_FROM):
+            return WinnersByAxis(self.order)
+        return Winners(self.order, by_tap=True)
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Gradients:
         if self.split_ties:
             return call.apply(SpreadOverTies(self.order), cotangents[0], call.fixed(0))
-        winners = Winners(self.order, by_tap=call.has_kernels)
+        winners = self.for_training(call.problem) if call.has_kernels else Winners(self.order)
         return winners.vjp(call, call.apply(winners, call.fixed(0)), cotangents)
 
     def jvp(self, call: Call, tangents: Arrays) -> Arrays:
@@ -132,15 +144,24 @@ class Winners(Op):
         dtype, counter = problem.dtype, _counter(problem)
         value = dtype if mx.issubdtype(dtype, mx.integer) else mx.float32
         naming = "PoolByTap" if self.by_tap else "PoolByPosition"
-        part = self.order.part("PoolWinner", type_name(value), type_name(counter), naming)
-        reducer = Reducer(part, 2 * max(value.size, counter.size))
+        result = 3 if self.by_tap else 4 + 4 * len(problem.windows.axes)
+        small = problem.windows.spanned <= _PACKED_TAPS // 4 and not problem.windows.whole
+        if small and dtype in (mx.float16, mx.bfloat16):
+            part = self.order.part("PoolPackedWinner", type_name(dtype), naming)
+            reducer = Reducer(part, effort=Effort(5, 1, result + 6), most_taps=_PACKED_TAPS)
+        else:
+            part = self.order.part("PoolWinner", type_name(value), type_name(counter), naming)
+            reducer = Reducer(part, 2 * max(value.size, counter.size), effort=Effort(1, 5, result))
         name = f"{self.order.name} {'winners' if self.by_tap else 'indices'}"
         tags = indexing.keys(problem, self.by_tap).dtype
         return WindowJob(name, problem.windows, reducer, dtype, dtype, tags=tags)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Gradients:
         if self.split_ties:
             return Extreme(self.order, True).vjp(call, outputs, cotangents)
+        dense = call.problem.windows.overlaps_in_several_axes(_INDEXED_GRADIENT_SEPARATED_FROM)
+        if dense and call.has_kernels:
+            return Extreme(self.order).vjp(call, outputs, cotangents)
         keys = call.on.stop_gradient(outputs[1])
         return call.apply(indexing.Route(self.by_tap), cotangents[0], keys)
 
@@ -149,6 +170,52 @@ class Winners(Op):
             return Extreme(self.order, True).jvp(call, tangents)
         _, indices = call.apply(Winners(self.order), call.fixed(0))
         return call.apply(Pick(), tangents[0], indices)
+
+
+@dataclass(frozen=True)
+class WinnersByAxis(Op):
+    """The values, and the taps of a pass along each axis.
+
+    Its gradient costs the sum of the window's sides, where that of `Winners` costs their product.
+    The innermost axis goes first, which keeps the first of equals in row-major order.
+    """
+
+    takes_integers: ClassVar[bool] = True
+    order: Order
+
+    def _passes(self, problem: Problem) -> list[Problem]:
+        passes = problem.windows.axis_by_axis(innermost_first=True)
+        return [Problem(Winners(self.order, by_tap=True), each, problem.dtype) for each in passes]
+
+    def results(self, problem: Problem) -> tuple[Spec, ...]:
+        return problem.pooled, *(indexing.keys(each, by_tap=True) for each in self._passes(problem))
+
+    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+        return self.steps(problem, on, _plainly(on), x)
+
+    def steps(self, problem: Problem, on: Placed, run: Run, x: mx.array) -> Arrays:
+        taps: list[mx.array] = []
+        for each in self._passes(problem):
+            x, *more = run(each, x)
+            taps += more
+        return x, *taps
+
+    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        problem, gradient = call.problem, cotangents[0]
+        for number, each in reversed(list(enumerate(self._passes(problem)))):
+            route = indexing.Route(True, problem.sum_dtype if number else problem.dtype)
+            taps = call.on.stop_gradient(outputs[1 + number])
+            (gradient,) = call.apply(
+                route, gradient, taps, windows=each.windows, dtype=gradient.dtype
+            )
+        return (gradient,)
+
+    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+        return Winners(self.order).jvp(call, tangents)
+
+
+def _plainly(on: Placed) -> Run:
+    return lambda step, *arrays: step.op.plain(step, on, *arrays)
 
 
 def _weighing(on: Placed, order: Order, weights: int) -> Monoid:
@@ -199,10 +266,7 @@ class SpreadOverTies(Op):
         return (problem.full,)
 
     def plain(self, problem: Problem, on: Placed, gradient: mx.array, x: mx.array) -> Arrays:
-        def run(step: Problem, *arrays: mx.array) -> Arrays:
-            return step.op.plain(step, on, *arrays)
-
-        return self.steps(problem, on, run, gradient, x)
+        return self.steps(problem, on, _plainly(on), gradient, x)
 
     def steps(
         self, problem: Problem, on: Placed, run: Run, gradient: mx.array, x: mx.array
@@ -232,7 +296,11 @@ class _CountTies(Op):
 
     def job(self, problem: Problem) -> WindowJob:
         dtype, counter = problem.dtype, _counter(problem)
-        reducer = Reducer(self.order.part("PoolTies", type_name(counter)), 2 * counter.size)
+        reducer = Reducer(
+            self.order.part("PoolTies", type_name(counter)),
+            2 * counter.size,
+            effort=Effort(1, 6, 1),
+        )
         name = f"{self.order.name} ties"
         return WindowJob(name, problem.windows, reducer, dtype, dtype, tags=counter)
 
@@ -258,7 +326,11 @@ class _RouteToTies(Op):
 
     def job(self, problem: Problem) -> WindowJob:
         dtype, name = problem.dtype, f"{self.order.name}-split spread"
-        reducer = Reducer(Part(f"PoolToTies<{type_name(dtype)}>", ("reducers/routing",)))
+        reducer = Reducer(
+            Part(f"PoolToTies<{type_name(dtype)}>", ("reducers/routing",)),
+            8,
+            effort=Effort(2, 4, 1),
+        )
         return WindowJob(name, problem.windows, reducer, mx.float32, dtype, True, dtype, dtype)
 
     def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:

@@ -9,7 +9,7 @@ import numpy as np
 from mlxpool.core import limits
 from mlxpool.core.errors import BadValue
 from mlxpool.core.examples import draw
-from mlxpool.core.job import CellJob, Part, Reducer, Spec, WindowJob, type_name
+from mlxpool.core.job import CellJob, Effort, Part, Reducer, Spec, WindowJob, type_name
 from mlxpool.core.problem import Arrays, Call, Op, Problem
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows import Windows
@@ -96,27 +96,34 @@ class Route(Op):
     """Adds each window's value to the cell of that window that its key names."""
 
     by_tap: bool
+    into: mx.Dtype | None = None  # the result's type, if it is not the values'
 
     def operands(self, problem: Problem) -> tuple[Spec, ...]:
         return problem.pooled, keys(problem, self.by_tap)
 
     def results(self, problem: Problem) -> tuple[Spec, ...]:
-        return (problem.full,)
+        return (problem.full._replace(dtype=self.into or problem.dtype),)
 
     def plain(self, problem: Problem, on: Placed, values: mx.array, key: mx.array) -> Arrays:
         indices = to_indices(problem.windows, on, key) if self.by_tap else key
-        return AddAtIndices().plain(problem, on, values, indices)
+        return AddAtIndices().plain(
+            problem.replace(dtype=self.into or problem.dtype), on, values, indices
+        )
 
     def job(self, problem: Problem) -> WindowJob:
         dtype, key = problem.dtype, keys(problem, self.by_tap).dtype
         struct = f"PoolToWinner<{type_name(key)}, {int(not self.by_tap)}>"
-        reducer = Reducer(Part(struct, ("reducers/routing",)))
-        return WindowJob("max spread", problem.windows, reducer, dtype, dtype, True, key)
+        reducer = Reducer(
+            Part(struct, ("reducers/routing",)), effort=Effort(2, 2, 0.5), pointed=True
+        )
+        return WindowJob(
+            "max spread", problem.windows, reducer, dtype, self.into or dtype, True, key
+        )
 
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
         key = call.fixed(1)
         indices = to_indices(call.problem.windows, call.on, key) if self.by_tap else key
-        return call.apply(Pick(), cotangents[0], indices)
+        return call.apply(Pick(), call.on.astype(cotangents[0], call.problem.dtype), indices)
 
     def jvp(self, call: Call, tangents: Arrays) -> Arrays:
         return call.apply(self, tangents[0], call.fixed(1))

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.core.examples import draw
-from mlxpool.core.job import CellJob, Part, Reducer, Spec, WindowJob, type_name
+from mlxpool.core.job import CellJob, Effort, Part, Reducer, Spec, WindowJob, type_name
 from mlxpool.core.problem import Arrays, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.ops import indexing
@@ -99,7 +99,14 @@ class _Place(FollowsIndices):
         types, whole = ", ".join(map(type_name, (dtype, tap, index))), int(self.whole_tensor)
         operands = (("indices", index), ("highest_tap", tap))
         part = Part(f"PoolPlaceValues<{types}, {whole}>", _FILES, operands=operands)
-        reducer = Reducer(part, detour=f"pool_scattered_strays<{whole}>")
+        reducer = Reducer(
+            part,
+            4,
+            detour=f"pool_scattered_strays<{whole}>",
+            effort=Effort(1, 2, 0.5),
+            pointed=True,
+            ordered=True,
+        )
         return WindowJob("unpool place", problem.windows, reducer, dtype, dtype, True, tap)
 
     def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:

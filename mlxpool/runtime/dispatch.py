@@ -16,6 +16,7 @@ from mlxpool.core.streams import Placed, StreamOrDevice, resolved
 from mlxpool.runtime import backends, internals
 from mlxpool.runtime.plain import Backend
 
+Function = Callable[..., Arrays]
 # Sees every problem first, those of derivative rules too. Returning None lets it run as usual.
 Interceptor = Callable[[Problem, Arrays, Any], Arrays | None]
 interceptor: ContextVar[Interceptor | None] = ContextVar("mlxpool_interceptor", default=None)
@@ -67,7 +68,7 @@ class _Named(str):
         return name
 
 
-def _bare(problem: Problem, backend: Backend, on: Placed) -> Callable[..., Arrays]:
+def _bare(problem: Problem, backend: Backend, on: Placed) -> Function:
     if problem.dtype == mx.float64 and on.stream.device.type != mx.cpu:
         raise BadType("x is float64, which a GPU cannot pool; cast it or pass stream=mx.cpu")
     if is_empty(problem):
@@ -76,7 +77,7 @@ def _bare(problem: Problem, backend: Backend, on: Placed) -> Callable[..., Array
 
 
 @lru_cache(maxsize=1024)
-def _function(problem: Problem, backend: Backend, named: _Named) -> Callable[..., Arrays]:
+def _function(problem: Problem, backend: Backend, named: _Named) -> Function:
     on = Placed(
         named.stream, internals.cpu_puts_in_order.holds, internals.cpu_sums_in_float32.holds
     )
@@ -91,12 +92,34 @@ def _function(problem: Problem, backend: Backend, named: _Named) -> Callable[...
         return partial(_in_float64, on, bare, ruled)
     if not backend.has_kernels:
         return ruled
-    return internals.replayed(ruled, bare, problem.op.operands(problem))
+    op = problem.op
+    if (training := op.for_training(problem)) == op:
+        return internals.replayed(ruled, bare, op.operands(problem))
+    saving = partial(_run, backend, on.stream, problem.replace(op=training))
+    return _saving_under_gradients(problem, bare, ruled, saving)
 
 
-def _in_float64(
-    on: Placed, bare: Callable[..., Arrays], ruled: Callable[..., Arrays], *arrays: mx.array
-) -> Arrays:
+def _saving_under_gradients(
+    problem: Problem, bare: Function, ruled: Function, saving: Function
+) -> Function:
+    """A program that only trains never compiles the kernels of `bare`."""
+    count, replay = len(problem.op.results(problem)), None
+
+    def traced(*arrays: mx.array) -> Arrays:
+        return saving(*arrays)[:count] if internals.differentiating() else ruled(*arrays)
+
+    def call(*arrays: mx.array) -> Arrays:
+        nonlocal replay
+        if replay is None:
+            if internals.differentiating():
+                return saving(*arrays)[:count]
+            replay = internals.replayed(traced, bare, problem.op.operands(problem))
+        return replay(*arrays)
+
+    return call
+
+
+def _in_float64(on: Placed, bare: Function, ruled: Function, *arrays: mx.array) -> Arrays:
     """mx.custom_function adds a step on the default stream, where a GPU would refuse float64."""
     if mx.default_device().type == mx.cpu:
         return ruled(*arrays)

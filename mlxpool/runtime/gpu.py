@@ -104,12 +104,15 @@ class GpuBackend(Backend):
         steps = steps_of(problem)
         if not steps:
             return super().explain(problem, device)
-        _, choice, _, _, notes = self.selection(steps[0], device_index(device))
+        _, choice, plan, _, notes = self.selection(steps[0], device_index(device))
         if len(steps) > 1:
             notes = (f"first of {len(steps)} passes", *notes)
-        if choice is None:
+        if choice is None or plan is None:
             return Explanation(Backend.name, "plain", notes=notes)
-        details = (*choice.details(), *notes)
+        # MLX shows strides to a Metal kernel, but not to one that NVRTC compiled.
+        in_place = self.name == "metal" and plan.launches[0].kernel.view_strides
+        views = "reads views in place" if in_place else "MLX copies a strided view first"
+        details = (*choice.details(), *notes, views)
         return Explanation(
             self.name, choice.variant, choice.vector_width, choice.threadgroup, details
         )

@@ -213,3 +213,19 @@ def is_traced(arrays: Sequence[mx.array]) -> bool:
     for _ in range(2):
         compiled(*arrays)
     return len(calls) > 1
+
+
+def differentiating() -> bool:
+    """Whether a gradient is being traced. It is a hint: either answer gives the right result.
+
+    MLX tells only its own attention. On CUDA that then keeps a second result, and on Metal it
+    stops being one primitive. Nothing here is evaluated.
+    """
+    if not mx.is_available(mx.Device(mx.gpu)):
+        return False
+    query, dot = mx.zeros((1, 1, 128, 64), mx.float16, stream=mx.gpu), io.StringIO()
+    attention = mx.fast.scaled_dot_product_attention(query, query, query, scale=1, stream=mx.gpu)
+    mx.export_to_dot(dot, attention)
+    if "ScaledDotProductAttention" not in dot.getvalue():
+        return mx.metal.is_available()
+    return dot.getvalue().count("rank=sink") > 1

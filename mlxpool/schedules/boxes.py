@@ -2,16 +2,20 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import mlx.core as mx
 
 from mlxpool.core.axes import ceil_div
 from mlxpool.core.job import CHUNK_BYTES, WindowJob
+from mlxpool.schedules.cost import Work, traffic
 from mlxpool.schedules.geometry import AXIS_NAMES, WindowBuilder
 
 # What starting a threadgroup costs, as the bytes that could move meanwhile.
 _GROUP_COST = 2048
 _FEWEST_GROUPS = 512
+_ARRAY_SETUP, _CHUNK_SETUP = 70, 8  # instructions
 
 
 class Extent(NamedTuple):
@@ -32,7 +36,7 @@ class Box(NamedTuple):
 
 
 class Staging:
-    """The boxes of one job. `staged` names the arrays that are copied.
+    """The boxes of one job. `staged` gives the arrays that are copied, and their types there.
 
     `scratch` gives the bytes that a box needs besides.
     """
@@ -41,12 +45,11 @@ class Staging:
         self,
         job: WindowJob,
         extents: Sequence[Extent],
-        staged: Sequence[str],
+        staged: Mapping[str, mx.Dtype],
         scratch: Callable[[Box], int] | None = None,
     ) -> None:
         self.job, self.extents, self._scratch = job, extents, scratch
-        arrays = job.streams
-        self._element_bytes = {name: arrays[name].size for name in staged if name in arrays}
+        self._element_bytes = {name: dtype.size for name, dtype in staged.items()}
         self._sizes = {
             True: [job.source_size(axis) for axis in job.dhw],
             False: [job.target_size(axis) for axis in job.dhw],
@@ -69,6 +72,16 @@ class Staging:
             return self.groups(box) * (sum(self._bytes(box).values()) + _GROUP_COST)
 
         return min(self._largest_boxes(fits), key=cost, default=None)
+
+    def staged_bytes(self, box: Box) -> int:
+        """What a group moves between device and threadgroup memory."""
+        return sum(size for name, size in self._bytes(box).items() if name != "scratch")
+
+    def pitches(self, box: Box, source: bool) -> tuple[int, int, int]:
+        """Elements from one sample, slice and row to the next, in threadgroup memory."""
+        depth, height, width = self._sizes[source]
+        row = self._layout(box, source)[1] or width * self.job.windows.channels
+        return depth * height * row, height * row, row
 
     def groups(self, box: Box) -> int:
         counts = [self.job.windows.samples, *(extent.items for extent in self.extents)]
@@ -135,3 +148,20 @@ class Staging:
         if self._scratch:
             sizes["scratch"] = self._scratch(box)
         return sizes
+
+
+def staged_work(item: Work, threadgroup: int, staging: Staging, box: Box) -> Work:
+    """The whole launch's work, from that of one item. `item.threads` counts a box's items."""
+    groups, moved = staging.groups(box), staging.staged_bytes(box)
+    turns = ceil_div(int(item.threads), 32) * 32 / threadgroup
+    chunks = moved / CHUNK_BYTES / threadgroup
+    return item._replace(
+        threads=groups * threadgroup,
+        memory_bytes=sum(traffic(staging.job)),
+        cached_bytes=groups * moved + item.cached_bytes,
+        setup=turns * item.setup + _ARRAY_SETUP * len(staging.job.streams) + _CHUNK_SETUP * chunks,
+        arithmetic=turns * item.arithmetic,
+        accesses=turns * item.accesses,
+        lines=turns * item.lines + 8 * chunks,
+        waits=2 + item.waits,
+    )

@@ -29,6 +29,7 @@ class Builder:
     def __init__(self, wide_index: bool = False) -> None:
         self.wide_index = wide_index
         self.detour = ""
+        self.registers = 0
         self.view_strides: dict[str, int] = {}
         self._files: list[str] = []
         self._sources: list[str] = []
@@ -116,6 +117,7 @@ class Builder:
             max(threadgroup, 256),
             self.detour,
             tuple(self.view_strides.items()),
+            self.registers,
         )
         # Whole groups only, and in two dimensions when one would overflow 32 bits.
         grid_rows = ceil_div(groups, _MOST_THREADS_ACROSS // threadgroup)

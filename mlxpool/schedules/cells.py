@@ -26,7 +26,9 @@ class Cells(Choice):
     @classmethod
     def offers(cls, job: CellJob, table: Table) -> Iterator[Choice]:
         if job.key is not None:
-            yield cls(2 * table.threadgroup, CHUNK_BYTES // max(job.key.size, job.target.size), 4)
+            yield cls(
+                table.threadgroup, min(CHUNK_BYTES // job.target.size, 8), 4 if job.greatest else 2
+            )
         yield cls(2 * table.threadgroup)
 
     def launches(self, job: CellJob) -> list[Launch]:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from mlxpool.core.job import CHUNK_BYTES, Job, WindowJob
 from mlxpool.core.launch import Launch, Plan
+from mlxpool.schedules.cost import Work
 from mlxpool.schedules.tables import Table
 
 # Apple's limits, which every GPU is held to.
@@ -37,14 +38,23 @@ class Choice(ABC):
     @classmethod
     @abstractmethod
     def offers(cls, job: Any, table: Table) -> Iterator["Choice"]:
-        """The choices that are worth considering. Some may turn out not to apply.
+        """The usual choices for such a job. Some may turn out not to apply.
 
         Sizes should only pick among a few for a given window, since most are a compilation.
         """
 
+    @classmethod
+    def alternatives(cls, job: Any, table: Table) -> Iterator["Choice"]:
+        """More choices, for the cost model to weigh when the job is large."""
+        return iter(())
+
     @abstractmethod
     def launches(self, job: Any) -> Sequence[Launch] | None:
         """None if this choice cannot run the job."""
+
+    def work(self, job: Any) -> Work | None:
+        """For the cost model. Choices that count none keep the order in which they are offered."""
+        return None
 
     def details(self) -> list[str]:
         """Phrases for an explanation."""

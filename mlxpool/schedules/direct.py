@@ -8,7 +8,9 @@ from mlxpool.core.axes import Adaptive, ceil_div
 from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows import three_axes
+from mlxpool.schedules.cell_work import looping
 from mlxpool.schedules.choice import Choice
+from mlxpool.schedules.cost import Work
 from mlxpool.schedules.gather import Gather
 from mlxpool.schedules.geometry import AXIS_NAMES, WindowBuilder
 from mlxpool.schedules.tables import Table
@@ -21,6 +23,9 @@ class Direct(Choice):
     @classmethod
     def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
         yield cls(2 * table.threadgroup)
+
+    def work(self, job: WindowJob) -> Work:
+        return looping(job, 1, 1)
 
     def launches(self, job: WindowJob) -> list[Launch] | None:
         if job.backward:

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from mlxpool.core.axes import Adaptive, ceil_div
 from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
-from mlxpool.schedules.choice import Choice
+from mlxpool.schedules import cost
+from mlxpool.schedules.cell_work import looping
+from mlxpool.schedules.choice import SIMD_WIDTH, Choice
+from mlxpool.schedules.cost import Work
 from mlxpool.schedules.geometry import WindowBuilder
 from mlxpool.schedules.tables import Table
 
@@ -23,6 +26,10 @@ class Gather(Choice):
     def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
         if job.backward:
             yield cls(2 * table.threadgroup, job.chunk, turns=4)
+
+    def work(self, job: WindowJob) -> Work:
+        lanes = math.gcd(self.width, job.windows.channels)
+        return looping(job, lanes, 1, run=self.width // lanes).repeated(self.turns)
 
     def launches(self, job: WindowJob) -> list[Launch] | None:
         if not job.backward or self.width > job.chunk:
@@ -47,6 +54,19 @@ class Bands(Choice):
     def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
         if job.backward and job.dhw[1].size > 2 * job.dhw[1].out:
             yield cls(2 * table.threadgroup, job.channel_width)
+
+    def work(self, job: WindowJob) -> Work:
+        height, row = job.dhw[1:]
+        work, rows = looping(job, self.width, 1).repeated(2), height.size / height.out
+        size, channels = job.target.size, job.windows.channels
+        store = cost.access(self.width * size, SIMD_WIDTH, 0, row.size * channels * size % 32 == 0)
+        threads = work.threads * 2 / rows
+        return work._replace(
+            threads=threads,
+            cached_bytes=threads * rows * store.bytes_per_thread + cost.traffic(job)[0],
+            accesses=work.accesses + rows,
+            lines=work.lines + rows * store.lines,
+        )
 
     def launches(self, job: WindowJob) -> list[Launch] | None:
         depth, height, width = job.dhw

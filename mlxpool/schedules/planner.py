@@ -1,9 +1,11 @@
 """Every schedule, and the order in which to try their choices on a job."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from mlxpool.core.job import Job, WindowJob
+from mlxpool.schedules import cost
 from mlxpool.schedules.blur import BlurStrips
 from mlxpool.schedules.cells import Cells
 from mlxpool.schedules.chain import Chained
@@ -16,6 +18,8 @@ from mlxpool.schedules.reduce import Reduce, StagedReduce, Strips, wants_teams
 from mlxpool.schedules.regions import RegionBins, RegionPatches, Transposition
 from mlxpool.schedules.rows import RowVectors
 from mlxpool.schedules.runs import ReduceRuns, SpreadRuns
+from mlxpool.schedules.scatter import Scatter
+from mlxpool.schedules.stacked import Stacked
 from mlxpool.schedules.sweep import Sweeping
 from mlxpool.schedules.tables import Table
 from mlxpool.schedules.tiles import Chunked, Staged, Vector
@@ -27,8 +31,10 @@ SCHEDULES: tuple[type[Choice], ...] = (
     Chunked,
     Staged,
     Vector,
+    Scatter,
     Bands,
     Gather,
+    Stacked,
     Direct,
     Cells,
     ReduceRuns,
@@ -44,25 +50,45 @@ SCHEDULES: tuple[type[Choice], ...] = (
     RowVectors,
 )
 THREADGROUPS = (1, 32, 64, 128, 256, 512)
+# Below it the launch takes longer than the kernel, so weighing choices would not pay.
+_WEIGHED_FROM_BYTES = 2**23
+# The model's error hides a smaller gain than this, so the usual choice stays.
+_LEAST_GAIN = 0.03
 
 
 def preferences(job: Job, table: Table) -> list[Choice]:
     """Best first. Some may not apply to the job, but the simplest always does."""
-    choices = list(_offers(job, table))
-    if isinstance(job, WindowJob) and not wants_teams(job, table):
-        choices.sort(key=lambda choice: choice.variant in ("reduce", "direct"))
-    return choices
+    usual = [choice for schedule in _schedules(job) for choice in schedule.offers(job, table)]
+    if not isinstance(job, WindowJob):
+        return usual
+    if not wants_teams(job, table):
+        usual.sort(key=lambda choice: choice.variant in ("reduce", "stacked", "direct"))
+    if sum(cost.traffic(job)) < _WEIGHED_FROM_BYTES:
+        return usual
+    others = (
+        choice for schedule in _schedules(job) for choice in schedule.alternatives(job, table)
+    )
+    times = {choice: nanoseconds(choice, job, table) for choice in (*usual, *others)}
+    times[next(choice for choice in usual if times[choice] < math.inf)] *= 1 - _LEAST_GAIN
+    return sorted(times, key=times.__getitem__)
 
 
-def _offers(job: Job, table: Table) -> Iterator[Choice]:
-    for schedule in SCHEDULES:
-        if isinstance(job, schedule.runs):
-            yield from schedule.offers(job, table)
+def nanoseconds(choice: Choice, job: WindowJob, table: Table) -> float:
+    work = choice.work(job)
+    return cost.nanoseconds(work, choice.threadgroup, table.rates) if work else math.inf
+
+
+def _schedules(job: Job) -> Iterator[type[Choice]]:
+    return (schedule for schedule in SCHEDULES if isinstance(job, schedule.runs))
 
 
 def variants(job: Job, table: Table) -> list[Choice]:
-    """Each way of running the job, at its usual settings. The first is the default."""
-    return [choice for choice in dict.fromkeys(preferences(job, table)) if choice.plan(job)]
+    """The best choice of each schedule that can run the job. The first is the default."""
+    best: dict[str, Choice] = {}
+    for choice in preferences(job, table):
+        if choice.name not in best and choice.plan(job):
+            best[choice.name] = choice
+    return list(best.values())
 
 
 def candidates(job: Job, table: Table, thorough: bool = False) -> list[Choice]:

@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 
 import mlx.core as mx
 
-from mlxpool.core.axes import ceil_div
+from mlxpool.core.axes import Axis, ceil_div
 from mlxpool.core.job import CHUNK_BYTES, Spec, WindowJob
 from mlxpool.core.launch import Launch
-from mlxpool.schedules.boxes import Box, Extent, Staging
+from mlxpool.schedules import cost
+from mlxpool.schedules.boxes import Box, Extent, Staging, staged_work
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
+from mlxpool.schedules.cost import Work
 from mlxpool.schedules.geometry import WindowBuilder
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, Table
 
 _MOST_PARTS = 1024
 _MOST_BATCH = 16
+_WINDOW_SETUP, _ROW_SETUP, _MERGE_SETUP = 90, 20, 10  # instructions
 _FILES = ["schedules/reduce"]
 
 
@@ -57,8 +61,52 @@ class Reduce(Choice):
         batch = 2 if chunked and team == SIMD_WIDTH else 4 if wide or row.taps <= 4 else 8
         yield cls(threadgroup, width, batch, team, max(parts, 1))
 
+    @classmethod
+    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        for usual in cls.offers(job, table):
+            if isinstance(usual, Reduce) and usual.parts == 1:
+                for width in {usual.width, job.chunk if job.windows.channels == 1 else usual.width}:
+                    for team in {
+                        max(usual.team // 2, 1),
+                        usual.team,
+                        2 * usual.team,
+                        4 * usual.team,
+                    }:
+                        yield replace(usual, width=width, team=team)
+
     def details(self) -> list[str]:
         return [f"team {self.team}"] * (self.team > 1) + [f"{self.parts} parts"] * (self.parts > 1)
+
+    def work(self, job: WindowJob) -> Work:
+        channels, (depth, height, row) = job.windows.channels, job.dhw
+        chunked = channels == 1 and self.width > 1
+        lanes, size, sharing = 1 if chunked else self.width, job.source.size, self.team * self.parts
+        columns = ceil_div(row.taps, self.width // lanes)
+        across = _lanes_across(job, sharing, columns)
+        rows = depth.taps * ceil_div(height.taps, sharing // across)
+        batches = rows * ceil_div(columns, across * self.batch)
+        # The ends of a row that chunks do not divide go cell by cell.
+        ends = rows * ceil_div(self.width, across) * (chunked and not _rows_align(job))
+        adjacent, window_step = _adjacent_items(job, self.width), channels * row.size / row.out
+        if across > 1 and adjacent * lanes == channels:
+            adjacent *= across
+        step = window_step if self.team == across else row.size * channels
+        load = cost.access(self.width * size, adjacent, step * size, self.width > 1)
+        loads, merges = batches * self.batch, math.log2(self.team) + (self.width - 1) * chunked
+        return Work(
+            math.prod(job.target_shape) // lanes * sharing,
+            cost.touched_bytes(job),
+            cost.traffic(job)[0] * _rereads(depth) * _rereads(height) + cost.traffic(job)[1],
+            _totals_bytes(job, lanes, self.threadgroup),
+            _WINDOW_SETUP + _ROW_SETUP * (rows + ends) + _MERGE_SETUP * (merges + batches),
+            cost.arithmetic(job, self.width, loads, loads, 0)
+            + cost.arithmetic(job, lanes, ends, ends + 2 * merges, 1),
+            loads + ends + len(job.outputs),
+            (rows * ceil_div(columns, across) + ends) * load.lines + len(job.outputs),
+            batches + ends / 2,
+            cost.state_registers(job, 2 * self.width) + self.batch * max(self.width * size / 4, 1),
+            1 + (self.parts > 1),
+        )
 
     def launches(self, job: WindowJob) -> list[Launch] | None:
         channels, results = job.windows.channels, math.prod(job.target_shape)
@@ -80,7 +128,9 @@ class Reduce(Choice):
         builder = _team_builder(job, lanes, partial=self.parts > 1)
         builder.constants(chunked=chunked, read_width=self.width, batch=self.batch)
         columns = ceil_div(job.dhw[2].taps, self.width if chunked else 1)
-        _arrange_lanes(builder, self.team * self.parts, columns)
+        across = _lanes_across(job, self.team * self.parts, columns)
+        builder.divisor("by_columns", across)
+        builder.field("row_lanes", self.team * self.parts // across)
         if self.parts == 1:
             return [self._launch(builder, "pool_reduce", lanes, adjacent, self.team, 1)]
 
@@ -123,20 +173,55 @@ class StagedReduce(Choice):
         if len(job.axes) == 1 and _worth_staging(job):
             yield cls(table.threadgroup, _stage(table))
 
+    @classmethod
+    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if _lacks_channels(job) and job.windows.taps >= 16:
+            for threadgroup, stage in product((1, 2), (_stage(table), _stage(table) * 2 // 3)):
+                yield cls(
+                    threadgroup * table.threadgroup,
+                    stage - stage % CHUNK_BYTES,
+                    8 if job.dhw[2].taps > 12 else 4,
+                )
+
     def details(self) -> list[str]:
         return [stage_detail(self.stage)]
+
+    def _team(self, job: WindowJob, box: Box) -> int:
+        items = math.prod(box) * job.windows.channels
+        return max(min(self.threadgroup // items, job.dhw[2].taps // 8), 1)
+
+    def work(self, job: WindowJob) -> Work | None:
+        staging = Staging(job, _extents(job), {"source": job.source})
+        if not (box := staging.best_box(self.stage, self.threadgroup, one_turn=True)):
+            return None
+        channels, team, (depth, height, row) = job.windows.channels, self._team(job, box), job.dhw
+        rows, merges = depth.taps * height.taps, math.log2(team)
+        loads = rows * ceil_div(row.taps, team * self.batch) * self.batch
+        digits = [(team, channels), (channels, 1), *_window_digits(job, staging, box)]
+        lane = Work(
+            math.prod(box) * channels * team,
+            0,
+            cost.traffic(job)[1],
+            self.stage + _totals_bytes(job, 1, self.threadgroup),
+            _WINDOW_SETUP + _ROW_SETUP * rows + _MERGE_SETUP * (merges + loads / self.batch),
+            cost.arithmetic(job, 1, loads, loads + merges, 1),
+            loads,
+            loads * cost.bank_turns(job.source.size, digits),
+            0,
+            2 * self.batch,
+        )
+        return staged_work(lane, self.threadgroup, staging, box)
 
     def launches(self, job: WindowJob) -> list[Launch] | None:
         if job.backward or self.batch > _MOST_BATCH or self.threadgroup % SIMD_WIDTH:
             return None
-        staging = Staging(job, _extents(job), ["source"])
+        staging = Staging(job, _extents(job), {"source": job.source})
         box = staging.best_box(self.stage, self.threadgroup, one_turn=True)
         if box is None:
             return None
         builder = _team_builder(job, 1, partial=False, fixed_channels=True)
         staging.describe(builder, box)
-        items = math.prod(box) * job.windows.channels
-        team = max(min(self.threadgroup // items, job.windows.taps // 8), 1)
+        team = self._team(job, box)
         builder.constants(chunked=False, read_width=1, batch=self.batch)
         builder.divisor("by_adjacent", 1, fixed=True)
         builder.divisor("by_team", team)
@@ -160,27 +245,73 @@ class Strips(Choice):
         if len(job.axes) > 1 and job.windows.taps >= 36 and _worth_staging(job):
             yield cls(table.threadgroup, _stage(table))
 
+    @classmethod
+    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if len(job.axes) > 1 and _lacks_channels(job) and job.windows.taps >= 16:
+            yield cls(table.threadgroup, _stage(table))
+
     def details(self) -> list[str]:
         return [stage_detail(self.stage)]
 
-    def launches(self, job: WindowJob) -> list[Launch] | None:
-        def strips_per_row(box: Box) -> int:
-            return job.dhw[2].reach(box.w) * job.windows.channels
-
-        def strip_bytes(box: Box) -> int:
-            return box.samples * box.d * box.h * strips_per_row(box) * job.reducer.state_bytes
-
-        if job.backward or self.threadgroup % SIMD_WIDTH:
+    def work(self, job: WindowJob) -> Work | None:
+        staging = _strips_staging(job)
+        if not (box := staging.best_box(self.stage, self.threadgroup)):
             return None
-        staging = Staging(job, _extents(job), ["source"], strip_bytes)
+        depth, height, row = job.dhw
+        strips = box.samples * box.d * box.h * _strips_per_row(job, box)
+        results = ceil_div(math.prod(box) * job.windows.channels, SIMD_WIDTH) * SIMD_WIDTH / strips
+        down, across = depth.taps * height.taps, results * row.taps
+        strip = Work(
+            strips,
+            0,
+            cost.traffic(job)[1],
+            self.stage,
+            _WINDOW_SETUP * (1 + results) * 0.7 + down + across,
+            cost.arithmetic(job, 1, down, down + across, results),
+            down + across,
+            1 + down + 2 * across,
+            0.5,
+            8,
+        )
+        return staged_work(strip, self.threadgroup, staging, box)
+
+    def launches(self, job: WindowJob) -> list[Launch] | None:
+        taps = job.windows.spanned + job.dhw[2].size  # they count from the row's start
+        if job.backward or self.threadgroup % SIMD_WIDTH or taps >= job.reducer.most_taps:
+            return None
+        staging = _strips_staging(job)
         box = staging.best_box(self.stage, self.threadgroup)
         if box is None:
             return None
         builder = WindowBuilder(job, fixed_window=False, fixed_channels=True)
         staging.describe(builder, box)
-        builder.divisor("by_columns", strips_per_row(box))
+        builder.divisor("by_columns", _strips_per_row(job, box))
         files, groups = ["schedules/strips"], staging.groups(box)
         return [builder.launch("pool_strips", files, groups, self.threadgroup, self.stage)]
+
+
+def _rereads(axis: Axis) -> float:
+    return max(axis.taps * axis.out / axis.size, 1)
+
+
+def _window_digits(job: WindowJob, staging: Staging, box: Box) -> list[tuple[int, float]]:
+    """How far apart neighbouring windows lie in threadgroup memory, along w, h, d and samples."""
+    pitches = (*staging.pitches(box, source=True), job.windows.channels)
+    steps = (1, *(axis.size / axis.out for axis in job.dhw))
+    return [(count, pitch * step) for count, pitch, step in zip(box, pitches, steps, strict=True)][
+        ::-1
+    ]
+
+
+def _strips_per_row(job: WindowJob, box: Box) -> int:
+    return job.dhw[2].reach(box.w) * job.windows.channels
+
+
+def _strips_staging(job: WindowJob) -> Staging:
+    def strip_bytes(box: Box) -> int:
+        return box.samples * box.d * box.h * _strips_per_row(job, box) * job.reducer.state_bytes
+
+    return Staging(job, _extents(job), {"source": job.source}, strip_bytes)
 
 
 def _stage(table: Table) -> int:
@@ -196,6 +327,10 @@ def _rows_align(job: WindowJob) -> bool:
 def _prefers_chunks(job: WindowJob) -> bool:
     row = job.dhw[2]
     return job.windows.channels == 1 and row.dilation == 1 and (_rows_align(job) or row.taps >= 256)
+
+
+def _lacks_channels(job: WindowJob) -> bool:
+    return not job.backward and job.channel_width * job.source.size < NARROWEST_WIDE_LOAD
 
 
 def _worth_staging(job: WindowJob) -> bool:
@@ -222,9 +357,8 @@ def _extents(job: WindowJob) -> list[Extent]:
     return [Extent(axis.out, axis.reach, lambda n: n) for axis in job.dhw]
 
 
-def _arrange_lanes(builder: WindowBuilder, lanes: int, columns: int) -> None:
+def _lanes_across(job: WindowJob, lanes: int, columns: int) -> int:
     """Lays a window's lanes out in rows and columns, using as many of them as it can."""
-    job = builder.job
     rows = job.dhw[1].taps
     coalesced_by_channels = job.windows.channels * job.source.size >= 64
 
@@ -233,9 +367,7 @@ def _arrange_lanes(builder: WindowBuilder, lanes: int, columns: int) -> None:
         return steps, across if coalesced_by_channels else -across
 
     small = [n for n in range(1, math.isqrt(lanes) + 1) if lanes % n == 0]
-    across = min([*small, *(lanes // n for n in small)], key=rank)
-    builder.divisor("by_columns", across)
-    builder.field("row_lanes", lanes // across)
+    return min([*small, *(lanes // n for n in small)], key=rank)
 
 
 def _totals_bytes(job: WindowJob, lanes: int, threadgroup: int) -> int:

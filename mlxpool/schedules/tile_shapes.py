@@ -8,6 +8,9 @@ from mlxpool.schedules.tables import Table
 
 Tile = tuple[int, int]
 
+_MARCHES = (4, 16)  # slices
+_MOST_UNSHARED_CELLS = 128
+
 
 def register_bytes(job: WindowJob) -> int:
     """Registers' worth for one result while it is computed, with what its tag or key adds."""
@@ -36,6 +39,55 @@ def chunked(job: WindowJob, table: Table) -> Iterator[Tile]:
         yield rows, columns
 
 
+def other_vectors(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
+    """Tiles with their depths. Tall, thin ones keep neighbouring threads on neighbouring cells."""
+    tiles = [_vector(job), (1, 1), (2, 1), (4, 1), (8, 1), *[(4, 2), (8, 4)] * _is_shared(job)]
+    return _others(job, table, tiles if len(job.axes) > 1 else [(1, 1), (1, 4)], [(2, 2), (4, 1)])
+
+
+def other_chunked(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
+    tiles = [(rows, columns) for rows in (2, 4 + 4 * _is_shared(job)) for columns in (1, 2, 4, 8)]
+    return _others(job, table, tiles, [(4, 2), (2, 4), (2, 8)])
+
+
+def other_staged(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
+    """Small planes waste whatever a tile overhangs, so the lengths vary."""
+    if len(job.axes) == 1:
+        tiles = [(1, 3), (1, 7), (1, 14)]
+    elif _is_shared(job):
+        tiles = [(5, 5), (7, 3), (10, 2), (4, 3), (7, 1), (7, 7)]
+    else:
+        tiles = [(1, 1), (2, 1), (4, 1), (2, 3), (10, 2) if job.backward else (7, 1)]
+    return _others(job, table, [_staged(job), *tiles], [(5, 3), (4, 1), (7, 2)])
+
+
+def _others(
+    job: WindowJob, table: Table, flat: list[Tile], marching: list[Tile]
+) -> list[tuple[Tile, int]]:
+    deep = [(tile, depth) for tile in marching * can_march(job) for depth in _MARCHES]
+    if not _is_shared(job):  # a tile then only spreads a thread's set-up over more cells
+        flat = [
+            tile
+            for tile in flat
+            if tile == (1, 1)
+            or job.backward
+            or tile[0] * tile[1] * job.windows.taps <= _MOST_UNSHARED_CELLS
+        ]
+    tiles = [*((tile, 1) for tile in flat), *deep]
+    return list(dict.fromkeys((_fitted(job, tile, table), depth) for tile, depth in tiles))
+
+
+def _is_shared(job: WindowJob) -> bool:
+    """Whether neighbouring windows have enough in common to repay a large tile."""
+    return _is_dense(job) or max(axis.overlap for axis in job.dhw[1:]) > 2
+
+
+def can_march(job: WindowJob) -> bool:
+    """Whether windows that lie one behind another share all but one of their few slices."""
+    depth = job.sliding_dhw[0]
+    return not job.backward and depth.stride == depth.dilation == 1 and 1 < depth.kernel <= 5
+
+
 def _is_dense(job: WindowJob) -> bool:
     """Whether windows move cell by cell, so that reuse matters more than anything else."""
     return any(axis.stride == 1 < axis.kernel for axis in job.sliding_dhw[1:])
@@ -48,7 +100,7 @@ def _fitted(job: WindowJob, tile: Tile, table: Table) -> Tile:
         wanted = min(wanted, table.longest_tile)
         if job.backward:
             return max(wanted // axis.stride, 1) * axis.stride
-        return 1 if axis.dilation > 1 else min(wanted, 64 // axis.stride + 1)
+        return min(wanted, 64 // axis.stride + 1) if axis.span <= 64 or axis.dilation == 1 else 1
 
     _, height, width = job.sliding_dhw
     return length(height, tile[0]) if len(job.axes) > 1 else 1, length(width, tile[1])

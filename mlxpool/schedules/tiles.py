@@ -3,16 +3,18 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlxpool.core.axes import Sliding, ceil_div
 from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
-from mlxpool.schedules import tile_shapes
-from mlxpool.schedules.boxes import Extent, Staging
+from mlxpool.schedules import tile_shapes, tile_work
+from mlxpool.schedules.boxes import Box, Extent, Staging
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
+from mlxpool.schedules.cost import Work
 from mlxpool.schedules.geometry import WindowBuilder
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, Table
+from mlxpool.schedules.tile_work import Tile
 from mlxpool.schedules.tiling import LONGEST_UNROLLED_ROW, Tiling, tiling
 
 _MOST_UNROLLED_STEPS = 600
@@ -25,35 +27,74 @@ _MOST_TILE_LANES = 256
 class _Tiles(Choice):
     tile_h: int
     tile_w: int
+    tile_d: int = field(default=1, kw_only=True)  # slices that a thread marches through, at most
 
     def details(self) -> list[str]:
-        return [f"tile {self.tile_h}x{self.tile_w}"]
+        return [f"tile {f'{self.tile_d}x' * (self.tile_d > 1)}{self.tile_h}x{self.tile_w}"]
 
-    def launches(self, job: WindowJob) -> list[Launch] | None:
+    def _deep(self, job: WindowJob) -> Tiling:
+        """Forward, runs of about equal length. Otherwise one slice at a time."""
+        depth = job.sliding_dhw[0]
+        runs = ceil_div(job.target_size(depth), self.tile_d)
+        run = ceil_div(job.target_size(depth), runs)
+        return Tiling(runs, run, run, run + depth.kernel - 1, depth.before)
+
+    def _tilings(self, job: WindowJob) -> tuple[Tiling, Tiling] | None:
         if not job.sliding or self.vector_width > job.chunk:
             return None
         _, height, width = job.sliding_dhw
+        if self.tile_d > 1 and not tile_shapes.can_march(job):
+            return None
         down = tiling(height, self.tile_h, job.backward)
         across = tiling(width, self.tile_w, job.backward)
         if down is None or across is None or (len(job.axes) == 1 and self.tile_h > 1):
             return None
         if job.backward and across.span > LONGEST_UNROLLED_ROW:
             return None
-        launch = self._launch(job, down, across)
+        taps = job.windows.spanned * self.tile_d + down.step * width.span + across.step
+        fits = self.tile_h * self.tile_w * self._lanes(job) <= _MOST_TILE_LANES
+        return (
+            (down, across)
+            if fits and taps < job.reducer.most_taps and self._applies(job, across)
+            else None
+        )
+
+    def launches(self, job: WindowJob) -> list[Launch] | None:
+        tilings = self._tilings(job)
+        launch = self._launch(job, *tilings) if tilings else None
         return [launch] if launch else None
+
+    def work(self, job: WindowJob) -> Work | None:
+        if not (tilings := self._tilings(job)):
+            return None
+        lanes = self._lanes(job)
+        rolled = _unrolling(job, *tilings, lanes)[0] == 1 and job.dhw[1].taps > 1
+        return self._work(Tile(job, self._deep(job), *tilings, lanes, rolled))
+
+    def _describe_depth(self, builder: WindowBuilder) -> None:
+        builder.constants(marching=builder.job.dhw[0].taps if self.tile_d > 1 else 1)
+        builder.field("tile_depth", self._deep(builder.job).tile, fixed=self.tile_d == 1)
+
+    def _lanes(self, job: WindowJob) -> int:
+        return self.vector_width
+
+    @abstractmethod
+    def _applies(self, job: WindowJob, across: Tiling) -> bool: ...
+
+    @abstractmethod
+    def _work(self, tile: Tile) -> Work | None: ...
 
     @abstractmethod
     def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None: ...
 
     def _from_device(
         self, job: WindowJob, down: Tiling, across: Tiling, lanes: int, chunked: bool
-    ) -> Launch | None:
-        if self.tile_h * self.tile_w * lanes > _MOST_TILE_LANES:
-            return None
+    ) -> Launch:
         windows = job.windows
         builder = WindowBuilder(job, lanes, fixed_channels=chunked)
         _describe_tile(builder, down, across, lanes, chunked)
-        tiles = builder.items([job.target_size(job.dhw[0]), down.tiles, across.tiles])
+        self._describe_depth(builder)
+        tiles = builder.items([self._deep(job).tiles, down.tiles, across.tiles])
         groups = ceil_div(windows.samples * tiles * (windows.channels // lanes), self.threadgroup)
         if not job.backward:
             builder.contiguous_strides()
@@ -78,9 +119,21 @@ class Vector(_Tiles):
             width //= 2
         yield cls(table.threadgroup, *tile, width)
 
-    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
-        if job.windows.channels % self.width:
-            return None
+    @classmethod
+    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        widest = job.channel_width
+        for tile, depth in tile_shapes.other_vectors(job, table) if job.sliding else ():
+            for width in {widest, max(widest // 2, 1)}:
+                if width * math.prod(tile) * job.reducer.state_bytes <= 2 * table.tile_registers:
+                    yield cls(table.threadgroup, *tile, width, tile_d=depth)
+
+    def _applies(self, job: WindowJob, across: Tiling) -> bool:
+        return job.windows.channels % self.width == 0
+
+    def _work(self, tile: Tile) -> Work:
+        return tile_work.from_device(tile, self.threadgroup, self.width, self.width)
+
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch:
         return self._from_device(job, down, across, self.width, chunked=False)
 
 
@@ -103,10 +156,22 @@ class Chunked(_Tiles):
             if widest * size >= NARROWEST_WIDE_LOAD and columns * step <= _LONGEST_CHUNKED_STEP:
                 yield cls(table.threadgroup, rows, columns, widest)
 
-    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
+    @classmethod
+    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if not _lacks_wide_loads(job) or job.windows.channels > _MOST_CHUNKED_CHANNELS:
+            return
+        for (rows, columns), depth in tile_shapes.other_chunked(job, table):
+            widest = max(_chunk_widths(job, columns))
+            if widest > 1:
+                yield cls(table.threadgroup, rows, columns, widest, tile_d=depth)
+
+    def _lanes(self, job: WindowJob) -> int:
+        return job.windows.channels
+
+    def _applies(self, job: WindowJob, across: Tiling) -> bool:
         axis, channels = job.dhw[2], job.windows.channels
         read, write = _chunk_widths(job, self.tile_w)
-        rows_divide = (
+        return (
             channels <= _MOST_CHUNKED_CHANNELS
             and self.width == max(read, write)
             and across.span <= LONGEST_UNROLLED_ROW
@@ -114,7 +179,12 @@ class Chunked(_Tiles):
             and job.target_size(axis) * channels % write == 0
             and job.source_size(axis) * channels < 2**30
         )
-        return self._from_device(job, down, across, channels, True) if rows_divide else None
+
+    def _work(self, tile: Tile) -> Work:
+        return tile_work.from_device(tile, self.threadgroup, *_chunk_widths(tile.job, self.tile_w))
+
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch:
+        return self._from_device(job, down, across, job.windows.channels, chunked=True)
 
 
 @dataclass(frozen=True)
@@ -130,20 +200,41 @@ class Staged(_Tiles):
         if _lacks_wide_loads(job) and job.windows.channels < 4 * SIMD_WIDTH:
             yield cls(table.threadgroup, *tile_shapes.staged(job, table), table.stage)
 
+    @classmethod
+    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        for tile, depth in tile_shapes.other_staged(job, table) if _lacks_wide_loads(job) else ():
+            # Several slices, or cells of many channels, need all the room that there is.
+            roomy = len(job.axes) == 3 or job.windows.channels >= SIMD_WIDTH // 2
+            stage = table.stage * 4 // 3 // 1024 * 1024 if roomy else table.stage
+            for threadgroup in (table.threadgroup, table.threadgroup // 2):
+                yield cls(threadgroup, *tile, stage, tile_d=depth)
+
     def details(self) -> list[str]:
         return [*super().details(), stage_detail(self.stage)]
 
-    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
-        if self.threadgroup % SIMD_WIDTH or self.tile_h * self.tile_w > _MOST_TILE_LANES:
-            return None
-        depth = job.sliding_dhw[0]
-        slices = Extent(job.target_size(depth), _depth_cells(job, depth), lambda n: n)
-        staging = Staging(job, [slices, down.extent(), across.extent()], list(job.streams))
+    def _applies(self, job: WindowJob, across: Tiling) -> bool:
+        return self.threadgroup % SIMD_WIDTH == 0
+
+    def _boxes(self, job: WindowJob, down: Tiling, across: Tiling) -> tuple[Staging, Box | None]:
+        deep, source_slices = self._deep(job), _depth_cells(job, job.sliding_dhw[0])
+        slices = Extent(deep.tiles, lambda n: source_slices(n * deep.tile), lambda n: n * deep.tile)
+        staging = Staging(job, [slices, down.extent(), across.extent()], job.streams)
         box = staging.best_box(self.stage, self.threadgroup)
+        # Several slices of the target can only be copied out whole.
+        cut = box and self.tile_d > 1 and (box.h, box.w) != (down.tiles, across.tiles)
+        return staging, None if cut else box
+
+    def _work(self, tile: Tile) -> Work | None:
+        staging, box = self._boxes(tile.job, tile.down, tile.across)
+        return box and tile_work.staged(tile, self.threadgroup, self.stage, staging, box)
+
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
+        staging, box = self._boxes(job, down, across)
         if box is None:
             return None
         builder = WindowBuilder(job, fixed_channels=True)
         _describe_tile(builder, down, across, 1, chunked=False)
+        self._describe_depth(builder)
         staging.describe(builder, box)
         files, groups = _files(job, "staged_tiles"), staging.groups(box)
         return builder.launch("pool_staged_tiles", files, groups, self.threadgroup, self.stage)
@@ -185,7 +276,8 @@ def _unrolling(job: WindowJob, down: Tiling, across: Tiling, lanes: int) -> tupl
     _, height, width = job.sliding_dhw
     if job.backward:
         row_steps = across.tile * width.overlap * lanes
-        return down.span if down.span * row_steps <= _MOST_UNROLLED_STEPS else 1, across.span
+        short = down.span * row_steps <= _MOST_UNROLLED_STEPS and down.span <= LONGEST_UNROLLED_ROW
+        return down.span if short else 1, across.span
     row_steps = (across.tile - 1) * width.stride + width.kernel
     rows = (down.tile - 1) * height.stride + height.kernel
     return (

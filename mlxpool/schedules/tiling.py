@@ -30,9 +30,9 @@ def tiling(axis: Sliding, tile: int, backward: bool) -> Tiling | None:
     if tile > LARGEST_TILE or (tile > 1 and axis.stride > LARGEST_TILE):
         return None
     if not backward:
-        if (tile > 1 and axis.dilation > 1) or (tile - 1) * axis.stride > LONGEST_UNROLLED_ROW:
-            return None
         span = (tile - 1) * axis.stride + axis.span
+        if tile > 1 and span - (axis.span if axis.dilation == 1 else 0) > LONGEST_UNROLLED_ROW:
+            return None
         return Tiling(ceil_div(axis.out, tile), tile, tile * axis.stride, span, axis.before)
     if tile % axis.stride:
         return None

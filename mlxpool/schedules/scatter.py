@@ -1,0 +1,105 @@
+"""Each window adds to the one cell that it names. See metal/schedules/scatter.metal."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import mlx.core as mx
+
+from mlxpool.core.axes import Adaptive, Axis, ceil_div
+from mlxpool.core.job import WindowJob
+from mlxpool.core.launch import Launch
+from mlxpool.schedules import cost
+from mlxpool.schedules.boxes import Extent, Staging, staged_work
+from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
+from mlxpool.schedules.cost import Work
+from mlxpool.schedules.geometry import AXIS_NAMES, WindowBuilder
+from mlxpool.schedules.tables import Table
+
+_AXIS_SETUP = 18  # instructions
+_BARRIER = 0.15  # of a trip to memory
+
+
+@dataclass(frozen=True)
+class Scatter(Choice):
+    name = variant = "scatter"
+
+    stage: int
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if _applies(job):
+            yield cls(table.threadgroup, table.stage)
+
+    @classmethod
+    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        yield cls(table.threadgroup, table.stage * 4 // 3 // 1024 * 1024)
+
+    def details(self) -> list[str]:
+        return [stage_detail(self.stage)]
+
+    def work(self, job: WindowJob) -> Work | None:
+        staging = _staging(job)
+        box = staging.best_box(self.stage, self.threadgroup) if _applies(job) else None
+        if box is None:
+            return None
+        colours = math.prod(map(_colours, job.axes))
+        along = (
+            ceil_div(_windows(*each), _colours(each[0]))
+            for each in zip(job.dhw, box[1:], strict=True)
+        )
+        of_a_colour = box.samples * math.prod(along) * job.windows.channels
+        # Threads with no window left still find that out.
+        items = colours * (ceil_div(of_a_colour, SIMD_WIDTH) * SIMD_WIDTH + self.threadgroup // 3)
+        setup, arithmetic = _AXIS_SETUP * (1 + len(job.axes)), cost.arithmetic(job, 1, 1, 1, 0)
+        window = Work(items, 0, 0, self.stage, setup, arithmetic, 2, 6, colours * _BARRIER, 16)
+        return staged_work(window, self.threadgroup, staging, box)
+
+    def launches(self, job: WindowJob) -> list[Launch] | None:
+        if not _applies(job) or self.threadgroup % SIMD_WIDTH:
+            return None
+        staging = _staging(job)
+        box = staging.best_box(self.stage, self.threadgroup)
+        if box is None:
+            return None
+        builder = WindowBuilder(job, fixed_window=False)
+        builder.types(Total=_total(job))
+        builder.constants(overlapping=_overlapping(job))
+        staging.describe(builder, box)
+        for name, axis, cells in zip(AXIS_NAMES, job.dhw, box[1:], strict=True):
+            builder.field(f"{name}.colours", _colours(axis), fixed=not _overlapping(job))
+            builder.divisor(f"{name}.by_windows", ceil_div(_windows(axis, cells), _colours(axis)))
+        files, groups = ["schedules/scatter"], staging.groups(box)
+        return [builder.launch("pool_scatter", files, groups, self.threadgroup, self.stage)]
+
+
+def _applies(job: WindowJob) -> bool:
+    untransformed = job.store is None and job.twin is None
+    return job.reducer.pointed and untransformed and not (job.reducer.ordered and _overlapping(job))
+
+
+def _colours(axis: Axis) -> int:
+    """Windows that are so many apart share no cell."""
+    sharing = axis.overlap if isinstance(axis, Adaptive) else ceil_div(axis.span, axis.stride)
+    return min(sharing, axis.out)
+
+
+def _overlapping(job: WindowJob) -> bool:
+    return any(_colours(axis) > 1 for axis in job.axes)
+
+
+def _total(job: WindowJob) -> mx.Dtype:
+    return mx.float32 if _overlapping(job) else job.target
+
+
+def _windows(axis: Axis, cells: int) -> int:
+    """The most windows that hold any of so many neighbouring cells."""
+    if isinstance(axis, Adaptive):
+        return Adaptive(axis.out, axis.size).reach(cells)
+    return min((cells + axis.span - 2) // axis.stride + 1, axis.out)
+
+
+def _staging(job: WindowJob) -> Staging:
+    extents = [Extent(axis.size, partial(_windows, axis), lambda n: n) for axis in job.dhw]
+    return Staging(job, extents, {**job.streams, "target": _total(job)}, lambda box: 0)

@@ -1,0 +1,61 @@
+"""Under a gradient, a maximum keeps each winner's tap and does not read its input again."""
+
+import mlx.core as mx
+import pytest
+
+from mlxpool.api.explanation import problems_of
+from mlxpool.runtime import internals
+from tests.cases import Case
+from tests.conftest import GPU
+from tests.spy import launches
+
+SMALL = {"kernel_size": 3, "stride": 2, "padding": 1}
+DENSE = {"kernel_size": 11, "stride": 1, "padding": 5}
+
+
+@pytest.fixture
+def told(monkeypatch):
+    """Without a GPU, MLX gives no sign of a gradient."""
+    if not GPU:
+        monkeypatch.setattr(internals, "differentiating", lambda: True)
+
+
+@pytest.mark.parametrize("options", [SMALL, DENSE], ids=["small", "dense"])
+@pytest.mark.parametrize("dtype", [mx.float16, mx.float32], ids=str)
+def test_training_launches_no_plain_pool(kernels, told, options, dtype):
+    case = Case("max_pool2d", (2, 8, 13, 12), options, dtype=dtype, values="special")
+    with launches(kernels) as ran:
+        case.check_gradient()
+    assert set(ran) == {"winners", "spread"}
+
+
+def test_the_gradient_of_dense_windows_with_indices(kernels):
+    case = Case("max_pool2d", (2, 8, 13, 12), DENSE, dtype=mx.float16, values="special")
+    x = case.input()
+    cotangent, expected = case.gradient(x)
+    with launches(kernels) as ran:
+        (gradient,) = mx.vjp(lambda x: case(x, return_indices=True)[0], [x], [cotangent])[1]
+    assert mx.array_equal(gradient, expected).item()
+    assert set(ran) == {"indices", "winners", "spread"}
+
+
+@pytest.mark.parametrize(("options", "passes"), [(SMALL, 1), (DENSE, 2)])
+def test_a_winner_takes_one_byte(told, options, passes):
+    case = Case("max_pool2d", (2, 8, 13, 12), options)
+    posed = problems_of(mx.grad(lambda x: case(x).sum()), case.input())
+    jobs = [problem.op.job(problem) for problem in posed]
+    assert [job.task for job in jobs] == ["winners"] * passes + ["spread"] * passes
+    assert all((job.tags or job.key).size == 1 for job in jobs)
+
+
+@pytest.mark.skipif(not GPU, reason="MLX gives the sign only on a GPU")
+def test_mlx_shows_when_a_gradient_is_traced():
+    answers = []
+
+    def function(x):
+        answers.append(internals.differentiating())
+        return x.sum()
+
+    for transform in (mx.vmap, mx.compile, mx.grad, lambda f: mx.compile(mx.grad(f))):
+        transform(function)(mx.ones(3))
+    assert answers == [False, False, True, True]
