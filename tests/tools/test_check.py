@@ -1,5 +1,6 @@
 """`mlxpool check` and `mlxpool info`."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -12,12 +13,14 @@ import pytest
 from click.testing import CliRunner
 
 import mlxpool
+from mlxpool.core.problem import Op
 from mlxpool.cuda_fallback import launcher as cuda_launcher
 from mlxpool.metal import launcher as metal_launcher
 from mlxpool.metal import source
 from mlxpool.runtime import tuning
 from mlxpool.schedules import planner, tables
 from mlxpool.schedules.direct import Direct
+from mlxpool.schedules.planner import SCHEDULES
 from mlxpool.tools.bench.workloads import WORKLOADS, Workload
 from mlxpool.tools.check.cases import variant_name
 from mlxpool.tools.check.covering import covering_cases
@@ -26,6 +29,7 @@ from mlxpool.tools.check.verdict import failure_of
 from mlxpool.tools.check.windows import INTEGERS, OPS, PoolSpecimen
 from mlxpool.tools.cli import check, main
 from scripts import adopt_tuning
+from tests import catalogue
 
 SUBSET = ("--only", "unpool, max_unpool", "--only", "place: direct")
 
@@ -37,6 +41,49 @@ def run(*arguments, **options):
 @pytest.fixture(params=[tables.APPLE, tables.NVIDIA], ids=["apple", "nvidia"])
 def table(request):
     return request.param
+
+
+def kernels_of(cases):
+    plans = (choice.plan(job) for case in cases for job, choice in case.kernels)
+    return {launch.kernel for plan in plans for launch in plan.launches}
+
+
+def descendants(base):
+    for each in base.__subclasses__():
+        yield from (each, *descendants(each))
+
+
+@pytest.mark.xdist_group("covering")
+def test_cases_reach_every_schedule_and_kernel_file_with_few_kernels(table):
+    cases, read = covering_cases(table), set()
+    assert {type(choice) for case in cases for _, choice in case.kernels} == set(SCHEDULES)
+    compiled = kernels_of(cases)
+    assert len(compiled) <= 450
+    for kernel in compiled:
+        source.header(kernel, lambda name: read.add(name) or source.kernel_file(name))
+    folder = Path(source.__file__).parent
+    assert read == {
+        str(file.relative_to(folder).with_suffix("")) for file in folder.rglob("*.metal")
+    }
+
+
+@pytest.mark.xdist_group("covering")
+def test_cases_reach_every_op_that_has_a_kernel(table):
+    reached = set()
+    for case in covering_cases(table):
+        application = case.specimen.sketched(case.dtype)
+        for training in {False, bool(application.differentiated)}:
+            reached |= {type(problem.op) for problem in application.problems(table, training)}
+    ours = (each for each in descendants(Op) if each.__module__.startswith("mlxpool.ops"))
+    assert {each for each in ours if "job" in vars(each) and not each.__subclasses__()} <= reached
+
+
+@pytest.mark.xdist_group("covering")
+def test_cases_reach_every_entry_that_random_calls_do(table):
+    problems = itertools.islice(catalogue.random_problems(seed=1), 400)
+    plans = [each.plan for problem in problems for each in catalogue.plans(problem, table)]
+    entries = {launch.kernel.entry for plan in plans for launch in plan.launches}
+    assert entries <= {kernel.entry for kernel in kernels_of(covering_cases(table))}
 
 
 @pytest.mark.xdist_group("covering")
