@@ -54,6 +54,7 @@ THREADGROUPS = (1, 32, 64, 128, 256, 512)
 _WEIGHED_FROM_BYTES = 2**23
 # The model's error hides a smaller gain than this, so the usual choice stays.
 _LEAST_GAIN = 0.03
+_RUNNERS_UP = 8  # how many of the model's best choices tuning also times
 
 
 def preferences(job: Job, table: Table) -> list[Choice]:
@@ -92,9 +93,9 @@ def variants(job: Job, table: Table) -> list[Choice]:
 
 
 def candidates(job: Job, table: Table, thorough: bool = False) -> list[Choice]:
-    """The default at every threadgroup size and the other variants; if thorough, its neighbours."""
+    """The default at every threadgroup size and the other variants; if thorough, many more."""
     default, *others = variants(job, table)
     choices = [default, *(replace(default, threadgroup=size) for size in THREADGROUPS), *others]
     if thorough:
-        choices += default.neighbours()
+        choices += [*default.neighbours(), *preferences(job, table)[:_RUNNERS_UP]]
     return [choice for choice in dict.fromkeys(choices) if choice.plan(job)]
