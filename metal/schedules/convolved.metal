@@ -43,20 +43,19 @@ POOL_FN PoolConvolvedRow<K, N> pool_convolve(thread const PoolParams& p, PoolBuf
   PoolConvolvedRow<K, N> row;
   POOL_UNROLL
   for (int j = 0; j < K::span; j++) row.cell[j] = pool_splat<N>(0.0f);
-  // A step is one row of the filter, for one input channel.
   POOL_ROLLED
-  for (int done = 0; done < Down::taps * K::depth; done += K::batch) {
-    POOL_UNROLL
-    for (int step = 0; step < K::batch; step++) {
-      const int tap = (done + step) / K::depth, c = (done + step) % K::depth;
-      const int h = first.h * Down::stride - Down::before + tap * Down::dilation;
-      const pool_index line = ((first.sample * b.load.height + h) * b.load.width + left) * channels;
+  for (int tap = 0; tap < Down::taps; tap++) {
+    const int h = first.h * Down::stride - Down::before + tap * Down::dilation;
+    if (!pool_within(h, b.load.height)) continue;
+    const pool_index line = ((first.sample * b.load.height + h) * b.load.width + left) * channels;
+    POOL_ROLLED
+    for (int c = 0; c < K::depth; c++) {
       pool_vec<float, READ> x[REACH];
       POOL_UNROLL
       for (int j = 0; j < REACH; j++) {
         const pool_index offset = line + j * channels + (K::depthwise ? first.channel : c);
         x[j] = pool_splat<READ>(0.0f);
-        if (pool_within(h, b.load.height) & pool_within(left + j, b.load.width)) {
+        if (pool_within(left + j, b.load.width)) {
           x[j] = pool_convert(pool_load<READ>(b.source + offset), 0.0f);
         }
       }

@@ -26,10 +26,6 @@ class Filter(NamedTuple):
     depth: int  # the channels that one output reads
     depthwise: bool
 
-    @property
-    def steps(self) -> int:
-        return self.depth * math.prod(axis.kernel for axis in self.axes[:-1])
-
 
 @dataclass(frozen=True)
 class ConvolvedJob(Job):
@@ -66,14 +62,13 @@ class Convolved(Choice):
 
     width: int = 1
     tile_w: int = 1
-    batch: int = 1  # rows of the filter, each for one input channel, whose loads overlap
 
     @classmethod
     def offers(cls, job: ConvolvedJob, table: Table) -> Iterator["Convolved"]:
         row, width = job.pool.sliding_dhw[2], job.pool.channel_width
         cells = max(table.tile_registers // 24, 4)
         tile = max((cells - row.kernel) // row.stride + 1, 1)
-        yield cls(table.threadgroup, width, tile, 3 if job.filter.steps % 3 == 0 else 1)
+        yield cls(table.threadgroup, width, tile)
 
     def details(self) -> list[str]:
         return [f"tile 1x{self.tile_w}"]
@@ -96,14 +91,11 @@ class Convolved(Choice):
         pool, (*_, down, across) = job.pool, (UNIT_AXIS, *job.filter.axes)
         if pool.windows.channels % self.width or self._span(job) > _LONGEST_SPAN:
             return None
-        if job.filter.steps % self.batch:
-            return None
         builder = WindowBuilder(job.with_filter, self.width)
         depth = pool.windows.channels if job.filter.depthwise else job.filter.depth
         builder.wide_index |= pool.windows.samples * down.size * across.size * depth >= 2**30
         builder.constants(
             tile=self.tile_w,
-            batch=self.batch,
             span=self._span(job),
             depthwise=job.filter.depthwise,
             depth=job.filter.depth,
