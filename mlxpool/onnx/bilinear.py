@@ -12,6 +12,8 @@ from mlxpool.core.windows import Windows
 from mlxpool.ops.resize import Bilinear, table_of
 from mlxpool.runtime import backends, dispatch
 
+from .dtypes import to_mlx
+
 Resize = Callable[[mx.array], mx.array]
 Taps = tuple[np.ndarray, np.ndarray]  # cells and weights, both of shape (2, out)
 
@@ -28,5 +30,6 @@ def accelerated(plain: Resize, x: mx.array, first: int, taps: Sequence[Taps]) ->
     ):
         return plain(x)
     windows = Windows(axes, x.shape[:first], trailing[0] if trailing else 1, bool(trailing))
-    table = mx.array(np.concatenate([table_of(*each) for each in taps]))
+    # The entries come column by column, which a kernel would have MLX copy in every call.
+    table = to_mlx(np.concatenate([table_of(*each) for each in taps]))
     return dispatch.run(Problem(Bilinear(), windows, x.dtype), (x, table))[0]

@@ -62,7 +62,7 @@ def test_u2netp_reads_nothing_back_to_the_host(u2netp_path):
 
 def test_u2netp_never_leaves_channels_last(u2netp_path):
     steps = steps_of(load(u2netp_path), mx.zeros((1, 3, 320, 320)))
-    assert {type(outputs[0]) for _, outputs in steps} == {ChannelsLast, np.ndarray}
+    assert {type(outputs[0]) for _, outputs in steps} == {ChannelsLast}
 
 
 def test_u2netp_through_the_hook_has_the_right_shapes_at_odd_sizes(u2netp_path):

@@ -27,7 +27,8 @@ def batch_norm(source, target="y", epsilon=0.01):
 
 def ops_run(nodes, outputs="y", constants=WEIGHTS):
     model = assert_matches_onnxruntime(make_model(nodes, {"x": X}, constants, outputs), {"x": X})
-    return [step.op_type for step, _ in steps_of(model, X)]
+    with mlxpool.use_backend("mlx"):
+        return [step.op_type for step, _ in steps_of(model, X)]
 
 
 @pytest.mark.parametrize("inputs", ["x,w", "x,w,b"])
