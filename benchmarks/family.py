@@ -165,7 +165,7 @@ def error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
 def measure(
     row: Row, bandwidth: float, timing: Callable[[], AbstractContextManager[Any]] = nullcontext
 ) -> dict[str, Any]:
-    """Times are in milliseconds. The errors are relative to the peer in float32."""
+    """Times are the best batch's, in milliseconds. Errors are against the peer in float32."""
     (x, *_, cotangent), ours = our_calls(row)
     given, received = to_torch(row, x).requires_grad_(), to_torch(row, cotangent)
     others = [torch.from_numpy(each).cuda() for each in row.others]
@@ -191,7 +191,7 @@ def measure(
         timings = measure_in_turns(ours, SECONDS) + measure_in_turns(theirs, SECONDS, TORCH_QUEUE)
     mx.clear_cache()
     torch.cuda.empty_cache()
-    forward, training, peer_forward, peer_training = (1e3 * each.median for each in timings)
+    forward, training, peer_forward, peer_training = (1e3 * each.best for each in timings)
     floor = 1e3 * (row.read * x.nbytes + cotangent.nbytes) / bandwidth
     return {
         "row": row.name,
@@ -210,7 +210,7 @@ def copy_bandwidth() -> float:
     """Bytes read and written in a second."""
     source = torch.empty(2**28, device="cuda")
     copy = partial(torch.empty_like(source).copy_, source)
-    return 2 * source.nbytes / measure_in_turns([copy], SECONDS, TORCH_QUEUE)[0].median
+    return 2 * source.nbytes / measure_in_turns([copy], SECONDS, TORCH_QUEUE)[0].best
 
 
 if __name__ == "__main__":

@@ -74,12 +74,20 @@ POOL_FN int pool_next_offset(thread const PoolRunParams& p, const device int* of
                              int low) {
   int high = p.by_segments.value + 1;
   // A thread that walks along the tokens usually wants the very next segment.
-  for (int probe = low ? low : high / 2; low < high; probe = low + (high - low) / 2) {
-    if (offsets[probe] > token) {
-      high = probe;
-    } else {
-      low = probe + 1;
-    }
+  if (low > 0 && low < high && offsets[low] > token) return low;
+  // Each round waits for memory once, so it probes several places.
+  constexpr int WAYS = 8;
+  while (low < high) {
+    const int first = low, last = high - 1, step = (high - low + WAYS - 1) / WAYS;
+    int found[WAYS];
+    POOL_UNROLL
+    for (int i = 0; i < WAYS; i++)
+      found[i] = offsets[pool_lesser(first + (i + 1) * step - 1, last)];
+    int passed = WAYS;
+    POOL_UNROLL
+    for (int i = WAYS - 1; i >= 0; i--) passed = found[i] > token ? i : passed;
+    if (passed == WAYS) return high;
+    low = first + passed * step, high = pool_lesser(low + step - 1, last);
   }
   return low;
 }

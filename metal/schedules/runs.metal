@@ -252,7 +252,10 @@ POOL_FN void pool_runs(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolT
     const pool_index number = group * p.items_per_group + own;
     bool busy = slot < slots && number < items && channel < p.channels;
     PoolRunItem item = {};
-    if (busy) item = pool_run_item(p, b.in, number);
+    if (K::partial ? group < items : busy)
+      item = pool_run_item(p, b.in, K::partial ? group : number);
+    // The group has one block. If that is empty, as most are, there is nothing to merge.
+    if (K::partial && item.run.tokens.begin == item.run.tokens.end) team = 1;
     if (UNEVEN && turn == 0) {
       const int steps =
           item.run.tokens.end - item.run.tokens.begin + 4 * (item.blocks.end - item.blocks.begin);

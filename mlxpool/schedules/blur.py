@@ -55,7 +55,10 @@ class BlurStrips(Choice):
     def offers(cls, job: BlurJob, table: Table) -> Iterator[Choice]:
         _, h, w = _plane(job)
         width = _widest(job)
-        rows = min(2 if job.windows.channels > 1 and width > 2 else 4, table.longest_tile)
+        rows = min(
+            2 if job.windows.channels > 1 and width > 2 else 7 if job.backward or width == 1 else 4,
+            table.longest_tile,
+        )
         while rows > 1 and ((rows - 1) * h.stride + h.kernel) * w.kernel > _MOST_LOADS:
             rows -= 1
         yield cls(table.threadgroup, width, rows)

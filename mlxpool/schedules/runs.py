@@ -17,7 +17,7 @@ from mlxpool.schedules.tables import Table
 _LONGEST_WALK = 64  # loads by one thread, beyond which a run is shared among more
 _SHORTEST_WALK = 8  # below it, merging costs more than sharing gains
 _STATE_WORDS = 16  # that one thread holds
-_FEWEST_ADJACENT_BYTES = 32  # that a team reads at once
+_FEWEST_ADJACENT_BYTES = 64  # that a team reads at once
 
 
 def _builder(job: TokenJob, lanes: int, chunk: int, batch: int, reads_source: bool) -> Builder:
