@@ -19,7 +19,7 @@ from mlxpool.tools.bench.mlx_nn import mlx_nn_pool
 from mlxpool.tools.bench.timing import measure_in_turns
 from mlxpool.tools.bench.workloads import DTYPES, LAYOUTS, WORKLOADS, Row, Workload
 
-ROUNDS = 15
+ROUNDS = 40
 # Channels, then the spatial sizes.
 PLANES = [
     (2048, 7, 7), (512, 14, 14), (96, 112, 112), (32, 300, 300), (3, 512, 512),

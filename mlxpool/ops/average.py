@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -13,7 +14,7 @@ from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows import Windows, three_axes
 from mlxpool.ops.plain import along, fold_back, reduce_windows, spatial, sums
-from mlxpool.ops.reductions import cheap_bfloat16_sum
+from mlxpool.ops.reductions import reduce_planes
 
 _FILES = ("reducers/average",)
 # How many windows must hold each cell before rereading it costs more than passes through float32.
@@ -84,6 +85,10 @@ def _division(problem: Problem) -> int:
     return 2 if problem.dtype.size == 2 else 8
 
 
+def _sum_then_widen(on: Placed, x: mx.array, axes: Any, keepdims: bool = False) -> mx.array:
+    return on.astype(on.sum(x, axes, keepdims=keepdims), mx.float32)
+
+
 def _part(struct: str, problem: Problem, divisor: Divisor) -> Part:
     count = divisor.part(problem.windows)
     return Part(f"{struct}<{type_name(problem.dtype)}, {count.struct}>", _FILES, "", count.fields)
@@ -95,16 +100,10 @@ class Average(Op):
 
     def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
         windows = problem.windows
-        if (
-            x.dtype == mx.bfloat16
-            and (dims := cheap_bfloat16_sum(windows))
-            and on.sums_in_float32()
-        ):
-            # One more rounding, as in mx.mean. Converting first would take three times as long.
-            x = on.astype(on.sum(x, dims, keepdims=True), mx.float32)
-            if others := tuple(range(len(windows.leading), dims[0])):
-                x = on.sum(x, others, keepdims=True)
-            return (on.astype(self.divisor.divide(windows, on, x), problem.dtype),)
+        if x.dtype == mx.bfloat16 and windows.whole and on.sums_in_float32():
+            # The first sums are rounded, as in mx.mean. Converting x would take twice as long.
+            total = reduce_planes(windows, x, sums(on), partial(_sum_then_widen, on))
+            return (on.astype(self.divisor.divide(windows, on, total), problem.dtype),)
         return (on.astype(mean(problem, on, self.divisor, x), problem.dtype),)
 
     def job(self, problem: Problem) -> WindowJob:
@@ -120,9 +119,9 @@ class Average(Op):
             return run(problem, x)
         *earlier, last = problem.windows.axis_by_axis()
         # Counted divisors multiply up axis by axis; a fixed one is applied once.
-        partial = replace(self, divisor=SUM) if self.divisor.fixed else self
+        summing = replace(self, divisor=SUM) if self.divisor.fixed else self
         x = on.astype(x, mx.float32)
-        for op, windows in [*((partial, each) for each in earlier), (self, last)]:
+        for op, windows in [*((summing, each) for each in earlier), (self, last)]:
             (x,) = run(Problem(op, windows, mx.float32), x)
         return (on.astype(x, problem.dtype),)
 

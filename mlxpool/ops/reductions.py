@@ -20,7 +20,6 @@ Reduction = Callable[..., mx.array]  # such as mx.sum, on the monoid's stream
 
 # MLX's CPU reductions add one cell after another, which drifts in a longer run.
 _LONGEST_RUN = 1024
-_EXACT_BFLOAT16_RUN = 2**16  # float32 has 16 bits more
 _LONG_ROW = 32  # elements
 _BEST_ROW = 512  # a row of results that is much longer falls out of the nearest cache
 _SMALL_PLANE = 128
@@ -45,16 +44,6 @@ def reduce_planes(windows: Windows, x: mx.array, monoid: Monoid, reduction: Redu
     for dim in dims:
         x = reduce_axis(x, dim, monoid, reduction)
     return on.reshape(x, windows.pooled_shape)
-
-
-@lru_cache(maxsize=1024)
-def cheap_bfloat16_sum(windows: Windows) -> Shape:
-    """The last axes of a global pool that are better summed before they are converted, if any."""
-    if not windows.whole or not (has_long_rows(windows) or windows.plane <= _SMALL_PLANE):
-        return ()
-    sizes, first = [axis.size for axis in windows.axes], len(windows.leading)
-    fitting = [math.prod(sizes[place:]) <= _EXACT_BFLOAT16_RUN for place in range(len(sizes))]
-    return tuple(dim for dim, fits in enumerate(fitting, first) if fits)
 
 
 def reduce_axis(x: mx.array, dim: int, monoid: Monoid, reduction: Reduction) -> mx.array:
