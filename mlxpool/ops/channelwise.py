@@ -41,7 +41,7 @@ _TEXTS = {
     "divide": "{} / {}",
     "maximum": "pool_larger({}, {})",
     "minimum": "pool_smaller({}, {})",
-    "sigmoid": "pool_quick_divide(1.0f, 1.0f + pool_exp(pool_smaller(-{}, 80.0f)))",
+    "sigmoid": "1.0f / (1.0f + pool_exp(-{}))",
     "tanh": "pool_tanh({})",
     "erf": "pool_erf({})",
 }
