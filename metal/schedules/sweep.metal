@@ -84,50 +84,27 @@ POOL_FN PoolSweepPlace<K::axes> pool_sweep_to(thread const PoolSweepParams<K::ax
   return place;
 }
 
-// The cells of K::batch steps that lie a team apart.
-template <typename K>
-struct PoolBatch {
-  typename K::Body::template Cells<K::lanes> cells[K::batch];
-};
-
-template <typename K>
-POOL_FN PoolBatch<K> pool_read_batch(thread const PoolSweepParams<K::axes>& p, typename K::Body body,
-                                     PoolSweepPlace<K::axes> item, pool_index step) {
-  PoolBatch<K> batch;
-  POOL_UNROLL
-  for (int i = 0; i < K::batch; i++, step += p.by_team.value) {
-    batch.cells[i] = K::Body::template read<K::lanes, true>(body, p, pool_sweep_to<K, true>(p, item, step));
-  }
-  return batch;
-}
-
-// Tallies the steps from `step` to `end` that lie a team apart. Each batch is read while the one
-// before is added: within one turn of a loop, a compiler puts off loads to save registers.
-template <typename K>
-POOL_FN void pool_sweep_steps(thread const PoolSweepParams<K::axes>& p, typename K::Body body,
-                              PoolSweepPlace<K::axes> item, pool_index step, pool_index end,
-                              thread PoolTallies<K, K::lanes>& tallies) {
+// Tallies the steps from `step` on that lie a team apart, in whole batches so that several loads are
+// in flight. Returns the first step that is left.
+template <typename K, int BATCH, bool ALIGNED>
+POOL_FN pool_index pool_sweep_steps(thread const PoolSweepParams<K::axes>& p, typename K::Body body,
+                                    PoolSweepPlace<K::axes> item, pool_index step, pool_index end,
+                                    thread PoolTallies<K, K::lanes>& tallies) {
   typedef typename K::Body Body;
   const int team = p.by_team.value;
-  const pool_index last_start = end - (K::batch - 1) * team;
-  if (step < last_start && Body::template aligned<K::lanes>(body)) {
-    PoolBatch<K> next = pool_read_batch<K>(p, body, item, step);
-    POOL_ROLLED
-    while (step < last_start) {
-      const PoolBatch<K> batch = next;
-      const pool_index ahead = step + K::batch * team;
-      if (ahead < last_start) next = pool_read_batch<K>(p, body, item, ahead);
-      POOL_UNROLL
-      for (int i = 0; i < K::batch; i++, step += team) {
-        Body::add(body, p, pool_sweep_to<K, true>(p, item, step), batch.cells[i], tallies.word);
-      }
-    }
-  }
   POOL_ROLLED
-  for (; step < end; step += team) {
-    const PoolSweepPlace<K::axes> place = pool_sweep_to<K, true>(p, item, step);
-    Body::add(body, p, place, Body::template read<K::lanes, false>(body, p, place), tallies.word);
+  for (; step + (BATCH - 1) * team < end; step += BATCH * team) {
+    PoolSweepPlace<K::axes> places[BATCH];
+    typename Body::template Cells<K::lanes> cells[BATCH];
+    POOL_UNROLL
+    for (int i = 0; i < BATCH; i++) {
+      places[i] = pool_sweep_to<K, true>(p, item, step + i * team);
+      cells[i] = Body::template read<K::lanes, ALIGNED>(body, p, places[i]);
+    }
+    POOL_UNROLL
+    for (int i = 0; i < BATCH; i++) Body::add(body, p, places[i], cells[i], tallies.word);
   }
+  return step;
 }
 
 // Where a vector lies along a reduced axis, its lanes belong to one item and are merged.
@@ -212,7 +189,11 @@ POOL_FN void pool_sweep(thread const PoolSweepParams<K::axes>& p, PoolSweepBuffe
     const PoolSweepPlace<K::axes> item = pool_sweep_to<K, false>(p, PoolSweepPlace<K::axes>(), me.item);
     const pool_index begin = pool_index(part) * p.part_steps;
     const pool_index end = pool_lesser(begin + p.part_steps, pool_sweep_count<K, true>(p));
-    pool_sweep_steps<K>(p, b.body, item, begin + me.lane, end, tallies);
+    pool_index step = begin + me.lane;
+    if (K::Body::template aligned<K::lanes>(b.body)) {
+      step = pool_sweep_steps<K, K::batch, true>(p, b.body, item, step, end, tallies);
+    }
+    pool_sweep_steps<K, 1, false>(p, b.body, item, step, end, tallies);
   }
   if (K::words > 0) pool_store_tallies(p, b, t, me, pool_item_tallies(tallies));
 }

@@ -57,6 +57,17 @@ def steps(formulas: Iterable[Node]) -> list[str]:
     return [node.primitive for node in graph.ordered(formulas) if node.inputs]
 
 
+def effort(formula: Node) -> float:
+    """About the instructions for one value. Plain arithmetic takes 16-bit values in pairs."""
+
+    def of(node: Node) -> float:
+        if node.arguments:
+            return 10 if node.arguments[0] else 25
+        return 2 if "pool_map" in (ELEMENTWISE[node.primitive].text or "") else node.dtype.size / 4
+
+    return sum(of(node) for node in graph.ordered([formula]) if node.inputs)
+
+
 def precise(formula: Node) -> Node:
     """Without quick forms."""
 

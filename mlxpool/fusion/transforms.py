@@ -112,6 +112,7 @@ class Transform(NamedTuple):
             writing.struct(name, members),
             tuple((f"leading[{axis}]", size) for axis, size in sizes),
             tuple((array, operand.dtype) for array, operand in self.others),
+            effort=formulas.effort(self.formula),
         )
 
 

@@ -18,6 +18,7 @@ from mlxpool.schedules.tables import Table
 _SECTOR, _LINE = 32, 128  # bytes that memory moves at least, and at best
 _MOST_STATE_BYTES = 320  # of registers, for the rows above
 _FEWEST_ROWS = 8  # in a band, to pay for its margins
+_REGISTERS = 80  # more would leave too few threads to wait at the barriers in turn
 
 Margins = tuple[int, int]
 
@@ -99,6 +100,7 @@ class Chained(Choice):
         windows, (columns, owned) = job.windows, across
         builder = Builder(math.prod(job.target.shape) > limits.MAX_AXIS)
         builder.params, builder.buffers = "PoolChainParams", "PoolChainBuffers<PoolKernel>"
+        builder.registers = _REGISTERS if self.width * job.state_bytes <= 2.5 * _REGISTERS else 0
         builder.types(Source=job.source, Target=job.target.dtype)
         builder.constants(lanes=self.width, parts=job.parts, channels_last=windows.channels_last)
         builder.read("source", job.source)

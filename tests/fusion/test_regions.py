@@ -200,7 +200,7 @@ def test_the_backward_pass_is_fused(rehearsal):
     gradient(*operands)
     rehearsal.clear()
     gradient(*operands)
-    assert rehearsal[-3:] == ["Transformed", "Route", "Sweep"]
+    assert rehearsal == ["Transformed", "Route", "Sweep"]
 
 
 @pytest.mark.parametrize("name", ["average and max", "residual", "spp"])
