@@ -132,8 +132,11 @@ def _max_unpool(tracer: _Tracer, root: Node) -> Replacements:
     else:
         fill = tracer.maker(tracer.flattened(blank), "ConstantOfShape")
         _require(fill.inputs == root.inputs[1:] and not np.any(fill.attributes.get("value", 0)))
-    positions = tracer.flattened(tracer.maker(rows, "Unsqueeze").inputs[0])
-    indices, offsets = tracer.maker(positions, "Add").inputs
+    positions = tracer.maker(rows, "Unsqueeze").inputs[0]
+    if tracer.kind(values) == "Expand":  # The exporter could not prove the two equally long.
+        values, length = tracer.producers[values].inputs
+        _require(tracer.maker(length, "Shape", start=0, end=None).inputs == (positions,))
+    indices, offsets = tracer.maker(tracer.flattened(positions), "Add").inputs
     _require(offsets in tracer.on_host)
     operands = [tracer.flattened(values), indices, offsets, root.inputs[1]]
     return {root: [scatter.becomes("torch.max_unpool", operands, root.outputs)]}

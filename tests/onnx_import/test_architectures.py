@@ -106,6 +106,7 @@ def test_a_dynamic_export_matches_onnxruntime_at_two_sizes(name, dynamo):
         with pools_on_kernels():
             mx.compile(model)(mx.array(first))
     assert not inspect_model(proto, {"x": first.shape}).syncs
+    assert "ScatterND" not in {step.op_type for step in model.program.plain.nodes}
 
 
 @pytest.mark.parametrize("batch", [1, 2])
