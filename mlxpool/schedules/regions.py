@@ -78,11 +78,19 @@ class RegionPatches(Choice):
 
     @classmethod
     def offers(cls, job: RegionGradientJob, table: Table) -> Iterator[Choice]:
-        width = _widest(job)
-        if job.rule.tags > 1:  # each channel works out its own weights, in a lot of code
-            yield cls(table.threadgroup, min(width, 2), 2, 2)
-        else:
-            yield cls(table.threadgroup, width, 2, 4 if 16 * width <= table.tile_registers else 2)
+        # With two tags, each channel works out its own weights, in a lot of code.
+        width = min(_widest(job), 2) if job.rule.tags > 1 else _widest(job)
+        elements = math.prod(job.regions.map_shapes[job.level])
+        # A thread visits its boxes one after another, so a small map gets small patches.
+        while width > 2 and elements < width * table.busy_threads // 2:
+            width //= 2
+        roomy = not job.rule.tags and 16 * width <= table.tile_registers
+        yield cls(
+            table.threadgroup,
+            width,
+            2,
+            4 if roomy and elements >= 8 * width * table.busy_threads else 2,
+        )
 
     def details(self) -> list[str]:
         return [f"tile {self.tile_h}x{self.tile_w}"]
