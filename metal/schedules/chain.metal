@@ -85,14 +85,14 @@ POOL_FN void pool_chain_store(PoolChainBuffers<K> b, thread const PoolWalker& me
 // What a link keeps of the rows above: entry i has pooled the last i + 1 of them.
 template <typename Link, int N>
 struct PoolRowsAbove {
-  pool_vec<typename Link::Reducer::State, N> pooled[Link::down > 1 ? Link::down - 1 : 1];
+  pool_vec<typename Link::Reducer::State, N> pooled[Link::down];
 };
 
 template <typename Link, int N>
 POOL_FN PoolRowsAbove<Link, N> pool_no_rows() {
   PoolRowsAbove<Link, N> above;
   POOL_UNROLL
-  for (int i = 0; i < (Link::down > 1 ? Link::down - 1 : 1); i++) {
+  for (int i = 0; i < Link::down; i++) {
     above.pooled[i] = pool_start<N>(typename Link::Reducer());
   }
   return above;
@@ -129,7 +129,8 @@ POOL_FN PoolChainValue<K> pool_link(thread const PoolChainParams& p, PoolChainBu
   pool_vec<typename R::State, K::lanes> row = pool_start<K::lanes>(reducer);
   if (pool_within(h, p.pool.h.source)) {
     // Links take the halves in turn, so a thread writes where no slower one can still be reading.
-    threadgroup PoolChainValue<K>* own = (threadgroup PoolChainValue<K>*)t.memory + (me.side + t.index);
+    threadgroup PoolChainValue<K>* own = (threadgroup PoolChainValue<K>*)t.memory;
+    own += me.side + t.index;
     me.side = t.group_size - me.side;
     *own = value;
     pool_barrier();
@@ -144,32 +145,35 @@ POOL_FN PoolChainValue<K> pool_link(thread const PoolChainParams& p, PoolChainBu
       row = pool_combine(reducer, row, pool_convert(other, typename R::State()));
     }
   }
-  pool_vec<typename R::State, K::lanes> window = row;
-  if (Link::down > 1) window = pool_combine(reducer, above.pooled[Link::down > 1 ? Link::down - 2 : 0], row);
   POOL_UNROLL
-  for (int i = Link::down - 2; i > 0; i--) above.pooled[i] = pool_combine(reducer, above.pooled[i - 1], row);
+  for (int i = Link::down - 1; i > 0; i--) {
+    above.pooled[i] = pool_combine(reducer, above.pooled[i - 1], row);
+  }
   above.pooled[0] = row;
 
   const int completed = h + Link::above + 1 - Link::down;
-  value = pool_link_result<Link>(p.pool, completed, me.at.w, typename K::Target(), window);
+  value = pool_link_result<Link>(p.pool, completed, me.at.w, typename K::Target(),
+                                 above.pooled[Link::down - 1]);
   pool_chain_store(b, me, Link::part, completed, value);
   return value;
 }
 
-// The source's cells in row `h`, or in the nearest row that it has.
+// In row `h` of the source, or in its last row if it has no such row.
 POOL_FN PoolPlace pool_chain_place(thread const PoolChainParams& p, PoolPlace at, int h) {
   return pool_moved(at, 0, pool_lesser(h, p.pool.h.source - 1), at.w);
 }
 
 template <typename K>
 POOL_FN pool_vec<typename K::Source, K::lanes> pool_chain_read(thread const PoolChainParams& p,
-                                                               PoolChainBuffers<K> b, PoolPlace at, int h) {
+                                                               PoolChainBuffers<K> b, PoolPlace at,
+                                                               int h) {
   return pool_load_any<K::lanes>(b.source, pool_source_offset(p.pool, pool_chain_place(p, at, h)));
 }
 
 template <typename K>
 POOL_FN PoolChainValue<K> pool_chain_loaded(thread const PoolChainParams& p, PoolChainBuffers<K> b,
-                                            PoolPlace at, pool_vec<typename K::Source, K::lanes> cells) {
+                                            PoolPlace at,
+                                            pool_vec<typename K::Source, K::lanes> cells) {
   if (K::Load::aligned(b.load)) return K::Load::apply(b.load, p.pool, at, cells);
   PoolChainValue<K> value;
   POOL_UNROLL

@@ -33,7 +33,8 @@ struct PoolSweepPlace {
 
 // Within an array that has the VARYING axes, one bit for each, and repeats along the others.
 template <int VARYING, int AXES>
-POOL_FN pool_index pool_sweep_offset(thread const PoolSweepParams<AXES>& p, PoolSweepPlace<AXES> place) {
+POOL_FN pool_index pool_sweep_offset(thread const PoolSweepParams<AXES>& p,
+                                     PoolSweepPlace<AXES> place) {
   pool_index offset = 0;
   POOL_UNROLL
   for (int axis = 0; axis < AXES; axis++) {

@@ -1,7 +1,7 @@
 import mlx.core as mx
 import pytest
 
-from mlxpool.runtime import backends
+from mlxpool.runtime import backends, internals
 from mlxpool.runtime.plain import Backend
 
 
@@ -27,6 +27,12 @@ def rehearsal():
     backend = Rehearsing()
     with backends.using(backend):
         yield backend.ran
+
+
+@pytest.fixture
+def saving(monkeypatch):
+    """Ops keep what their gradients need, as they do when a GPU traces a gradient."""
+    monkeypatch.setattr(internals, "differentiating", lambda: True)
 
 
 @pytest.fixture

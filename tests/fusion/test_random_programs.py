@@ -10,7 +10,9 @@ pytestmark = pytest.mark.usefixtures("uncompiled")
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_the_cut_graph_is_equal(seed, rehearsal):
+def test_the_cut_graph_is_equal(seed, rehearsal, request):
+    if seed % 2:
+        request.getfixturevalue("saving")
     program = RandomProgram(seed)
     assert_same(program.function, program.arrays)
 

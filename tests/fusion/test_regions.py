@@ -67,6 +67,11 @@ CASES = {
         ["Sum Max Divide Add"],
     ),
     "mean and variance": (lambda x: (x.mean((1, 2)), x.var((1, 2))), [X], ["Sum Deviation"]),
+    "mean and deviation": (
+        lambda x: x.mean(1) * x.std(1),
+        [X],
+        ["Sum Deviation Multiply Multiply Sqrt Multiply"],
+    ),
     "spelled-out variance": (
         lambda x: ((x - global_avg_pool(x)) ** 2).mean((1, 2)),
         [X],
@@ -193,6 +198,7 @@ def test_an_unused_result_does_not_spoil_the_gradient(rehearsal):
     assert_close(gradient, mx.full((2, 4, 8), 0.25))
 
 
+@pytest.mark.usefixtures("saving")
 def test_the_backward_pass_is_fused(rehearsal):
     fused = BLOCKS["bn-relu-max"].function
     operands = arrays(X, CHANNELS, CHANNELS)
@@ -203,7 +209,10 @@ def test_the_backward_pass_is_fused(rehearsal):
     assert rehearsal == ["Transformed", "Route", "Sweep"]
 
 
-@pytest.mark.parametrize("name", ["average and max", "residual", "spp"])
+@pytest.mark.usefixtures("saving")
+@pytest.mark.parametrize(
+    "name", ["average and max", "residual", "spp", "mean and deviation", "two pools"]
+)
 def test_transforms(name, rehearsal):
     function, shapes, _ = CASES[name]
     x, *rest = arrays(*shapes)
