@@ -46,7 +46,7 @@ class BlockRow(NamedTuple):
 
     def shrunk_to(self, input_bytes: int) -> "BlockRow":
         """A block's result may be far larger than its input, so both count."""
-        fitting = self.batch * 2 * input_bytes // self.least_bytes()
+        fitting = self.batch * input_bytes // self.least_bytes()
         return self._replace(batch=max(min(self.batch, fitting), 1))
 
     def __str__(self) -> str:
@@ -91,7 +91,7 @@ class BlockCalls:
             each.astype(mx.float32) if mx.issubdtype(each.dtype, mx.floating) else each
             for each in self._application.operands
         ]
-        return self._application._replace(function=_on_plain_mlx(self._peer), operands=operands)
+        return self._application._replace(function=self._peer, operands=operands)
 
     @cached_property
     def _results(self) -> list[mx.array]:
