@@ -43,9 +43,8 @@ def _cover(on: Placed, corners: tuple[mx.array, ...], dim: int, bins: int, size:
     cells = on.subtract(end, begin)
     doublings = (on.greater_equal(cells, 1 << power) for power in range(1, size.bit_length()))
     power = reduce(on.add, doublings, on.zeros_like(cells))
-    starts = (
-        on.clip(each, 0, size - 1) for each in (begin, on.subtract(end, on.left_shift(1, power)))
-    )
+    # Not a shift: under mx.vmap, MLX does not broadcast one.
+    starts = (on.clip(each, 0, size - 1) for each in (begin, on.subtract(end, on.power(2, power))))
     return _Cover(on.less_equal(cells, 0), power, (next(starts), next(starts)))
 
 

@@ -43,7 +43,10 @@ class Tokens:
         on, runs, positions = self.on, self.runs, self.positions
         if runs.packed:
             # The tokens before the first segment and after the last get segments of their own.
-            self._slots = on.astype(on.searchsorted(bounds, positions, "right"), mx.int32)
+            # mx.searchsorted would do, but cannot be mapped over the offsets.
+            room, cuts = on.zeros(runs.length + 1, mx.int32), on.clip(bounds, 0, runs.length)
+            slots = on.cumsum(on.add_along_axis(room, cuts, on.ones_like(cuts), 0))
+            self._slots = on.reshape(on.cut(slots, 0, 0, runs.length), positions.shape)
             return on.equal(self._slots, on.clip(self._slots, 1, runs.segments))
         bounds = on.reshape(bounds, (-1, 1, 1, 1))
         if runs.bounds == "single":

@@ -54,6 +54,29 @@ def test_transforms_agree_with_plain_calls(name):
     assert_close((mx.cos(y) * tangent).sum(), (gradient(x) * other).sum(), 1e-4)
 
 
+@pytest.mark.parametrize(
+    "pool, places",
+    [
+        (mlxpool.segment_pool, [[0, 1, 2], [0, 0, 2]]),
+        (lambda x, offsets: mlxpool.segment_pool(x, offsets, "max"), [[0, 1, 2], [0, 0, 2]]),
+        (
+            lambda x, box: mlxpool.roi_align(x, box[None], 2, mode="max"),
+            [[0, 0, 1, 3, 4], [1, 2, 2, 5, 3]],
+        ),
+        (lambda x, lengths: mlxpool.masked_pool(x, lengths=lengths), [[1, 5], [0, 2]]),
+        (lambda x, box: mlxpool.roi_align(x, box[None], 2), [[0, 0, 1, 3, 4], [1, 2, 2, 5, 3]]),
+        (lambda x, box: mlxpool.roi_pool(x, box[None], 2), [[0, 0, 1, 3, 4], [1, 2, 2, 5, 3]]),
+    ],
+)
+def test_offsets_lengths_and_boxes_can_be_mapped(pool, places):
+    x, places = sample(0), mx.array(places)
+    assert_close(mx.vmap(pool, (None, 0))(x, places), mx.stack([pool(x, each) for each in places]))
+
+
+def test_boxes_get_no_gradient(backend):
+    assert not mx.grad(lambda boxes: mlxpool.roi_align(sample(0), boxes, 2).sum())(boxes()).any()
+
+
 @pytest.mark.parametrize("name", ["masked", "statistics", "blur", "align"])
 def test_second_derivatives_match_differences(backend, name):
     gradient, x, direction = gradient_of(POOLS[name]), sample(0), sample(1)
