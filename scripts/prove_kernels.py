@@ -61,6 +61,8 @@ def main(
             except (RuntimeError, ValueError) as error:
                 rejected += 1
                 click.echo(f"Rejected {planned}\n    {error}")
+            if tried % 100 == 0:
+                click.echo(f"{rejected} of {tried} rejected so far", err=True)
     click.echo(
         f"{rejected} of {tried} plans rejected, over {len(kernels)} kernels, on "
         f"{gpu or 'the emulator'}. The largest trial array had {largest} elements."

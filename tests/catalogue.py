@@ -7,6 +7,7 @@ then compiled for Metal, sanitized on CUDA, and tried by the first-use check.
 import itertools
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -38,6 +39,7 @@ SIZES = {
 CHANNELS = (1, 3, 4, 10, 21, 32, 48, 64, 80, 96, 255, 256, 512, 768)
 _SHAPES_PER_CALL = 6
 _MOST_ELEMENTS = 2**27
+_MOST_ALIKE = 8
 
 Family = Callable[[random.Random], Iterable[Problem]]
 
@@ -227,6 +229,17 @@ def _fused_blocks(r):
         yield from posed(mlxpool.fuse(block.function), *arrays)
 
 
+def _fused_convolution(r):
+    groups, dtype = r.choice([1, 32]), r.choice(FLOATS)
+    pool = r.choice([mlxpool.max_pool2d, mlxpool.avg_pool2d])
+
+    def block(x, weight):
+        return pool(mx.maximum(mx.conv2d(x, weight, 1, 1, groups=groups), 0), 2)
+
+    x = mx.zeros((8, *r.choices(SIZES[2][:9], k=2), groups), dtype)
+    return posed(mlxpool.fuse(block), x, mx.zeros((32, 3, 3, 1), dtype))
+
+
 def _between_convolutions(r):
     dtype, widths = r.choice(FLOATS), tuple(r.choices(CHANNELS, k=r.randint(1, 3)))
     spreads = tuple((spread, dtype) for spread in r.sample(["cell", "sample", "channel"], 2))
@@ -244,6 +257,7 @@ FAMILIES = [
     _over_shapes(_fractional, [2, 2, 3]),
     _fused_program,
     _fused_blocks,
+    _fused_convolution,
     _between_convolutions,
 ]
 
@@ -287,23 +301,29 @@ def plans(problem: Problem, table: Table) -> Iterator[Planned]:
     return (Planned(problem, choice, choice.plan(job)) for choice in variants(job, table))
 
 
-def every_kernel(table: Table, problems: int = 4000) -> list[Planned]:
+def every_kernel(table: Table, problems: int = 3000) -> list[Planned]:
     """Few plans, which still pair each schedule with every op, type, rank and layout it serves.
 
     Each schedule also appears once with 64-bit offsets.
     """
-    seen, kept = set(), []
+    seen, kept, alike = set(), [], Counter()
     for problem in itertools.islice(random_problems(seed=0), problems):
+        windows = problem.windows
+        geometry = (len(getattr(windows, "axes", ())), getattr(windows, "channels_last", None))
+        # Planning is the costly part, so only a few of each kind get that far.
+        likeness = (type(problem.op), geometry, getattr(windows, "adaptive", None))
+        alike[likeness] += 1
+        if alike[likeness] > _MOST_ALIKE and geometry[0]:
+            continue
         for planned in plans(problem, table):
             schedule = tuple(
                 (each.kernel.entry, each.kernel.files) for each in planned.plan.launches
             )
-            windows = problem.windows
             kind = (planned.choice.name, planned.plan.launches[0].kernel.entry, schedule[-1][0])
             traits = {
                 (planned.choice.name, schedule, type(problem.op)),
                 (kind, problem.dtype),
-                (kind, len(getattr(windows, "axes", ())), getattr(windows, "channels_last", None)),
+                (kind, geometry),
             }
             if traits - seen:
                 seen |= traits

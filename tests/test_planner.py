@@ -113,5 +113,7 @@ def test_offsets_are_64_bit_only_where_needed(table):
 def test_variant_follows_the_problem(table, function, shape, layout, arguments, variant, staged):
     problem = problem_of(function, shaped(shape, layout), *arguments, layout=layout)
     choice = default_choice(problem, table)
+    if variant == "tiled" and staged and not table.stages_tiles:
+        variant, staged = "vector", False
     assert (choice.variant, hasattr(choice, "stage")) == (variant, staged)
     assert (getattr(choice, "parts", 1) > 1) == (shape[-1] == 4000)

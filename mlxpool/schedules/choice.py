@@ -52,6 +52,10 @@ class Choice(ABC):
     def launches(self, job: Any) -> Sequence[Launch] | None:
         """None if this choice cannot run the job."""
 
+    def within(self, job: Any, table: Table) -> "Choice | None":
+        """This choice or a lighter one, whose kernel the GPU's registers and code cache hold."""
+        return self
+
     def work(self, job: Any) -> Work | None:
         """For the cost model. Choices that count none keep the order in which they are offered."""
         return None

@@ -1,7 +1,7 @@
 """Every schedule, and the order in which to try their choices on a job."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from mlxpool.core.job import Job, WindowJob
@@ -59,19 +59,27 @@ _RUNNERS_UP = 8  # how many of the model's best choices tuning also times
 
 def preferences(job: Job, table: Table) -> list[Choice]:
     """Best first. Some may not apply to the job, but the simplest always does."""
-    usual = [choice for schedule in _schedules(job) for choice in schedule.offers(job, table)]
+    choices = _ranked(job, table)
+    return choices if table.stages_tiles else sorted(choices, key=lambda c: isinstance(c, Staged))
+
+
+def _ranked(job: Job, table: Table) -> list[Choice]:
+    usual = _within(job, table, (schedule.offers(job, table) for schedule in _schedules(job)))
     if not isinstance(job, WindowJob):
         return usual
     if not wants_teams(job, table):
         usual.sort(key=lambda choice: choice.variant in ("reduce", "stacked", "direct"))
     if sum(cost.traffic(job)) < _WEIGHED_FROM_BYTES:
         return usual
-    others = (
-        choice for schedule in _schedules(job) for choice in schedule.alternatives(job, table)
-    )
+    others = _within(job, table, (each.alternatives(job, table) for each in _schedules(job)))
     times = {choice: nanoseconds(choice, job, table) for choice in (*usual, *others)}
     times[next(choice for choice in usual if times[choice] < math.inf)] *= 1 - _LEAST_GAIN
     return sorted(times, key=times.__getitem__)
+
+
+def _within(job: Job, table: Table, offers: Iterable[Iterable[Choice]]) -> list[Choice]:
+    fitted = (choice.within(job, table) for choices in offers for choice in choices)
+    return [choice for choice in fitted if choice]
 
 
 def nanoseconds(choice: Choice, job: WindowJob, table: Table) -> float:

@@ -1,5 +1,6 @@
 """What the planner assumes of each kind of GPU."""
 
+import math
 from typing import NamedTuple
 
 NARROWEST_WIDE_LOAD = 8  # bytes; below it, staging through threadgroup memory is faster
@@ -50,6 +51,23 @@ _H100 = Rates(
     overlap=4.7,
 )
 
+# Unmeasured. The sizes are those published for an M1: 8 cores at 1.278 GHz, each with 128 ALUs,
+# 3,072 threads, 384 KB of registers and 60 KB of threadgroup memory. The caches' rates are the
+# H100's for each core and cycle, and the weights are the H100's.
+_M1_CYCLES = 8 * 1.278
+_M1_SHARE = _M1_CYCLES / (132 * 1.755)
+_M1 = _H100._replace(
+    memory_bytes=68,
+    cached_bytes=_H100.cached_bytes * _M1_SHARE,
+    instructions=_M1_CYCLES * 128,
+    lines=_H100.lines * _M1_SHARE,
+    groups=_H100.groups * _M1_SHARE,
+    resident_threads=8 * 3072,
+    resident_registers=8 * 384 * 256,
+    resident_shared_bytes=8 * 60 * 1024,
+    thread_registers=128,
+)
+
 
 class Table(NamedTuple):
     threadgroup: int  # the reduce variant takes twice as many
@@ -58,6 +76,8 @@ class Table(NamedTuple):
     tile_registers: int  # 32-bit registers that a thread's tile of results may take
     longest_tile: int
     rates: Rates = _H100
+    most_bulk: float = math.inf  # of a thread's tile, as `Tile.bulk` counts it
+    stages_tiles: bool = True  # if not, staged tiles run only where tuning picks them
 
 
 # Measured on an H100.
@@ -65,9 +85,17 @@ NVIDIA = Table(
     threadgroup=128, busy_threads=2**18, stage=24 * 1024, tile_registers=128, longest_tile=20
 )
 
-# Unmeasured. Apple GPUs have far fewer cores, so fewer threads fill them. Their 12 KB instruction
-# cache favours small unrolled tiles, and half of the 32 KB of threadgroup memory leaves room for a
-# second threadgroup on the core.
+# Unmeasured. Few cores need few threads to fill them. A stage of 8 KB leaves room for seven
+# threadgroups on a core. scripts/stand_in_gpu.py shows that a bulk of 150 keeps a tile within 128
+# registers and a 12 KB instruction cache. An M1 has twice an H100's instructions for each byte of
+# memory traffic, and no rule of alignment, so it can read a tile's cells where they lie.
 APPLE = Table(
-    threadgroup=128, busy_threads=2**16, stage=16 * 1024, tile_registers=48, longest_tile=4
+    threadgroup=128,
+    busy_threads=2**16,
+    stage=8 * 1024,
+    tile_registers=48,
+    longest_tile=4,
+    rates=_M1,
+    most_bulk=150,
+    stages_tiles=False,
 )

@@ -13,6 +13,7 @@ from mlxpool.schedules.tiling import Tiling
 _SETUP = 40
 _ROLLED_PENALTY = 1.5  # a loop over rows tests which cells each holds
 _LOADS_IN_FLIGHT = 64  # registers
+_INSTRUCTIONS_PER_BULK = 5
 
 
 class Tile(NamedTuple):
@@ -81,6 +82,19 @@ class Tile(NamedTuple):
             self.job,
             self.results * self.lanes * (held + self.open_windows * (not self.job.backward)),
         )
+
+    def bulk(self) -> float:
+        """Grows with the kernel's registers and code: its unrolled loads, states and arithmetic."""
+        rows, columns = self.patch
+        unrolled = rows
+        if self.rolled:
+            height = self.job.sliding_dhw[1]
+            # Going forward, only the rows that all of the tile's windows share are a loop.
+            starts = (self.down.tile - 1) * height.stride + 1
+            unrolled = 1 if self.job.backward else min(rows, starts + min(height.kernel, starts))
+        loads = unrolled * columns * self.lanes * len(cost.sizes(self.job)[0])
+        instructions = self.arithmetic() / self.slices * unrolled / rows
+        return loads + self.registers() + instructions / _INSTRUCTIONS_PER_BULK
 
 
 def _combines(axis: Sliding, tiles: Tiling, cells: int) -> int:

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlxpool.core.axes import Sliding, ceil_div
 from mlxpool.core.job import WindowJob
@@ -65,11 +65,29 @@ class _Tiles(Choice):
         return [launch] if launch else None
 
     def work(self, job: WindowJob) -> Work | None:
+        tile = self._tile(job)
+        return self._work(tile) if tile else None
+
+    def within(self, job: WindowJob, table: Table) -> Choice | None:
+        tile = self._tile(job) if table.most_bulk < math.inf else None
+        if tile is None or tile.bulk() <= table.most_bulk:
+            return self
+        lighter = next((each for each in self._lighter(job) if each != self), None)
+        return lighter.within(job, table) if lighter else None
+
+    def _lighter(self, job: WindowJob) -> Iterator[Choice]:
+        """With one side halved, the longer first. Going backward a side is whole strides."""
+        sides = zip(("tile_h", "tile_w"), job.sliding_dhw[1:], strict=True)
+        for name, axis in sorted(sides, key=lambda side: -getattr(self, side[0])):
+            unit = axis.stride if job.backward else 1
+            yield replace(self, **{name: ceil_div(getattr(self, name), 2 * unit) * unit})
+
+    def _tile(self, job: WindowJob) -> Tile | None:
         if not (tilings := self._tilings(job)):
             return None
         lanes = self._lanes(job)
         rolled = _unrolling(job, *tilings, lanes)[0] == 1 and job.dhw[1].taps > 1
-        return self._work(Tile(job, self._deep(job), *tilings, lanes, rolled))
+        return Tile(job, self._deep(job), *tilings, lanes, rolled)
 
     def _describe_depth(self, builder: WindowBuilder) -> None:
         builder.constants(marching=builder.job.dhw[0].taps if self.tile_d > 1 else 1)
@@ -127,6 +145,12 @@ class Vector(_Tiles):
                 if width * math.prod(tile) * job.reducer.state_bytes <= 2 * table.tile_registers:
                     yield cls(table.threadgroup, *tile, width, tile_d=depth)
 
+    def _lighter(self, job: WindowJob) -> Iterator[Choice]:
+        narrower = replace(self, width=max(self.width // 2, 1))
+        if self.width * job.full_dtype.size > NARROWEST_WIDE_LOAD:
+            yield narrower
+        yield from (*super()._lighter(job), narrower)
+
     def _applies(self, job: WindowJob, across: Tiling) -> bool:
         return job.windows.channels % self.width == 0
 
@@ -164,6 +188,10 @@ class Chunked(_Tiles):
             widest = max(_chunk_widths(job, columns))
             if widest > 1:
                 yield cls(table.threadgroup, rows, columns, widest, tile_d=depth)
+
+    def _lighter(self, job: WindowJob) -> Iterator[Choice]:
+        """Its width follows from its columns, which each have an offer of their own."""
+        return (each for each in super()._lighter(job) if vars(each)["tile_w"] == self.tile_w)
 
     def _lanes(self, job: WindowJob) -> int:
         return job.windows.channels

@@ -69,7 +69,7 @@ def test_warns_once_and_uses_the_next_variant(break_kernel, fault):
     assert ("nonsense" if fault == "compile error" else "values are wrong") in str(warning.message)
     assert "mlxpool check" in str(warning.message)
     explanation = mlxpool.explain(CASE, CASE.input())
-    assert (explanation.backend, explanation.variant) == ("metal", "direct")
+    assert (explanation.backend, explanation.variant) == ("metal", "stacked")
     assert "the vector kernel (pool) failed" in str(explanation)
 
 
@@ -100,7 +100,7 @@ def test_backward_kernels_are_checked_inside_grad(break_kernel):
     break_kernel(
         "schedules/tile_backward", "pool_no_totals<K::lanes>(b)", "pool_splat<K::lanes>(1.0f)"
     )
-    with pytest.warns(mlxpool.KernelWarning, match=r"(?s)\(spread\).*Using the gather kernel"):
+    with pytest.warns(mlxpool.KernelWarning, match=r"(?s)\(spread\).*Using the scatter kernel"):
         CASE.check_gradient()
 
 
