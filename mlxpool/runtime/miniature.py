@@ -144,10 +144,17 @@ def _with_narrower_windows(cells: int, axis: Sliding) -> Iterator[Sliding]:
 
 
 def _overhanging(cells: int, axis: Sliding) -> Iterator[Sliding]:
-    """For a window that is compiled in, and far too large: most of it hangs over the array."""
-    if axis.span > cells:
-        # The first window ends, and so the second starts, near the middle.
-        before = max(axis.span - cells // 2, 0)
-        after = axis.stride + axis.span - before - cells
-        padding = (before, max(after, 0))
-        yield sliding_axis(cells, axis.kernel, axis.stride, axis.dilation, padding, False)
+    """For a window, stride or padding that is compiled in, and far too large."""
+    size = cells + (axis.size - cells) % 8
+    paddings = []
+    if axis.span > size:
+        # Most of the window hangs over the array. It ends near the middle, where the next starts.
+        before = axis.span - size // 2
+        following = axis.stride if axis.stride <= min(axis.span, _WANTED_ELEMENTS) else 0
+        paddings.append((before, max(following + axis.span - before - size, 0)))
+    # Whole strides of padding go, which leaves each cell at the same tap.
+    spare = max(axis.before - axis.span, 0) // axis.stride * axis.stride
+    if (before := axis.before - spare) <= max(size, axis.span):
+        paddings.append((before, max(min(axis.after, axis.span), axis.span - before - size)))
+    for padding in [*paddings, (axis.span - 1, 0)]:
+        yield sliding_axis(size, axis.kernel, axis.stride, axis.dilation, padding, False)

@@ -161,19 +161,34 @@ def test_a_pass_is_remembered_for_one_text_on_one_machine(break_kernel, monkeypa
     assert [proofs_in_a_new_process() for _ in range(2)] == [1, 1]
 
 
+def trial_size(problem):
+    planned = next(catalogue.plans(problem, tables.APPLE))
+    small, plan = miniature(*planned)
+    kernels = [[launch.kernel for launch in each.launches] for each in (plan, planned.plan)]
+    assert kernels[0] == kernels[1], str(planned)
+    return elements(small)
+
+
 def test_every_plan_has_a_small_case_with_the_same_kernels():
-    wide_average = catalogue.posed(
-        lambda x: mlxpool.avg_pool2d(x, 512), mx.zeros((4, 4096, 4096, 16))
-    )
-    sizes = []
-    for problem in [*wide_average, *itertools.islice(catalogue.random_problems(seed=2), 600)]:
-        planned = next(catalogue.plans(problem, tables.APPLE))
-        small, plan = miniature(*planned)
-        kernels = [[launch.kernel for launch in each.launches] for each in (plan, planned.plan)]
-        assert kernels[0] == kernels[1], str(planned)
-        sizes.append(elements(small))
-    assert max(sizes[: len(wide_average)]) < 2**15
+    sizes = [trial_size(each) for each in itertools.islice(catalogue.random_problems(seed=2), 600)]
     assert statistics.median(sizes) < 2**14 and max(sizes) <= MOST_ELEMENTS
+
+
+@pytest.mark.parametrize(
+    ("pool", "shape", "window"),
+    [
+        (mlxpool.avg_pool2d, (4, 4096, 4096, 16), (512,)),
+        (mlxpool.avg_pool2d, (4096, 4096, 16), (512, 256)),
+        (mlxpool.avg_pool1d, (2, 2**24, 1), (2, 2**24, 60_000)),
+        (mlxpool.max_pool1d, (2, 2**24, 16), (3, 1, 60_000)),
+        (mlxpool.avg_pool2d, (1, 9, 9, 100_003), (3, 1)),
+    ],
+    ids=["window", "no batch", "stride", "padding", "channels"],
+)
+def test_the_case_is_small_however_large_the_call(pool, shape, window):
+    problems = catalogue.posed(lambda x: pool(x, *window), mx.zeros(shape))
+    assert len(problems) >= 2
+    assert max(map(trial_size, problems)) < 2**15
 
 
 @pytest.mark.parametrize("error", [0, 0.01])
