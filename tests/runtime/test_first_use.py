@@ -179,7 +179,7 @@ def test_every_plan_has_a_small_case_with_the_same_kernels():
     [
         (mlxpool.avg_pool2d, (4, 4096, 4096, 16), (512,)),
         (mlxpool.avg_pool2d, (4096, 4096, 16), (512, 256)),
-        (mlxpool.avg_pool1d, (2, 2**24, 1), (2, 2**24, 60_000)),
+        (mlxpool.avg_pool1d, (2, 2**24, 1), (2, 2**23)),
         (mlxpool.max_pool1d, (2, 2**24, 16), (3, 1, 60_000)),
         (mlxpool.avg_pool2d, (1, 9, 9, 100_003), (3, 1)),
     ],
