@@ -135,9 +135,7 @@ def fit(file: Path, table: str) -> None:
 
     fitted = rates(least_squares(residuals, start, loss="soft_l1", f_scale=0.08).x)
     click.echo("\n".join(f"{name}={getattr(fitted, name):.3g}," for name in names))
-    click.echo(
-        f"Over {len(jobs)} jobs, its choices reach {_share_of_best(jobs, fitted):.1%} of the fastest's speed."
-    )
+    click.echo(f"Its choices reach {_share_of_best(jobs, fitted):.1%} of the fastest's speed.")
 
 
 if __name__ == "__main__":

@@ -59,3 +59,13 @@ def test_mlx_shows_when_a_gradient_is_traced():
     for transform in (mx.vmap, mx.compile, mx.grad, lambda f: mx.compile(mx.grad(f))):
         transform(function)(mx.ones(3))
     assert answers == [False, False, True, True]
+
+
+def test_a_dense_volume_goes_slices_first(kernels, told):
+    options = {"kernel_size": 3, "stride": 1, "padding": 2, "dilation": 2}
+    case = Case("max_pool3d", (1, 2, 5, 6, 8), options, "channels_first", mx.float16, "special")
+    with launches(kernels) as ran:
+        case.check_gradient()
+    posed = problems_of(mx.grad(lambda x: case(x).sum()), case.input())
+    assert [len(problem.windows.axes) for problem in posed] == [2, 1, 1, 2]
+    assert set(ran) == {"winners", "spread"}

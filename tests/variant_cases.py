@@ -6,6 +6,7 @@ from mlxpool.schedules.direct import Direct
 from mlxpool.schedules.gather import Bands, Gather
 from mlxpool.schedules.reduce import Reduce, StagedReduce, Strips
 from mlxpool.schedules.scatter import Scatter
+from mlxpool.schedules.separable import Separable
 from mlxpool.schedules.stacked import Stacked
 from mlxpool.schedules.tiles import Chunked, Staged, Vector
 from tests.cases import Case
@@ -88,6 +89,13 @@ VARIANTS = {
         Staged(32, 2, 3, 4096, tile_d=4),
         Direct(32),
     ),
+    "separable": ((2, 40, 23, 12), K5S1, LAST, *[Separable(32, 3, 5, 2, 4096)] * 2),
+    "separable-planes": (
+        (3, 3, 9, 21),
+        {**K5S1, "stride": 2},
+        FIRST,
+        *[Separable(32, 4, 6, 1, 2048)] * 2,
+    ),
     "dilated": ((2, 8, 13, 11), {**DILATED, "stride": 1}, LAST, *[Vector(32, 3, 4, 4)] * 2),
     "stacked": (
         (7, 3, 9, 11),
@@ -116,6 +124,8 @@ def variant_case(name, kind, dtype=mx.float16):
     if kind == "avg" and window is K3S2:
         window = {**window, "count_include_pad": False}
     forced = dict.fromkeys(["pool", "indices", "winners", "ties"], forward)
-    if backward and backward.variant != ("scatter" if kind == "avg" else "bands"):
+    if backward and backward.variant not in (
+        ["scatter"] if kind == "avg" else ["bands", "separable"]
+    ):
         forced["spread"] = backward
     return Case(function, shape, window, layout, dtype, "special"), forced

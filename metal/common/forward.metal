@@ -80,17 +80,18 @@ POOL_FN pool_vec<typename K::Tag, N> pool_tags(thread const PoolParams& p, PoolB
   return tags;
 }
 
-// Finishes a window whose taps were numbered from its own corner, and writes it to the target.
+// Finishes a window, and writes it to the target.
 template <typename K, int N>
 POOL_FN void pool_store_window_at(thread const PoolParams& p, PoolBuffers<K> b, PoolPlace window,
-                                  pool_index offset, PoolStates<K, N> s) {
+                                  pool_index offset, PoolStates<K, N> s, pool_index corner) {
   const auto values = pool_finish(p, b, window, s, pool_twin<N>(b, offset));
   pool_store(b.target + offset, pool_convert(values, typename K::Target()));
-  if (K::has_tags) pool_store(b.tags + offset, pool_tags(p, b, window, s, 0));
+  if (K::has_tags) pool_store(b.tags + offset, pool_tags(p, b, window, s, corner));
 }
 
+// For taps that were numbered from the window's own corner.
 template <typename K, int N>
 POOL_FN void pool_store_window(thread const PoolParams& p, PoolBuffers<K> b, PoolPlace window,
                                PoolStates<K, N> s) {
-  pool_store_window_at(p, b, window, pool_target_offset(p, window), s);
+  pool_store_window_at(p, b, window, pool_target_offset(p, window), s, 0);
 }

@@ -25,6 +25,14 @@ POOL_FN void pool_set_part(thread pool_vec<E, M>& v, int first, pool_vec<E, N> p
   for (int i = 0; i < N; i++) pool_set(v, first + i, pool_get(part, i));
 }
 
+template <typename E, int N>
+POOL_FN pool_vec<E, N> pool_sum(pool_vec<E, N> a, pool_vec<E, N> b) {
+  pool_vec<E, N> sum;
+  POOL_UNROLL
+  for (int i = 0; i < N; i++) pool_set(sum, i, E(pool_get(a, i) + pool_get(b, i)));
+  return sum;
+}
+
 // Each lane in the type of the second argument.
 template <typename E, typename F, int N>
 POOL_FN pool_vec<E, N> pool_convert(pool_vec<F, N> v, E) {

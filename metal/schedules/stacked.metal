@@ -93,7 +93,7 @@ POOL_FN void pool_stacked_place(PoolForward, thread const PoolParams& p, PoolBuf
   for (int i = 0; i < K::stack; i++) {
     if (i > 0 && i == K::stack - 1 && !stack.full) continue;
     const pool_index offset = pool_target_offset(p, at) + i * stack.target_step;
-    pool_store_window_at(p, b, pool_raised(p, stack, at, i), offset, states[i]);
+    pool_store_window_at(p, b, pool_raised(p, stack, at, i), offset, states[i], 0);
   }
 }
 

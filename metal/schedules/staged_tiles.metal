@@ -8,12 +8,6 @@ POOL_FN PoolRange pool_tiled_cells(PoolRange tiles, int size) {
   return pool_clipped(tiles.begin * Axis::tile, tiles.end * Axis::tile, size);
 }
 
-template <typename Axis>
-POOL_FN PoolRange pool_patch_cells(PoolRange tiles, int shift, int size) {
-  const int last_start = (tiles.end - 1) * Axis::step - shift;
-  return pool_clipped(tiles.begin * Axis::step - shift, last_start + Axis::span, size);
-}
-
 // pool_tile comes from tile_forward.metal or tile_backward.metal.
 template <typename K>
 POOL_FN void pool_staged_tiles(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {

@@ -9,7 +9,7 @@
 // A tile's place counts tiles along h and w.
 #pragma once
 #include "common/kernel.metal"
-#include "common/rows.metal"
+#include "common/staging.metal"
 
 template <typename K, typename E>
 using PoolTileRow = pool_vec<E, K::Across::tile * K::lanes>;
@@ -33,6 +33,13 @@ struct PoolLine {
 
 POOL_FN int pool_nearest(int position, int size) {
   return pool_clamp(position, 0, size - 1);
+}
+
+// The source cells under a range of tiles.
+template <typename Axis>
+POOL_FN PoolRange pool_patch_cells(PoolRange tiles, int shift, int size) {
+  const int last_start = (tiles.end - 1) * Axis::step - shift;
+  return pool_clipped(tiles.begin * Axis::step - shift, last_start + Axis::span, size);
 }
 
 // Row `r` of the tile's patch, at depth `d`.

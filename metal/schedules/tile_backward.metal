@@ -66,13 +66,7 @@ POOL_FN void pool_gather_row(thread const PoolParams& p, PoolBuffers<K> b, Views
   for (int i = 0; i < Down::tile; i++) {
     if (!K::Reducer::uniform || !pool_holds<Down>(r, i)) continue;
     POOL_UNROLL
-    for (int j = 0; j < Across::tile; j++) {
-      POOL_UNROLL
-      for (int lane = 0; lane < K::lanes; lane++) {
-        const Total total = pool_get(tile.totals[i][j], lane);
-        pool_set(tile.totals[i][j], lane, Total(total + pool_get(along[j], lane)));
-      }
-    }
+    for (int j = 0; j < Across::tile; j++) tile.totals[i][j] = pool_sum(tile.totals[i][j], along[j]);
   }
 }
 

@@ -212,6 +212,11 @@ class WindowJob(Job):
         return min(CHUNK_BYTES // self.full_dtype.size, 8)
 
     @property
+    def row_bytes(self) -> int:
+        """Of the full array."""
+        return self.axes[-1].size * self.windows.channels * self.full_dtype.size
+
+    @property
     def channel_width(self) -> int:
         """The most elements in a load that runs across channels."""
         return math.gcd(self.chunk, self.windows.channels)

@@ -75,16 +75,21 @@ class Windows(NamedTuple):
         """With one more leading axis."""
         return self._replace(leading=(count, *self.leading))
 
-    def axis_by_axis(self, innermost_first: bool = False) -> list["Windows"]:
-        """Windows that each move along one axis, and in turn make up these."""
+    def axis_by_axis(self) -> list["Windows"]:
+        """Windows that each move along one axis, outermost first, and together make up these."""
         done = [Sliding(axis.out, axis.out) for axis in self.axes]
         waiting = [Sliding(axis.size, axis.size) for axis in self.axes]
-        outer, inner = (waiting, done) if innermost_first else (done, waiting)
-        passes = [
-            self._replace(axes=(*outer[:moving], axis, *inner[moving + 1 :]))
+        return [
+            self._replace(axes=(*done[:moving], axis, *waiting[moving + 1 :]))
             for moving, axis in enumerate(self.axes)
         ]
-        return passes[::-1] if innermost_first else passes
+
+    def inner_then_outer(self) -> tuple["Windows", "Windows"]:
+        """Windows over all axes but the first, and then over that, with the rest as channels."""
+        first, *rest = self.axes
+        channels = math.prod(axis.out for axis in rest) * self.channels
+        inner = self._replace(axes=tuple(rest), leading=(*self.leading, first.size))
+        return inner, Windows((first,), self.leading, channels, True)
 
     def overlaps_in_several_axes(self, least: int) -> bool:
         """Whether at least so many sliding windows hold each cell, and not all along one axis."""

@@ -15,6 +15,7 @@ from mlxpool.core.examples import draw
 from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, type_name
 from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run
 from mlxpool.core.streams import Placed
+from mlxpool.core.windows import Windows
 from mlxpool.ops import indexing
 from mlxpool.ops.folding import Monoid, State
 from mlxpool.ops.indexing import Pick
@@ -22,9 +23,8 @@ from mlxpool.ops.plain import fold_back, fold_windows, never_folds, reduce_windo
 
 # How many windows must hold each cell before rereading it costs more than a pass for each axis.
 _SEPARATED_FROM = 400
-# Likewise for the gradient. With indices, the passes also have to find the winners again.
-_GRADIENT_SEPARATED_FROM = 49
-_INDEXED_GRADIENT_SEPARATED_FROM = 100
+# Likewise for the gradient, by the number of axes. Tiles share nothing along the depth.
+_GRADIENT_SEPARATED_FROM = {2: 49, 3: 27}
 _PACKED_TAPS = 8191
 
 
@@ -90,7 +90,7 @@ class Extreme(Op):
         """Writing each winner's tap and reading it back costs less than reading the input again."""
         if self.split_ties:
             return self
-        if problem.windows.overlaps_in_several_axes(_GRADIENT_SEPARATED_FROM):
+        if len(_gradient_passes(problem.windows)) > 1:
             return WinnersByAxis(self.order)
         return Winners(self.order, by_tap=True)
 
@@ -159,8 +159,10 @@ class Winners(Op):
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Gradients:
         if self.split_ties:
             return Extreme(self.order, True).vjp(call, outputs, cotangents)
-        dense = call.problem.windows.overlaps_in_several_axes(_INDEXED_GRADIENT_SEPARATED_FROM)
-        if dense and call.has_kernels:
+        # Passes would have to find the winners again, so only the densest windows repay them.
+        if call.has_kernels and call.problem.windows.overlaps_in_several_axes(
+            _GRADIENT_SEPARATED_FROM[2]
+        ):
             return Extreme(self.order).vjp(call, outputs, cotangents)
         keys = call.on.stop_gradient(outputs[1])
         return call.apply(indexing.Route(self.by_tap), cotangents[0], keys)
@@ -174,7 +176,7 @@ class Winners(Op):
 
 @dataclass(frozen=True)
 class WinnersByAxis(Op):
-    """The values, and the taps of a pass along each axis.
+    """The values, and the taps of each of several passes.
 
     Its gradient costs the sum of the window's sides, where that of `Winners` costs their product.
     The innermost axis goes first, which keeps the first of equals in row-major order.
@@ -184,7 +186,7 @@ class WinnersByAxis(Op):
     order: Order
 
     def _passes(self, problem: Problem) -> list[Problem]:
-        passes = problem.windows.axis_by_axis(innermost_first=True)
+        passes = _gradient_passes(problem.windows)
         return [Problem(Winners(self.order, by_tap=True), each, problem.dtype) for each in passes]
 
     def results(self, problem: Problem) -> tuple[Spec, ...]:
@@ -196,22 +198,31 @@ class WinnersByAxis(Op):
     def steps(self, problem: Problem, on: Placed, run: Run, x: mx.array) -> Arrays:
         taps: list[mx.array] = []
         for each in self._passes(problem):
-            x, *more = run(each, x)
+            x, *more = run(each, on.reshape(x, each.full.shape))
             taps += more
-        return x, *taps
+        return on.reshape(x, problem.pooled.shape), *taps
 
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
         problem, gradient = call.problem, cotangents[0]
         for number, each in reversed(list(enumerate(self._passes(problem)))):
             route = indexing.Route(True, problem.sum_dtype if number else problem.dtype)
             taps = call.on.stop_gradient(outputs[1 + number])
+            gradient = call.on.reshape(gradient, taps.shape)
             (gradient,) = call.apply(
                 route, gradient, taps, windows=each.windows, dtype=gradient.dtype
             )
-        return (gradient,)
+        return (call.on.reshape(gradient, problem.full.shape),)
 
     def jvp(self, call: Call, tangents: Arrays) -> Arrays:
         return Winners(self.order).jvp(call, tangents)
+
+
+def _gradient_passes(windows: Windows) -> list[Windows]:
+    rank = len(windows.axes)
+    if rank == 1 or not windows.overlaps_in_several_axes(_GRADIENT_SEPARATED_FROM[rank]):
+        return [windows]
+    inner, outer = windows.inner_then_outer()
+    return [*_gradient_passes(inner), outer]
 
 
 def _plainly(on: Placed) -> Run:

@@ -162,6 +162,6 @@ def staged_work(item: Work, threadgroup: int, staging: Staging, box: Box) -> Wor
         setup=turns * item.setup + _ARRAY_SETUP * len(staging.job.streams) + _CHUNK_SETUP * chunks,
         arithmetic=turns * item.arithmetic,
         accesses=turns * item.accesses,
-        lines=turns * item.lines + 8 * chunks,
+        turns=turns * item.turns + 8 * chunks,
         waits=2 + item.waits,
     )

@@ -7,7 +7,7 @@ from mlxpool.core.job import WindowJob
 from mlxpool.schedules import cost
 from mlxpool.schedules.cost import Work
 
-_AXIS_SETUP, _STEP_SETUP = 20, 10
+_AXIS_SETUP, _STEP_SETUP = 25, 12
 
 
 def visits(job: WindowJob, axis: Axis) -> float:
@@ -36,23 +36,18 @@ def looping(job: WindowJob, width: int, together: int, batch: int = 1, run: int 
     outer = math.prod(job.target_size(axis) / job.source_size(axis) for axis in (depth, height))
     # Neighbouring rows share a group, and so the first cache, only if they are short.
     sharing = min(max(256 * width / (job.target_size(row) * channels), 1), max(rows * outer, 1))
-    return Work(
+    # A cell that a neighbour has fetched comes from the first cache.
+    fetching = steps * together * source_bytes / (threads * loads * width * sum(read_sizes))
+    loading = together * (2 * len(reads) + batch * max(width * sum(read_sizes) / 4, 1))
+    work = Work(
         threads,
         cost.touched_bytes(job),
         source_bytes * rows * outer / sharing + target_bytes,
-        0,
-        run * _AXIS_SETUP * (1 + len(job.axes)) + steps * _STEP_SETUP + 4 * results,
-        cost.arithmetic(job, width, loads, loads, results),
-        loads * len(reads) + together * len(writes),
-        loads * sum(each.lines for each in reads) + together * sum(each.lines for each in writes),
-        # A cell that a neighbour has fetched comes from the first cache.
-        max(
-            min(
-                rows, steps * together * source_bytes / (threads * loads * width * sum(read_sizes))
-            ),
-            1,
-        )
-        + steps / 8,
-        cost.state_registers(job, results * width)
-        + together * (2 * len(reads) + batch * max(width * sum(read_sizes) / 4, 1)),
+        setup=run * _AXIS_SETUP * (1 + len(job.axes)) + steps * _STEP_SETUP + 2 * results,
+        arithmetic=cost.arithmetic(job, width, loads, loads, results),
+        waits=max(min(rows, fetching), 1) + steps / 8,
+        registers=cost.state_registers(job, results * width) + loading,
     )
+    work = work.reading(loads, reads).writing(together, writes)
+    # Results that share a loop step their addresses from one another's.
+    return work._replace(accesses=work.accesses * (together + 1) / (2 * together))

@@ -9,26 +9,38 @@ from mlxpool.schedules.tables import Rates
 _SIMD_WIDTH = 32
 _LINE, _SECTOR = 128, 32  # bytes that the first cache serves at once, and that the second moves
 _BANKS = 32
+_GROUP_BYTES = 1024  # of threadgroup memory, that a group takes besides its own
 
 
 class Work(NamedTuple):
     """What a launch does. From `setup` on, the counts are those of one thread."""
 
     threads: float  # idle ones too
-    memory_bytes: float
-    cached_bytes: float  # to and from the second cache, in all
-    shared_bytes: int
-    setup: float  # instructions that find places
-    arithmetic: float  # the reducer's instructions
-    accesses: float  # loads and stores
-    lines: float  # turns of the first cache or of threadgroup memory, for a SIMD group
-    waits: float  # trips to memory that follow one another
-    registers: float
+    memory_bytes: float = 0
+    cached_bytes: float = 0  # to and from the second cache, if the first never misses
+    shared_bytes: int = 0
     launches: int = 1
+    setup: float = 0  # instructions that find places
+    arithmetic: float = 0  # the reducer's instructions
+    accesses: float = 0  # loads and stores
+    lines: float = 0  # of the first cache that a SIMD group touches
+    turns: float = 0  # that a SIMD group takes at threadgroup memory
+    split_bytes: float = 0  # the rest of the sectors that its stores fill only partly
+    waits: float = 0  # trips to memory that follow one another
+    registers: float = 0
+
+    def reading(self, count: float, patterns: list["Access"]) -> "Work":
+        """With so many more loads from each array."""
+        lines = self.lines + count * sum(each.lines for each in patterns)
+        return self._replace(accesses=self.accesses + count * len(patterns), lines=lines)
+
+    def writing(self, count: float, patterns: list["Access"]) -> "Work":
+        split = count * sum(max(each.sector_bytes - each.width, 0) for each in patterns)
+        return self.reading(count, patterns)._replace(split_bytes=self.split_bytes + split)
 
     def repeated(self, turns: float) -> "Work":
         """The same, by fewer threads that each take so many turns."""
-        counts = ("setup", "arithmetic", "accesses", "lines", "waits")
+        counts = self._fields[self._fields.index("setup") : self._fields.index("registers")]
         more = {name: getattr(self, name) * turns for name in counts}
         return self._replace(threads=self.threads / turns, **more)
 
@@ -36,8 +48,9 @@ class Work(NamedTuple):
 class Access(NamedTuple):
     """One load or store by a SIMD group."""
 
+    width: int
     lines: float
-    bytes_per_thread: float  # counting whole sectors
+    sector_bytes: float  # for each thread
 
 
 def access(width: int, adjacent: float, step: float, aligned: bool = True) -> Access:
@@ -50,7 +63,7 @@ def access(width: int, adjacent: float, step: float, aligned: bool = True) -> Ac
         apart = runs * max(run / size + straddle, 1)
         return max(min(apart, runs * max(step, run) / size + straddle * (not aligned)), 1)
 
-    return Access(blocks(_LINE), blocks(_SECTOR) * _SECTOR / _SIMD_WIDTH)
+    return Access(width, blocks(_LINE), blocks(_SECTOR) * _SECTOR / _SIMD_WIDTH)
 
 
 def bank_turns(size: int, digits: list[tuple[int, float]]) -> float:
@@ -89,7 +102,7 @@ def traffic(job: WindowJob) -> tuple[int, int]:
 def touched_bytes(job: WindowJob) -> float:
     """The traffic, without the rows that no window holds. Only staging reads those."""
     source, target = traffic(job)
-    if job.backward or job.dhw[2].size * job.windows.channels * job.source.size < _SECTOR:
+    if job.backward or job.row_bytes < _SECTOR:
         return source + target
     held = [
         min(
@@ -114,8 +127,8 @@ def state_registers(job: WindowJob, states: float) -> float:
     return states * job.reducer.state_bytes / 4
 
 
-def limits(work: Work, threadgroup: int, rates: Rates) -> tuple[list[float], float]:
-    """What each part of the GPU would take, were it the only limit; and one thread's lifetime."""
+def nanoseconds(work: Work, threadgroup: int, rates: Rates) -> float:
+    """Each part of the GPU sets a limit. The limits overlap, but not perfectly."""
     instructions = (
         work.setup * rates.setup_weight + work.arithmetic + work.accesses * rates.access_weight
     )
@@ -125,21 +138,18 @@ def limits(work: Work, threadgroup: int, rates: Rates) -> tuple[list[float], flo
     resident = min(
         rates.resident_threads,
         rates.resident_registers / (registers - spilled),
-        rates.resident_shared_bytes / (work.shared_bytes + 1024) * threadgroup,
+        rates.resident_shared_bytes / (work.shared_bytes + _GROUP_BYTES) * threadgroup,
     )
     lifetime = work.waits * rates.latency + instructions * rates.instruction_latency
-    return [
-        work.memory_bytes / rates.memory_bytes,
-        work.cached_bytes / rates.cached_bytes,
+    refilled = work.threads * work.split_bytes * rates.refilled_share
+    missed = work.threads / _SIMD_WIDTH * work.lines * _LINE * rates.missed_share
+    limits = (
+        (work.memory_bytes + refilled) / rates.memory_bytes,
+        (work.cached_bytes + missed) / rates.cached_bytes,
         work.threads * instructions / rates.instructions,
-        work.threads / _SIMD_WIDTH * work.lines / rates.lines,
+        work.threads / _SIMD_WIDTH * work.turns / rates.turns,
         work.threads / threadgroup / rates.groups,
         work.threads / resident * lifetime,
-    ], lifetime
-
-
-def nanoseconds(work: Work, threadgroup: int, rates: Rates) -> float:
-    """The limits overlap, but not perfectly."""
-    times, lifetime = limits(work, threadgroup, rates)
-    together = sum(time**rates.overlap for time in times) ** (1 / rates.overlap)
+    )
+    together = sum(limit**rates.overlap for limit in limits) ** (1 / rates.overlap)
     return together + lifetime * rates.tail + work.launches * rates.launch

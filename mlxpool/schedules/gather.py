@@ -9,10 +9,10 @@ from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
 from mlxpool.schedules import cost
 from mlxpool.schedules.cell_work import looping
-from mlxpool.schedules.choice import SIMD_WIDTH, Choice
+from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.geometry import WindowBuilder
-from mlxpool.schedules.tables import Table
+from mlxpool.schedules.tables import SHORTEST_DIRECT_ROW, Table
 
 
 @dataclass(frozen=True)
@@ -52,21 +52,18 @@ class Bands(Choice):
 
     @classmethod
     def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
-        if job.backward and job.dhw[1].size > 2 * job.dhw[1].out:
+        whole_sectors = job.row_bytes % 32 == 0 or job.row_bytes > 4 * SHORTEST_DIRECT_ROW
+        if job.backward and job.dhw[1].size > 2 * job.dhw[1].out and whole_sectors:
             yield cls(2 * table.threadgroup, job.channel_width)
 
     def work(self, job: WindowJob) -> Work:
         height, row = job.dhw[1:]
         work, rows = looping(job, self.width, 1).repeated(2), height.size / height.out
-        size, channels = job.target.size, job.windows.channels
-        store = cost.access(self.width * size, SIMD_WIDTH, 0, row.size * channels * size % 32 == 0)
-        threads = work.threads * 2 / rows
-        return work._replace(
-            threads=threads,
-            cached_bytes=threads * rows * store.bytes_per_thread + cost.traffic(job)[0],
-            accesses=work.accesses + rows,
-            lines=work.lines + rows * store.lines,
+        size, run = job.target.size, row.size * job.windows.channels
+        store = cost.access(
+            self.width * size, run / self.width, run * size * rows, run * size % 32 == 0
         )
+        return work._replace(threads=work.threads * 2 / rows).writing(rows, [store])
 
     def launches(self, job: WindowJob) -> list[Launch] | None:
         depth, height, width = job.dhw

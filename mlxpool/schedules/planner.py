@@ -19,6 +19,7 @@ from mlxpool.schedules.regions import RegionBins, RegionPatches, Transposition
 from mlxpool.schedules.rows import RowVectors
 from mlxpool.schedules.runs import ReduceRuns, SpreadRuns
 from mlxpool.schedules.scatter import Scatter
+from mlxpool.schedules.separable import Separable
 from mlxpool.schedules.stacked import Stacked
 from mlxpool.schedules.sweep import Sweeping
 from mlxpool.schedules.tables import Table
@@ -31,6 +32,7 @@ SCHEDULES: tuple[type[Choice], ...] = (
     Chunked,
     Staged,
     Vector,
+    Separable,
     Scatter,
     Bands,
     Gather,
@@ -53,8 +55,16 @@ THREADGROUPS = (1, 32, 64, 128, 256, 512)
 # Below it the launch takes longer than the kernel, so weighing choices would not pay.
 _WEIGHED_FROM_BYTES = 2**23
 # The model's error hides a smaller gain than this, so the usual choice stays.
-_LEAST_GAIN = 0.03
+_LEAST_GAIN = 0.02
 _RUNNERS_UP = 8  # how many of the model's best choices tuning also times
+
+
+def usual_choices(job: Job, table: Table) -> list[Choice]:
+    """In the order that suits most jobs of the kind."""
+    usual = _within(job, table, (schedule.offers(job, table) for schedule in _schedules(job)))
+    if isinstance(job, WindowJob) and not wants_teams(job, table):
+        usual.sort(key=lambda choice: choice.variant in ("reduce", "stacked", "direct"))
+    return usual
 
 
 def preferences(job: Job, table: Table) -> list[Choice]:
@@ -64,17 +74,16 @@ def preferences(job: Job, table: Table) -> list[Choice]:
 
 
 def _ranked(job: Job, table: Table) -> list[Choice]:
-    usual = _within(job, table, (schedule.offers(job, table) for schedule in _schedules(job)))
-    if not isinstance(job, WindowJob):
+    usual = usual_choices(job, table)
+    if not isinstance(job, WindowJob) or sum(cost.traffic(job)) < _WEIGHED_FROM_BYTES:
         return usual
-    if not wants_teams(job, table):
-        usual.sort(key=lambda choice: choice.variant in ("reduce", "stacked", "direct"))
-    if sum(cost.traffic(job)) < _WEIGHED_FROM_BYTES:
+    first = next(choice for choice in usual if choice.plan(job))
+    to_beat = nanoseconds(first, job, table) * (1 - _LEAST_GAIN)
+    if to_beat <= cost.touched_bytes(job) / table.rates.memory_bytes + table.rates.launch:
         return usual
     others = _within(job, table, (each.alternatives(job, table) for each in _schedules(job)))
     times = {choice: nanoseconds(choice, job, table) for choice in (*usual, *others)}
-    times[next(choice for choice in usual if times[choice] < math.inf)] *= 1 - _LEAST_GAIN
-    return sorted(times, key=times.__getitem__)
+    return sorted(times, key={**times, first: to_beat}.__getitem__)
 
 
 def _within(job: Job, table: Table, offers: Iterable[Iterable[Choice]]) -> list[Choice]:

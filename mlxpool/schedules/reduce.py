@@ -19,7 +19,7 @@ from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, Table
 
 _MOST_PARTS = 1024
 _MOST_BATCH = 16
-_WINDOW_SETUP, _ROW_SETUP, _MERGE_SETUP = 90, 20, 10  # instructions
+_WINDOW_SETUP, _STRIP_SETUP, _ROW_SETUP, _MERGE_SETUP = 90, 70, 20, 10  # instructions
 _FILES = ["schedules/reduce"]
 
 
@@ -93,20 +93,22 @@ class Reduce(Choice):
         step = window_step if self.team == across else row.size * channels
         load = cost.access(self.width * size, adjacent, step * size, self.width > 1)
         loads, merges = batches * self.batch, math.log2(self.team) + (self.width - 1) * chunked
-        return Work(
+        source_bytes, target_bytes = cost.traffic(job)
+        work = Work(
             math.prod(job.target_shape) // lanes * sharing,
             cost.touched_bytes(job),
-            cost.traffic(job)[0] * _rereads(depth) * _rereads(height) + cost.traffic(job)[1],
+            source_bytes * _rereads(depth) * _rereads(height) + target_bytes,
             _totals_bytes(job, lanes, self.threadgroup),
-            _WINDOW_SETUP + _ROW_SETUP * (rows + ends) + _MERGE_SETUP * (merges + batches),
-            cost.arithmetic(job, self.width, loads, loads, 0)
+            launches=1 + (self.parts > 1),
+            setup=_WINDOW_SETUP + _ROW_SETUP * (rows + ends) + _MERGE_SETUP * (merges + batches),
+            arithmetic=cost.arithmetic(job, self.width, loads, loads, 0)
             + cost.arithmetic(job, lanes, ends, ends + 2 * merges, 1),
-            loads + ends + len(job.outputs),
-            (rows * ceil_div(columns, across) + ends) * load.lines + len(job.outputs),
-            batches + ends / 2,
-            cost.state_registers(job, 2 * self.width) + self.batch * max(self.width * size / 4, 1),
-            1 + (self.parts > 1),
+            accesses=loads - rows * ceil_div(columns, across) + len(job.outputs),
+            waits=batches + ends / 2,
+            registers=cost.state_registers(job, 2 * self.width)
+            + self.batch * max(self.width * size / 4, 1),
         )
+        return work.reading(rows * ceil_div(columns, across) + ends, [load])
 
     def launches(self, job: WindowJob) -> list[Launch] | None:
         channels, results = job.windows.channels, math.prod(job.target_shape)
@@ -200,15 +202,12 @@ class StagedReduce(Choice):
         digits = [(team, channels), (channels, 1), *_window_digits(job, staging, box)]
         lane = Work(
             math.prod(box) * channels * team,
-            0,
-            cost.traffic(job)[1],
-            self.stage + _totals_bytes(job, 1, self.threadgroup),
-            _WINDOW_SETUP + _ROW_SETUP * rows + _MERGE_SETUP * (merges + loads / self.batch),
-            cost.arithmetic(job, 1, loads, loads + merges, 1),
-            loads,
-            loads * cost.bank_turns(job.source.size, digits),
-            0,
-            2 * self.batch,
+            cached_bytes=cost.traffic(job)[1],
+            shared_bytes=self.stage + _totals_bytes(job, 1, self.threadgroup),
+            setup=_WINDOW_SETUP + _ROW_SETUP * rows + _MERGE_SETUP * (merges + loads / self.batch),
+            arithmetic=cost.arithmetic(job, 1, loads, loads + merges, 1),
+            accesses=loads / 2,
+            turns=loads * cost.bank_turns(job.source.size, digits),
         )
         return staged_work(lane, self.threadgroup, staging, box)
 
@@ -263,15 +262,13 @@ class Strips(Choice):
         down, across = depth.taps * height.taps, results * row.taps
         strip = Work(
             strips,
-            0,
-            cost.traffic(job)[1],
-            self.stage,
-            _WINDOW_SETUP * (1 + results) * 0.7 + down + across,
-            cost.arithmetic(job, 1, down, down + across, results),
-            down + across,
-            1 + down + 2 * across,
-            0.5,
-            8,
+            cached_bytes=cost.traffic(job)[1],
+            shared_bytes=self.stage,
+            setup=_STRIP_SETUP * (1 + results) + down + across,
+            arithmetic=cost.arithmetic(job, 1, down, down + across, results),
+            accesses=(down + across) / 2,
+            turns=1 + down + 2 * across,
+            waits=0.5,
         )
         return staged_work(strip, self.threadgroup, staging, box)
 

@@ -34,7 +34,7 @@ class Scatter(Choice):
 
     @classmethod
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
-        yield cls(table.threadgroup, table.stage * 4 // 3 // 1024 * 1024)
+        yield cls(table.threadgroup, table.largest_stage)
 
     def details(self) -> list[str]:
         return [stage_detail(self.stage)]
@@ -52,8 +52,15 @@ class Scatter(Choice):
         of_a_colour = box.samples * math.prod(along) * job.windows.channels
         # Threads with no window left still find that out.
         items = colours * (ceil_div(of_a_colour, SIMD_WIDTH) * SIMD_WIDTH + self.threadgroup // 3)
-        setup, arithmetic = _AXIS_SETUP * (1 + len(job.axes)), cost.arithmetic(job, 1, 1, 1, 0)
-        window = Work(items, 0, 0, self.stage, setup, arithmetic, 2, 6, colours * _BARRIER, 16)
+        window = Work(
+            items,
+            shared_bytes=self.stage,
+            setup=_AXIS_SETUP * (1 + len(job.axes)),
+            arithmetic=cost.arithmetic(job, 1, 1, 1, 0),
+            accesses=2,
+            turns=6,
+            waits=colours * _BARRIER,
+        )
         return staged_work(window, self.threadgroup, staging, box)
 
     def launches(self, job: WindowJob) -> list[Launch] | None:

@@ -12,11 +12,12 @@ from mlxpool.schedules.cell_work import looping
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.geometry import WindowBuilder
-from mlxpool.schedules.tables import Table
+from mlxpool.schedules.tables import SHORTEST_DIRECT_ROW, Table
 
 _MOST_LANES = 128
 _MOST_TAPS = 256  # it adds them up in one run
 _LONGEST_BATCH = 4
+_MOST_CACHED_BYTES = 128  # for each thread, between its loads along a row
 _REGISTERS = 80
 _ALIGNING_SAMPLES = 32  # so many planes of any size fill whole sectors of memory
 
@@ -38,10 +39,18 @@ class Stacked(Choice):
         width, overlap = job.channel_width, math.prod(axis.overlap for axis in job.axes)
         if (job.sliding and overlap > 4) or (not job.backward and job.windows.taps > _MOST_TAPS):
             return
+        if (
+            not job.backward
+            and 3 * job.row_bytes < SHORTEST_DIRECT_ROW
+            and job.dhw[1].taps > _LONGEST_BATCH
+        ):
+            return
         taps = job.dhw[2].taps
         batch = 1 if job.backward else ceil_div(taps, ceil_div(taps, _LONGEST_BATCH))
+        step = job.source_size(job.dhw[2]) / job.target_size(job.dhw[2])
         for lanes in (8, 16, 4) if width == 1 else (2 * width, 4 * width):
-            if lanes * batch <= table.tile_registers // 2:
+            cached = lanes * step * job.source.size <= _MOST_CACHED_BYTES or lanes <= 4 * width
+            if lanes * batch <= table.tile_registers // 2 and cached:
                 yield cls(table.threadgroup, lanes // width, width, batch)
 
     def details(self) -> list[str]:

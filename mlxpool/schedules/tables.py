@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 NARROWEST_WIDE_LOAD = 8  # bytes; below it, staging through threadgroup memory is faster
+SHORTEST_DIRECT_ROW = 96  # bytes; threads that walk down shorter rows waste most of each fetch
 
 
 class Rates(NamedTuple):
@@ -12,7 +13,7 @@ class Rates(NamedTuple):
     memory_bytes: float
     cached_bytes: float
     instructions: float
-    lines: float
+    turns: float
     groups: float  # that it can start
     resident_threads: float
     resident_registers: float
@@ -22,6 +23,8 @@ class Rates(NamedTuple):
     instruction_latency: float
     tail: float  # lifetimes of a thread that a launch takes to fill and drain the GPU
     launch: float
+    missed_share: float  # of the lines that loads and stores touch, that the first cache misses
+    refilled_share: float  # of sectors that a store fills partly, that are read first
     setup_weight: float  # instructions for each that a schedule counts
     access_weight: float
     register_weight: float
@@ -31,24 +34,26 @@ class Rates(NamedTuple):
 
 # Fitted by benchmarks/fit_costs.py, but for the four sizes and the launch.
 _H100 = Rates(
-    memory_bytes=3210,
-    cached_bytes=4760,
-    instructions=29900,
-    lines=440,
-    groups=1.9,
+    memory_bytes=3070,
+    cached_bytes=9270,
+    instructions=27700,
+    turns=401,
+    groups=2.17,
     resident_threads=132 * 2048,
     resident_registers=132 * 2**16,
     resident_shared_bytes=132 * 228 * 1024,
     thread_registers=255,
-    latency=62,
-    instruction_latency=2.8,
-    tail=1.8,
+    latency=181,
+    instruction_latency=2.56,
+    tail=1.16,
     launch=3000,
-    setup_weight=0.8,
-    access_weight=5.2,
-    register_weight=0.73,
-    base_registers=76,
-    overlap=4.7,
+    missed_share=0.141,
+    refilled_share=0.53,
+    setup_weight=0.816,
+    access_weight=6.12,
+    register_weight=1.14,
+    base_registers=36.1,
+    overlap=4.44,
 )
 
 # Unmeasured. The sizes are those published for an M1: 8 cores at 1.278 GHz, each with 128 ALUs,
@@ -60,7 +65,7 @@ _M1 = _H100._replace(
     memory_bytes=68,
     cached_bytes=_H100.cached_bytes * _M1_SHARE,
     instructions=_M1_CYCLES * 128,
-    lines=_H100.lines * _M1_SHARE,
+    turns=_H100.turns * _M1_SHARE,
     groups=_H100.groups * _M1_SHARE,
     resident_threads=8 * 3072,
     resident_registers=8 * 384 * 256,
@@ -76,8 +81,14 @@ class Table(NamedTuple):
     tile_registers: int  # 32-bit registers that a thread's tile of results may take
     longest_tile: int
     rates: Rates = _H100
+
     most_bulk: float = math.inf  # of a thread's tile, as `Tile.bulk` counts it
     stages_tiles: bool = True  # if not, staged tiles run only where tuning picks them
+
+    @property
+    def largest_stage(self) -> int:
+        """For boxes that would otherwise be mostly overlap."""
+        return self.stage * 4 // 3 // 1024 * 1024
 
 
 # Measured on an H100.

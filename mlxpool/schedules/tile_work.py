@@ -57,21 +57,17 @@ class Tile(NamedTuple):
     def arithmetic(self) -> float:
         job, (rows, columns) = self.job, self.patch
         _, height, width = job.sliding_dhw
-        if not job.backward:
-            combines: float = rows * _combines(width, self.across, columns)
-            combines += self.across.tile * _combines(height, self.down, rows)
-            combines += self.results * self.open_windows
+        along, down = combines(job, width, self.across), combines(job, height, self.down)
+        if job.backward and self.rolled:
+            down = _ROLLED_PENALTY * rows * self.down.tile
+        if job.backward and not job.reducer.uniform:
+            count = down * along
         else:
-            down = self.down.tile * (
-                _ROLLED_PENALTY * rows if self.rolled else height.kernel / height.stride
-            )
-            across = self.across.tile * width.kernel / width.stride
-            combines = (
-                rows * across + down * self.across.tile if job.reducer.uniform else down * across
-            )
+            count = rows * along + down * self.across.tile
+            count += self.results * self.open_windows * (not job.backward)
         reads = rows * columns * self.slices
         return cost.arithmetic(
-            job, self.lanes, reads, combines * self.slices, self.results * self.deep.tile
+            job, self.lanes, reads, count * self.slices, self.results * self.deep.tile
         )
 
     def registers(self) -> float:
@@ -97,9 +93,12 @@ class Tile(NamedTuple):
         return loads + self.registers() + instructions / _INSTRUCTIONS_PER_BULK
 
 
-def _combines(axis: Sliding, tiles: Tiling, cells: int) -> int:
+def combines(job: WindowJob, axis: Sliding, tiles: Tiling) -> float:
+    """For one line of a tile."""
+    if job.backward:
+        return tiles.tile * axis.kernel / axis.stride
     separately = tiles.tile * (axis.kernel - 1)
-    return separately if axis.dilation > 1 else min(separately, cells + 2 * tiles.tile - 3)
+    return separately if axis.dilation > 1 else min(separately, tiles.span + 2 * tiles.tile - 3)
 
 
 def _reread(tiles: Tiling, together: float) -> float:
@@ -118,7 +117,8 @@ def from_device(tile: Tile, threadgroup: int, read: int, write: int) -> Work:
     stores = tile.results * deep.tile * lanes / write
     read_sizes, write_sizes = cost.sizes(job)
     reads = [
-        cost.access(read * size, vectors, across.step * channels * size) for size in read_sizes
+        cost.access(read * size, vectors, across.step * channels * size, read * size >= 16)
+        for size in read_sizes
     ]
     aligned = job.target_size(job.dhw[2]) * channels * job.target.size % 32 == 0
     writes = [
@@ -130,19 +130,17 @@ def from_device(tile: Tile, threadgroup: int, read: int, write: int) -> Work:
     reread *= tile.slices * deep.tiles / job.source_size(job.dhw[0])
     loading = loads * sum(max(read * size / 4, 1) for size in read_sizes) / tile.slices
     trips = max(loading / _LOADS_IN_FLIGHT, rows / down.tile if rolled else 1)
-    return Work(
+    source_bytes, target_bytes = cost.traffic(job)
+    work = Work(
         threads,
         cost.touched_bytes(job),
-        cost.traffic(job)[0] * reread
-        + threads * stores * sum(each.bytes_per_thread for each in writes),
-        0,
-        _SETUP + 2 * (rows + columns) * tile.slices,
-        tile.arithmetic(),
-        loads * len(reads) + stores * len(writes),
-        loads * sum(each.lines for each in reads) + stores * sum(each.lines for each in writes),
-        trips * tile.slices,
-        tile.registers() + min(loading / trips, _LOADS_IN_FLIGHT),
+        source_bytes * reread + target_bytes,
+        setup=_SETUP + 2 * (rows + columns) * tile.slices,
+        arithmetic=tile.arithmetic(),
+        waits=trips * tile.slices,
+        registers=tile.registers() + min(loading / trips, _LOADS_IN_FLIGHT),
     )
+    return work.reading(loads, reads).writing(stores, writes)
 
 
 def staged(tile: Tile, threadgroup: int, stage: int, staging: Staging, box: Box) -> Work:
@@ -164,15 +162,12 @@ def staged(tile: Tile, threadgroup: int, stage: int, staging: Staging, box: Box)
     stores = tile.results * deep.tile
     each = Work(
         math.prod(box) * channels,
-        0,
-        0,
-        stage,
-        _SETUP + 2 * (rows + columns) * tile.slices,
-        tile.arithmetic(),
-        (loads * len(read_sizes) + stores * len(write_sizes)) / 2,  # offsets are constants
-        loads * sum(turns(True, size) for size in read_sizes)
+        shared_bytes=stage,
+        setup=_SETUP + 2 * (rows + columns) * tile.slices,
+        arithmetic=tile.arithmetic(),
+        accesses=(loads * len(read_sizes) + stores * len(write_sizes)) / 2,  # offsets are constants
+        turns=loads * sum(turns(True, size) for size in read_sizes)
         + stores * sum(turns(False, size) for size in write_sizes),
-        0,
-        tile.registers() + min(rows * columns, _LOADS_IN_FLIGHT) / 2,
+        registers=tile.registers() + min(rows * columns, _LOADS_IN_FLIGHT) / 2,
     )
     return staged_work(each, threadgroup, staging, box)

@@ -13,7 +13,7 @@ from mlxpool.schedules.boxes import Box, Extent, Staging
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.geometry import WindowBuilder
-from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, Table
+from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, SHORTEST_DIRECT_ROW, Table
 from mlxpool.schedules.tile_work import Tile
 from mlxpool.schedules.tiling import LONGEST_UNROLLED_ROW, Tiling, tiling
 
@@ -24,7 +24,7 @@ _MOST_TILE_LANES = 256
 
 
 @dataclass(frozen=True)
-class _Tiles(Choice):
+class Tiles(Choice):
     tile_h: int
     tile_w: int
     tile_d: int = field(default=1, kw_only=True)  # slices that a thread marches through, at most
@@ -52,7 +52,7 @@ class _Tiles(Choice):
         if job.backward and across.span > LONGEST_UNROLLED_ROW:
             return None
         taps = job.windows.spanned * self.tile_d + down.step * width.span + across.step
-        fits = self.tile_h * self.tile_w * self._lanes(job) <= _MOST_TILE_LANES
+        fits = self._held() * self._lanes(job) <= _MOST_TILE_LANES
         return (
             (down, across)
             if fits and taps < job.reducer.most_taps and self._applies(job, across)
@@ -93,6 +93,10 @@ class _Tiles(Choice):
         builder.constants(marching=builder.job.dhw[0].taps if self.tile_d > 1 else 1)
         builder.field("tile_depth", self._deep(builder.job).tile, fixed=self.tile_d == 1)
 
+    def _held(self) -> int:
+        """The cells whose results a thread holds at once."""
+        return self.tile_h * self.tile_w
+
     def _lanes(self, job: WindowJob) -> int:
         return self.vector_width
 
@@ -110,7 +114,7 @@ class _Tiles(Choice):
     ) -> Launch:
         windows = job.windows
         builder = WindowBuilder(job, lanes, fixed_channels=chunked)
-        _describe_tile(builder, down, across, lanes, chunked)
+        describe_tile(builder, down, across, lanes, chunked)
         self._describe_depth(builder)
         tiles = builder.items([self._deep(job).tiles, down.tiles, across.tiles])
         groups = ceil_div(windows.samples * tiles * (windows.channels // lanes), self.threadgroup)
@@ -120,7 +124,7 @@ class _Tiles(Choice):
 
 
 @dataclass(frozen=True)
-class Vector(_Tiles):
+class Vector(Tiles):
     """Wide loads run across channels."""
 
     name = variant = "vector"
@@ -140,6 +144,8 @@ class Vector(_Tiles):
     @classmethod
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
         widest = job.channel_width
+        if _lacks_wide_loads(job) and (job.backward or job.row_bytes < SHORTEST_DIRECT_ROW):
+            return
         for tile, depth in tile_shapes.other_vectors(job, table) if job.sliding else ():
             for width in {widest, max(widest // 2, 1)}:
                 if width * math.prod(tile) * job.reducer.state_bytes <= 2 * table.tile_registers:
@@ -162,7 +168,7 @@ class Vector(_Tiles):
 
 
 @dataclass(frozen=True)
-class Chunked(_Tiles):
+class Chunked(Tiles):
     """Wide loads run along the row, there being few channels."""
 
     name, variant = "chunked", "tiled"
@@ -216,7 +222,7 @@ class Chunked(_Tiles):
 
 
 @dataclass(frozen=True)
-class Staged(_Tiles):
+class Staged(Tiles):
     """A box of the arrays goes through threadgroup memory, so any width loads well."""
 
     name, variant = "staged", "tiled"
@@ -233,7 +239,7 @@ class Staged(_Tiles):
         for tile, depth in tile_shapes.other_staged(job, table) if _lacks_wide_loads(job) else ():
             # Several slices, or cells of many channels, need all the room that there is.
             roomy = len(job.axes) == 3 or job.windows.channels >= SIMD_WIDTH // 2
-            stage = table.stage * 4 // 3 // 1024 * 1024 if roomy else table.stage
+            stage = table.largest_stage if roomy else table.stage
             for threadgroup in (table.threadgroup, table.threadgroup // 2):
                 yield cls(threadgroup, *tile, stage, tile_d=depth)
 
@@ -261,7 +267,7 @@ class Staged(_Tiles):
         if box is None:
             return None
         builder = WindowBuilder(job, fixed_channels=True)
-        _describe_tile(builder, down, across, 1, chunked=False)
+        describe_tile(builder, down, across, 1, chunked=False)
         self._describe_depth(builder)
         staging.describe(builder, box)
         files, groups = _files(job, "staged_tiles"), staging.groups(box)
@@ -314,13 +320,17 @@ def _unrolling(job: WindowJob, down: Tiling, across: Tiling, lanes: int) -> tupl
     )
 
 
-def _describe_tile(
-    builder: WindowBuilder, down: Tiling, across: Tiling, lanes: int, chunked: bool
+def describe_tile(
+    builder: WindowBuilder,
+    down: Tiling,
+    across: Tiling,
+    lanes: int,
+    chunked: bool,
+    unrolled: bool = False,
 ) -> None:
     job = builder.job
-    sides = zip(
-        job.sliding_dhw[1:], (down, across), _unrolling(job, down, across, lanes), strict=True
-    )
+    unrolling = (down.span, across.span) if unrolled else _unrolling(job, down, across, lanes)
+    sides = zip(job.sliding_dhw[1:], (down, across), unrolling, strict=True)
     for name, (axis, tiles, unroll) in zip(("Down", "Across"), sides, strict=True):
         builder.nested(
             name,
