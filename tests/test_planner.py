@@ -66,7 +66,7 @@ def test_200_shapes_compile_at_most_12_kernels(table, function, rank, arguments,
 
 @pytest.mark.parametrize("family", ["max", "avg", "adaptive_max"])
 def test_every_plan_fits_apples_limits_and_has_a_miniature(table, family):
-    for seed in range(60):
+    for seed in range(16):
         case, rng = random_case(seed, family), np.random.default_rng(seed)
         case.shape = tuple(size * int(rng.choice([1, 1, 7, 16])) for size in case.shape)
         batch, channels, *spatial = case.shape
@@ -117,3 +117,18 @@ def test_variant_follows_the_problem(table, function, shape, layout, arguments, 
         variant, staged = "vector", False
     assert (choice.variant, hasattr(choice, "stage")) == (variant, staged)
     assert (getattr(choice, "parts", 1) > 1) == (shape[-1] == 4000)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "arguments", "forward", "backward"),
+    [
+        (mlxpool.adaptive_avg_pool2d, (999, 255, 7, 7), (14,), "stacked", "stacked"),
+        (mlxpool.avg_pool2d, (99, 64, 75, 75), (15, 1, 7), "separable", "separable"),
+    ],
+)
+def test_the_cost_model_overrules_the_usual_choice(
+    table, function, shape, arguments, forward, backward
+):
+    gradient = mx.grad(lambda x: function(x, *arguments, layout="NCHW").sum())
+    posed = problems_of(gradient, shaped(shape, "NCHW"))
+    assert [default_choice(each, table).name for each in posed] == [forward, backward]

@@ -53,7 +53,7 @@ SCHEDULES: tuple[type[Choice], ...] = (
 )
 THREADGROUPS = (1, 32, 64, 128, 256, 512)
 # Below it the launch takes longer than the kernel, so weighing choices would not pay.
-_WEIGHED_FROM_BYTES = 2**23
+_WEIGHED_FROM_BYTES = 2**24
 # The model's error hides a smaller gain than this, so the usual choice stays.
 _LEAST_GAIN = 0.02
 _RUNNERS_UP = 8  # how many of the model's best choices tuning also times
