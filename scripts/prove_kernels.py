@@ -13,6 +13,8 @@ from collections.abc import Iterator
 import click
 import mlx.core as mx
 
+from mlxpool.core.problem import Problem
+from mlxpool.core.windows import Windows
 from mlxpool.runtime import backends, first_use
 from mlxpool.runtime.miniature import elements, miniature
 from mlxpool.schedules.tables import APPLE, Table
@@ -20,8 +22,16 @@ from tests import catalogue
 from tests.mac import as_a_mac
 
 
-def _random_plans(count: int, seed: int) -> Iterator[catalogue.Planned]:
-    for problem in itertools.islice(catalogue.random_problems(seed), count):
+def _is_slow_to_emulate(problem: Problem) -> bool:
+    """A kernel walks every tap of a window that is compiled in, however small the array."""
+    windows = problem.windows
+    return isinstance(windows, Windows) and not windows.adaptive and windows.taps > 256
+
+
+def _random_plans(count: int, seed: int, emulated: bool) -> Iterator[catalogue.Planned]:
+    problems = catalogue.random_problems(seed)
+    quick = (each for each in problems if not (emulated and _is_slow_to_emulate(each)))
+    for problem in itertools.islice(quick, count):
         yield next(catalogue.plans(problem, APPLE))
 
 
@@ -45,7 +55,9 @@ def main(
     # A buffer that MLX reuses may be larger than its array, which would hide an overrun.
     mx.set_cache_limit(0)
     with contextlib.nullcontext(backends.gpu_backend(gpu)) if gpu else as_a_mac() as backend:
-        plans = _random_plans(count, seed) if count else _every_kernel(backend.table, shared_only)
+        plans = _every_kernel(backend.table, shared_only)
+        if count:
+            plans = _random_plans(count, seed, emulated=not gpu)
         # CUDA takes another path for misaligned arrays. Metal takes the same.
         alignments = [True] if backend.name == "metal" else [False] if count else [False, True]
         for planned in itertools.islice(plans, part[0] - 1, None, part[1]):
