@@ -64,16 +64,15 @@ def usual_choices(job: Job, table: Table) -> list[Choice]:
     usual = _within(job, table, (schedule.offers(job, table) for schedule in _schedules(job)))
     if isinstance(job, WindowJob) and not wants_teams(job, table):
         usual.sort(key=lambda choice: choice.variant in ("reduce", "stacked", "direct"))
-    return usual
+    return _wanted_first(usual, table)
+
+
+def _wanted_first(choices: list[Choice], table: Table) -> list[Choice]:
+    return choices if table.stages_tiles else sorted(choices, key=lambda c: isinstance(c, Staged))
 
 
 def preferences(job: Job, table: Table) -> list[Choice]:
     """Best first. Some may not apply to the job, but the simplest always does."""
-    choices = _ranked(job, table)
-    return choices if table.stages_tiles else sorted(choices, key=lambda c: isinstance(c, Staged))
-
-
-def _ranked(job: Job, table: Table) -> list[Choice]:
     usual = usual_choices(job, table)
     if not isinstance(job, WindowJob) or sum(cost.traffic(job)) < _WEIGHED_FROM_BYTES:
         return usual
@@ -83,7 +82,7 @@ def _ranked(job: Job, table: Table) -> list[Choice]:
         return usual
     others = _within(job, table, (each.alternatives(job, table) for each in _schedules(job)))
     times = {choice: nanoseconds(choice, job, table) for choice in (*usual, *others)}
-    return sorted(times, key={**times, first: to_beat}.__getitem__)
+    return _wanted_first(sorted(times, key={**times, first: to_beat}.__getitem__), table)
 
 
 def _within(job: Job, table: Table, offers: Iterable[Iterable[Choice]]) -> list[Choice]:
