@@ -9,7 +9,6 @@ to copy the bytes that a forward pass has to read and write, which leaves out an
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,9 +19,10 @@ from tabulate import tabulate
 from torch.nn import functional
 
 import mlxpool
-from mlxpool.tools.bench.timing import Queue, measure_in_turns
+from benchmarks.pytorch import Torch
+from mlxpool.tools.bench.timing import measure_in_turns
 
-TORCH_QUEUE = Queue(lambda result: None, torch.cuda.synchronize)
+PYTORCH = Torch("cuda")
 ELEMENTS = 2**27  # 256 MiB
 SECONDS = 0.06
 
@@ -162,10 +162,8 @@ def error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     return float((ours.float() - theirs.float()).norm() / theirs.float().norm())
 
 
-def measure(
-    row: Row, bandwidth: float, timing: Callable[[], AbstractContextManager[Any]] = nullcontext
-) -> dict[str, Any]:
-    """Times are the best batch's, in milliseconds. Errors are against the peer in float32."""
+def measure(row: Row, bandwidth: float) -> dict[str, Any]:
+    """Times are in milliseconds. Errors are against the peer in float32."""
     (x, *_, cotangent), ours = our_calls(row)
     given, received = to_torch(row, x).requires_grad_(), to_torch(row, cotangent)
     others = [torch.from_numpy(each).cuda() for each in row.others]
@@ -187,11 +185,10 @@ def measure(
     for call in theirs:
         call()
 
-    with timing():
-        timings = measure_in_turns(ours, SECONDS) + measure_in_turns(theirs, SECONDS, TORCH_QUEUE)
+    timings = measure_in_turns(ours, SECONDS) + measure_in_turns(theirs, SECONDS, PYTORCH.queue)
     mx.clear_cache()
     torch.cuda.empty_cache()
-    forward, training, peer_forward, peer_training = (1e3 * each.best for each in timings)
+    forward, training, peer_forward, peer_training = (1e3 * each.median for each in timings)
     floor = 1e3 * (row.read * x.nbytes + cotangent.nbytes) / bandwidth
     return {
         "row": row.name,
@@ -206,15 +203,7 @@ def measure(
     }
 
 
-def copy_bandwidth() -> float:
-    """Bytes read and written in a second."""
-    source = torch.empty(2**28, device="cuda")
-    copy = partial(torch.empty_like(source).copy_, source)
-    return 2 * source.nbytes / measure_in_turns([copy], SECONDS, TORCH_QUEUE)[0].best
-
-
 if __name__ == "__main__":
     chosen = [row for row in rows() if any(part in row.name for part in sys.argv[1:] or [""])]
-    print(
-        tabulate(map(partial(measure, bandwidth=copy_bandwidth()), chosen), "keys", floatfmt=".3g")
-    )
+    bandwidth = PYTORCH.copy_bandwidth()
+    print(tabulate([measure(row, bandwidth) for row in chosen], "keys", "github", floatfmt=".3g"))

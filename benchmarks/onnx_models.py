@@ -23,15 +23,16 @@ from torchvision.models import get_model
 import mlxpool.onnx
 from benchmarks.exporting import export, with_statistics
 from benchmarks.networks import U2NetP
+from benchmarks.pytorch import Torch
 from mlxpool.core.dtypes import to_numpy
 from mlxpool.onnx.crosscheck import largest_error
-from mlxpool.tools.bench.timing import Queue, measure
+from mlxpool.tools.bench.timing import measure
 
 NAMES = ("resnet18", "vgg11", "googlenet", "densenet121", "squeezenet1_1", "mobilenet_v3_small")
 NAMES += ("u2netp",)
 BATCHES = (1, 32)
 DEVICE = "cuda" if torch.cuda.is_available() else "mps"
-TORCH_QUEUE = Queue(lambda result: None, lambda: getattr(torch, DEVICE).synchronize())
+PYTORCH = Torch(DEVICE)
 
 
 class Pair(NamedTuple):
@@ -89,7 +90,7 @@ def main(names: Sequence[str], seconds: float) -> None:
         for batch in BATCHES:
             pair = network.on_batch(batch)
             ours = 1e3 * measure(pair.ours, seconds).median
-            eager = 1e3 * measure(pair.eager, seconds, TORCH_QUEUE).median
+            eager = 1e3 * measure(pair.eager, seconds, PYTORCH.queue).median
             rows.append((name, batch, ours, eager, eager / ours, *pair[2:]))
     headers = ("Model", "Batch", "mlxpool ms", "Eager ms", "Speed-up", "First call s", "Error")
     click.echo(tabulate(rows, headers, "github", floatfmt=[".2f"] * 6 + [".0e"]))
