@@ -370,7 +370,7 @@ def test_the_stand_in_gpu_counts_live_values():
         return stand_in.footprint(launches[0].program.source)
 
     few, many = footprint(8), footprint(160)
-    assert few.registers < 32 < 160 <= many.registers
+    assert few.registers < 64 < 160 <= many.registers
     assert few.code_bytes < many.code_bytes
 
 

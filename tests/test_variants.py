@@ -95,6 +95,8 @@ def test_views(kernels, forced, layout):
     [(1, "tiled", 1), (3, "tiled", 1), (6, "tiled", 1), (20, "vector", 4), (32, "vector", 8)],
 )
 def test_channel_counts(kernels, channels, variant, width):
+    if variant == "tiled" and not kernels.table.stages_tiles:
+        variant, width = "vector", 2 - channels % 2
     case = Case("max_pool2d", (2, channels, 9, 9), EVEN, LAST, mx.float16)
     with launches(kernels) as ran:
         case.check_values()

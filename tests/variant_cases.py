@@ -77,7 +77,7 @@ VARIANTS = {
     ),
     "marching": (
         (1, 4, 9, 6, 7),
-        {**EVEN, "stride": 1},
+        {**EVEN, "kernel_size": (3, 2, 3), "stride": 1},
         LAST,
         Vector(32, 2, 2, 4, tile_d=4),
         Gather(32, 4),

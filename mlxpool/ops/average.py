@@ -46,10 +46,19 @@ class Divisor:
         if fixed := _shared_divisor(self, windows):
             return on.divide(pooled, mx.array(float(fixed), pooled.dtype))
         counts = [
-            on.astype(along(windows, dim, self._along(axis).astype(np.int32)), pooled.dtype)
+            on.astype(self._counts(windows, on, dim, axis), pooled.dtype)
             for dim, axis in spatial(windows)
         ]
         return on.divide(pooled, on.maximum(reduce(on.multiply, counts), 1))
+
+    def _counts(self, windows: Windows, on: Placed, dim: int, axis: Axis) -> mx.array:
+        if isinstance(axis, Sliding):
+            return along(windows, dim, self._along(axis).astype(np.int32))
+        # Lazily, since the caller may ask for any number of adaptive windows.
+        edges = on.multiply(on.arange(axis.out, dtype=mx.int64), axis.size)
+        reach = on.add(on.remainder(edges, axis.out), mx.array(axis.size + axis.out - 1, mx.int64))
+        trailing = [1] * (len(windows.full_shape) - dim - 1)
+        return on.reshape(on.floor_divide(reach, axis.out), (-1, *trailing))
 
     def part(self, windows: Windows) -> Part:
         """The struct that a reducer holds as `count`."""

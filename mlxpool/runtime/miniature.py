@@ -84,7 +84,11 @@ def _samples(most: int, windows: Windows) -> Iterator[Windows]:
     if windows.leading:
         inner = [min(size, 2) for size in windows.leading[1:]]
         fitting = min(most, int(windows.samples / _excess(windows)))
-        yield windows._replace(leading=(3 * max(fitting // (3 * math.prod(inner)), 1), *inner))
+        outer = 3 * max(fitting // (3 * math.prod(inner)), 1)
+        yield windows._replace(leading=(outer, *inner))
+        # A kernel that gives each thread several samples needs more.
+        while (outer := 2 * outer) * math.prod(inner) < windows.samples:
+            yield windows._replace(leading=(outer, *inner))
 
 
 def _one_sample(windows: Windows) -> Iterator[Windows]:
