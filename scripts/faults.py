@@ -7,7 +7,7 @@ class Fault(NamedTuple):
     kind: str
     right: str
     wrong: str
-    # A variant of tests/variant_cases.py that runs this text, and "max", "avg" or a long "sum".
+    # A variant of tests/variant_cases.py that runs this text, and a pool of plant_faults.py.
     variant: str = "vector"
     pool: str = "max"
     # Where to look for a test that fails, if not among that variant's.
@@ -50,7 +50,7 @@ FAULTS = {
         "out of bounds", "tile.sample >= p.samples", "tile.sample > p.samples"
     ),
     "a store past the row's end": Fault(
-        "out of bounds", "K::lanes < p.w.target;", "K::lanes <= p.w.target;", "vector-dense", "avg"
+        "out of bounds", "ahead < p.w.target;", "ahead <= p.w.target;", "vector-dense", "avg"
     ),
     "threadgroup memory as device": Fault(
         "address space", "(threadgroup Total*)(t.memory", "(device Total*)(t.memory", "reduce"
@@ -103,15 +103,22 @@ FAULTS = {
     "a maximum that drops NaN": Fault(
         "NaN", "> a.lane[i] || metal::isnan(float(b.lane[i]))", "> a.lane[i]"
     ),
-    "an index that ignores NaN": Fault("NaN", "pool_is_nan(float(later.value)) |", ""),
+    "an index that ignores NaN": Fault(
+        "NaN", "pool_is_nan(float(later.value)) |", "", "interleaved", "max32"
+    ),
+    "packed taps that count up": Fault("ties", "? taps - int(tap) :", "? int(tap) :"),
     "a maximum that starts at 0": Fault(
         "starting value", "{ return pool_lowest(like); }", "{ return E(0.0f); }", "direct"
     ),
     "padding that counts as 0": Fault(
         "starting value", "Source(K::Reducer::neutral()) :", "Source(0.0f) :", "chunked"
     ),
-    "the last of equals wins": Fault("ties", "{ return a > b; }", "{ return a >= b; }"),
-    "a team merges out of order": Fault("ties", "x.tap < y.tap ?", "true ?", "reduce"),
+    "the last of equals wins": Fault(
+        "ties", "{ return a > b; }", "{ return a >= b; }", "interleaved", "max32"
+    ),
+    "a team merges out of order": Fault(
+        "ties", "x.tap < y.tap ?", "true ?", "reduce-narrow", "max32"
+    ),
     "a sum in half precision": Fault(
         "precision",
         "{ return a + b; }",

@@ -27,13 +27,14 @@ from scripts.faults import FAULTS, Fault
 from tests import emulator
 from tests.mac import as_a_mac
 from tests.spy import launches
-from tests.test_variants import misaligned
+from tests.test_variants import check_without_nan, misaligned
 from tests.variant_cases import variant_case
 
 _PLANTED = "MLXPOOL_PLANTED_FAULT"
 # For each of a fault's pools: its kind, its type, and the test of a variant.
 _POOLS = {
     "max": ("max", mx.float16, "tests/test_variants.py::test_max"),
+    "max32": ("max", mx.float32, "tests/test_variants.py::test_max_in_float32"),
     "avg": ("avg", mx.bfloat16, "tests/test_variants.py::test_average"),
     "sum": (
         "avg",
@@ -92,6 +93,7 @@ def outcome(fault: Fault, checked: bool) -> str:
         try:
             case.check_values()
             case.check_values(misaligned(replace(case, values="normal").input()))
+            check_without_nan(case)
             if case.is_max:
                 case.check_indices()
             case.check_gradient()

@@ -1,5 +1,7 @@
 """Every kernel variant, forced, on the GPU or in the emulator."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import pytest
 
@@ -16,21 +18,35 @@ def misaligned(x, elements=1):
     return padded[elements:].reshape(x.shape)
 
 
+def check_without_nan(case):
+    """Among special values, nearly every large window holds a NaN, which would hide a fault."""
+    replace(case, values="normal").check_values()
+    if case.is_max:
+        replace(case, values="ties").check_indices()
+
+
 def assert_all_ran(ran, forced, tasks):
     assert set(ran) == set(tasks)
     assert all(ran[task] == forced[task] for task in tasks if task in forced)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_max(kernels, name):
-    case, forced = variant_case(name, "max")
+def test_max(kernels, name, dtype=mx.float16):
+    case, forced = variant_case(name, "max", dtype)
     with launches(kernels, forced) as ran:
         case.check_values()
         case.check_indices()
         case.check_gradient()
         case.check_values(misaligned(case.input()))
         case.check_indices(misaligned(case.input(), 3))
+        check_without_nan(case)
     assert_all_ran(ran, forced, ["pool", "indices", "winners", "spread"])
+
+
+@pytest.mark.parametrize("name", ["interleaved", "reduce-narrow", "staged-planes"])
+def test_max_in_float32(kernels, name):
+    """Its winners have a reducer of their own: 16-bit values share a word with their taps."""
+    test_max(kernels, name, mx.float32)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -40,6 +56,7 @@ def test_average(kernels, name):
         case.check_values()
         case.check_gradient()
         case.check_values(misaligned(case.input(), 5))
+        check_without_nan(case)
         cotangent, gradient = case.gradient(case.input())
         (_,), (shifted,) = mx.vjp(case, [case.input()], [misaligned(cotangent)])
     assert mx.allclose(shifted, gradient, atol=0.02).item()
@@ -64,6 +81,7 @@ def test_64_bit_offsets(kernels, name, monkeypatch):
     monkeypatch.setattr(job, "needs_wide_index", lambda windows: True)
     case, forced = variant_case(name, "max")
     with launches(kernels, forced) as ran:
+        case.check_values()
         case.check_gradient()
     assert_all_ran(ran, forced, ["pool", "winners", "spread"])
 

@@ -46,6 +46,7 @@ VARIANTS = {
         reduce(8, team=5),
         Gather(32, 8),
     ),
+    "reduce-narrow": ((2, 6, 9, 11), {"output_size": 2}, LAST, reduce(2, team=5), Gather(32, 2)),
     "reduce-chunked": (
         (2, 3, 5, 131),
         {"output_size": (2, 2)},
@@ -96,7 +97,19 @@ VARIANTS = {
         FIRST,
         *[Separable(32, 4, 6, 1, 2048)] * 2,
     ),
-    "dilated": ((2, 8, 13, 11), {**DILATED, "stride": 1}, LAST, *[Vector(32, 3, 4, 4)] * 2),
+    "dilated": ((2, 8, 13, 11), {**DILATED, "stride": 3}, LAST, *[Vector(32, 3, 3, 4)] * 2),
+    "interleaved": (
+        (2, 8, 13, 11),
+        {"kernel_size": (3, 2), "stride": 1, "padding": 1, "dilation": (2, 3)},
+        LAST,
+        *[Vector(32, 3, 2, 4)] * 2,
+    ),
+    "interleaved-rows": (
+        (2, 3, 13, 16),
+        {**DILATED, "stride": 1},
+        FIRST,
+        *[tiled(2, 4, width=4)] * 2,
+    ),
     "stacked": (
         (7, 3, 9, 11),
         {"output_size": (6, 14)},

@@ -6,7 +6,8 @@
 //   chunked  a cell has all the channels, and wide loads run along the row
 //   staged   a cell is one element, in threadgroup memory
 //
-// A tile's place counts tiles along h and w.
+// A tile's place counts tiles along h and w. Its cells and its patch's are Axis::spacing apart. Above
+// 1, so many tiles interleave, and windows of that dilation look undilated to each.
 #pragma once
 #include "common/kernel.metal"
 #include "common/staging.metal"
@@ -35,7 +36,18 @@ POOL_FN int pool_nearest(int position, int size) {
   return pool_clamp(position, 0, size - 1);
 }
 
-// The source cells under a range of tiles.
+template <typename Axis>
+POOL_FN int pool_tile_start(int tile, int length) {
+  return tile / Axis::spacing * length * Axis::spacing + tile % Axis::spacing;
+}
+
+// Where cell `i` of a tile's patch lies in the source.
+template <typename Axis>
+POOL_FN int pool_patch_cell(int tile, int shift, int i) {
+  return pool_tile_start<Axis>(tile, Axis::step) - shift + i * Axis::spacing;
+}
+
+// The source cells under a range of tiles that do not interleave.
 template <typename Axis>
 POOL_FN PoolRange pool_patch_cells(PoolRange tiles, int shift, int size) {
   const int last_start = (tiles.end - 1) * Axis::step - shift;
@@ -47,7 +59,8 @@ template <typename K, typename Rows, typename E>
 POOL_FN PoolLine<K, Rows, E> pool_line(thread const PoolParams& p, Rows rows, PoolPlace tile, int d,
                                        int r, E fill) {
   typedef PoolLine<K, Rows, E> Line;
-  const int h = tile.h * K::Down::step - p.shift_h + r, w = tile.w * K::Across::step - p.shift_w;
+  const int h = pool_patch_cell<typename K::Down>(tile.h, p.shift_h, r);
+  const int w = pool_patch_cell<typename K::Across>(tile.w, p.shift_w, 0);
   Line line;
   line.first = pool_moved(tile, d, K::clamped ? pool_nearest(h, p.h.source) : h, w);
   line.width = p.w.source;
@@ -72,17 +85,18 @@ POOL_FN PoolLine<K, Rows, E> pool_line(thread const PoolParams& p, Rows rows, Po
 
 template <typename K>
 POOL_FN bool pool_skips_row(thread const PoolParams& p, PoolPlace tile, int r) {
-  return K::skips_rows && !pool_within(tile.h * K::Down::step - p.shift_h + r, p.h.source);
+  const int h = pool_patch_cell<typename K::Down>(tile.h, p.shift_h, r);
+  return K::skips_rows && !pool_within(h, p.h.source);
 }
 
 template <typename K, typename Rows, typename E>
 POOL_FN bool pool_is_real(thread const PoolLine<K, Rows, E>& line, int j) {
-  return K::clamped || (line.real & pool_within(line.first.w + j, line.width));
+  return K::clamped || (line.real & pool_within(line.first.w + j * K::Across::spacing, line.width));
 }
 
 template <typename K, typename Rows, typename E>
 POOL_FN PoolPlace pool_line_place(thread const PoolLine<K, Rows, E>& line, int j) {
-  return pool_moved(line.first, line.first.d, line.first.h, line.first.w + j);
+  return pool_moved(line.first, line.first.d, line.first.h, line.first.w + j * K::Across::spacing);
 }
 
 template <typename K, typename Rows, typename E>
@@ -103,14 +117,17 @@ POOL_FN pool_vec<E, K::lanes> pool_line_cell(thread const PoolLine<K, Rows, E>& 
     const int w = line.first.w, ahead = pool_nearest(w + j, line.width) - pool_nearest(w, line.width);
     return pool_read<K::lanes>(line.rows, Index(ahead) * line.channels);
   }
-  const Index index = line.index + Index(j) * line.channels;
+  const Index index = line.index + Index(j * K::Across::spacing) * line.channels;
   return pool_read_or<K::lanes>(line.rows, index, pool_is_real(line, j), line.fill);
 }
 
 // The target cell in row `i` and column `j` of the tile.
 template <typename K>
 POOL_FN PoolPlace pool_tile_cell(PoolPlace tile, int i, int j) {
-  return pool_moved(tile, tile.d, tile.h * K::Down::tile + i, tile.w * K::Across::tile + j);
+  typedef typename K::Down Down;
+  typedef typename K::Across Across;
+  return pool_moved(tile, tile.d, pool_tile_start<Down>(tile.h, Down::tile) + i * Down::spacing,
+                    pool_tile_start<Across>(tile.w, Across::tile) + j * Across::spacing);
 }
 
 // Where the piece of a tile's row that starts at `lane` lies, and whether it is inside the target.
@@ -120,9 +137,10 @@ POOL_FN bool pool_row_piece(thread const PoolParams& p, Rows rows, PoolPlace til
   typedef typename Rows::Index Index;
   const PoolPlace first = pool_tile_cell<K>(tile, i, 0);
   const pool_index element = pool_index(first.w) * p.channels + first.channel;
+  const int ahead = lane / K::lanes * K::Across::spacing;
   index = pool_row_index(rows, pool_target_row(p, first.sample, first.d, first.h), element) +
-          (K::chunked ? Index(lane) : Index(lane / K::lanes) * p.channels);
-  return first.h < p.h.target && first.w + lane / K::lanes < p.w.target;
+          (K::chunked ? Index(lane) : Index(ahead) * p.channels);
+  return first.h < p.h.target && first.w + ahead < p.w.target;
 }
 
 template <typename K, typename Rows>

@@ -7,12 +7,12 @@
 // How far cell `i` of the tile is from the start of window `o` of the patch.
 template <typename Axis>
 POOL_FN int pool_distance(int o, int i) {
-  return Axis::first + i - o * Axis::stride;
+  return (Axis::first + i - o * Axis::stride) * Axis::spacing;
 }
 
 template <typename Axis>
 POOL_FN bool pool_holds(int o, int i) {
-  const int distance = pool_distance<Axis>(o, i);
+  const int distance = pool_distance<Axis>(o, i) / Axis::spacing;
   return pool_within(distance, (Axis::taps - 1) * Axis::dilation + 1) &&
          distance % Axis::dilation == 0;
 }

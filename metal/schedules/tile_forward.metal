@@ -107,7 +107,8 @@ struct PoolPatchRow {
 template <typename K, typename Rows>
 POOL_FN PoolStates<K, K::lanes> pool_item(thread const PoolPatchRow<K, Rows>& row, int j) {
   return pool_lift(*row.patch->p, row.patch->b, pool_line_place(row.line, j),
-                   pool_line_cell(row.line, j), row.first_tap + j, pool_is_real(row.line, j));
+                   pool_line_cell(row.line, j), row.first_tap + j * K::Across::spacing,
+                   pool_is_real(row.line, j));
 }
 
 // Row `r` of the patch, pooled along its length.
@@ -120,7 +121,7 @@ POOL_FN PoolTileRow<K, typename K::Reducer::State> pool_item(thread const PoolPa
   }
   const PoolPatchRow<K, Rows> row = {
       &patch, pool_line<K>(p, patch.source, patch.tile, patch.d, r, pool_padding(patch.b)),
-      pool_tap(p, patch.tap_d, r, 0)};
+      pool_tap(p, patch.tap_d, r * K::Down::spacing, 0)};
   PoolStates<K, K::lanes> windows[K::Across::tile];
   pool_slide<typename K::Across>(patch.b.reducer, row, windows);
   PoolTileRow<K, typename K::Reducer::State> joined;
@@ -141,7 +142,8 @@ POOL_FN void pool_finish_row(thread const PoolParams& p, PoolBuffers<K> b, Views
     const PoolPlace window = pool_tile_cell<K>(tile, i, j);
     const PoolStates<K, K::lanes> s = pool_part<K::lanes>(states, lane);
     pool_set_part(values, lane, pool_finish(p, b, window, s, pool_part<K::lanes>(twin, lane)));
-    const pool_index corner = pool_tap(p, tap_d, i * K::Down::stride, j * K::Across::stride);
+    const pool_index corner = pool_tap(p, tap_d, i * K::Down::stride * K::Down::spacing,
+                                       j * K::Across::stride * K::Across::spacing);
     pool_set_part(tags, lane, pool_tags(p, b, window, s, corner));
   }
   pool_write_row<K>(p, v.target, tile, i, pool_convert(values, typename K::Target()));

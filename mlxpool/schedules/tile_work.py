@@ -98,13 +98,14 @@ def combines(job: WindowJob, axis: Sliding, tiles: Tiling) -> float:
     if job.backward:
         return tiles.tile * axis.kernel / axis.stride
     separately = tiles.tile * (axis.kernel - 1)
-    return separately if axis.dilation > 1 else min(separately, tiles.span + 2 * tiles.tile - 3)
+    shared = tiles.span + 2 * tiles.tile - 3
+    return separately if axis.dilation > tiles.spacing else min(separately, shared)
 
 
 def _reread(tiles: Tiling, together: float) -> float:
     """How often a cell is fetched, if a group holds so many neighbouring tiles."""
-    together = min(max(together, 1), tiles.tiles)
-    return 1 + max(tiles.span - tiles.step, 0) / (together * tiles.step) * (together < tiles.tiles)
+    together = min(max(together / tiles.spacing, 1), count := tiles.tiles / tiles.spacing)
+    return 1 + max(tiles.span - tiles.step, 0) / (together * tiles.step) * (together < count)
 
 
 def from_device(tile: Tile, threadgroup: int, read: int, write: int) -> Work:
@@ -116,13 +117,14 @@ def from_device(tile: Tile, threadgroup: int, read: int, write: int) -> Work:
     loads = rows * tile.slices * (columns if read == lanes else across.span * lanes // read + 1)
     stores = tile.results * deep.tile * lanes / write
     read_sizes, write_sizes = cost.sizes(job)
+    adjacent, pitch = vectors * across.spacing, channels * across.spacing
     reads = [
-        cost.access(read * size, vectors, across.step * channels * size, read * size >= 16)
+        cost.access(read * size, adjacent, across.step * pitch * size, read * size >= 16)
         for size in read_sizes
     ]
     aligned = job.target_size(job.dhw[2]) * channels * job.target.size % 32 == 0
     writes = [
-        cost.access(write * size, vectors, across.tile * channels * size, aligned)
+        cost.access(write * size, adjacent, across.tile * pitch * size, aligned)
         for size in write_sizes
     ]
     in_row = threadgroup / vectors

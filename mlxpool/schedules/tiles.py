@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from mlxpool.core.axes import Sliding, ceil_div
 from mlxpool.core.job import WindowJob
@@ -15,7 +16,7 @@ from mlxpool.schedules.cost import Work
 from mlxpool.schedules.geometry import WindowBuilder
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, SHORTEST_DIRECT_ROW, Table
 from mlxpool.schedules.tile_work import Tile
-from mlxpool.schedules.tiling import LONGEST_UNROLLED_ROW, Tiling, tiling
+from mlxpool.schedules.tiling import LONGEST_UNROLLED_ROW, Tiling, interleaving, tiling
 
 _MOST_UNROLLED_STEPS = 600
 _MOST_CHUNKED_CHANNELS = 4
@@ -25,6 +26,8 @@ _MOST_TILE_LANES = 256
 
 @dataclass(frozen=True)
 class Tiles(Choice):
+    interleaves: ClassVar[tuple[bool, bool]] = False, False  # down, and across
+
     tile_h: int
     tile_w: int
     tile_d: int = field(default=1, kw_only=True)  # slices that a thread marches through, at most
@@ -45,13 +48,15 @@ class Tiles(Choice):
         _, height, width = job.sliding_dhw
         if self.tile_d > 1 and not tile_shapes.can_march(job):
             return None
-        down = tiling(height, self.tile_h, job.backward)
-        across = tiling(width, self.tile_w, job.backward)
+        tile_down, tile_across = (interleaving if each else tiling for each in self.interleaves)
+        down = tile_down(height, self.tile_h, job.backward)
+        across = tile_across(width, self.tile_w, job.backward)
         if down is None or across is None or (len(job.axes) == 1 and self.tile_h > 1):
             return None
         if job.backward and across.span > LONGEST_UNROLLED_ROW:
             return None
-        taps = job.windows.spanned * self.tile_d + down.step * width.span + across.step
+        taps = job.windows.spanned * self.tile_d
+        taps += down.step * down.spacing * width.span + across.step * across.spacing
         fits = self._held() * self._lanes(job) <= _MOST_TILE_LANES
         return (
             (down, across)
@@ -128,6 +133,7 @@ class Vector(Tiles):
     """Wide loads run across channels."""
 
     name = variant = "vector"
+    interleaves = True, True
 
     width: int = 1
 
@@ -172,6 +178,7 @@ class Chunked(Tiles):
     """Wide loads run along the row, there being few channels."""
 
     name, variant = "chunked", "tiled"
+    interleaves = True, False
 
     width: int = 1
 
@@ -340,7 +347,8 @@ def describe_tile(
             first=tiles.first,
             taps=axis.kernel,
             stride=axis.stride,
-            dilation=axis.dilation,
+            dilation=axis.dilation // tiles.spacing,
+            spacing=tiles.spacing,
             unroll=unroll,
         )
     builder.field("shift_h", down.shift, fixed=len(job.axes) == 1)

@@ -19,6 +19,7 @@ class Tiling(NamedTuple):
     span: int
     shift: int
     first: int = 0  # backward: how far into the patch's first window the tile begins
+    spacing: int = 1  # between its cells and its patch's; so many tiles interleave
 
     def extent(self) -> Extent:
         return Extent(
@@ -43,3 +44,15 @@ def tiling(axis: Sliding, tile: int, backward: bool) -> Tiling | None:
     if span < 1:
         return None
     return Tiling(ceil_div(axis.size, tile), tile, tile // axis.stride, span, back - strides, first)
+
+
+def interleaving(axis: Sliding, tile: int, backward: bool) -> Tiling | None:
+    """Dilated windows of stride 1 share cells only with those a dilation away, so tiles skip."""
+    spacing = axis.dilation
+    if axis.stride > 1 or tile == 1 or not 1 < spacing <= LARGEST_TILE:
+        return tiling(axis, tile, backward)
+    if not (dense := tiling(axis._replace(dilation=1), tile, backward)):
+        return None
+    tiles = spacing * ceil_div(axis.size if backward else axis.out, tile * spacing)
+    shift = axis.span - 1 - axis.before if backward else axis.before
+    return dense._replace(tiles=tiles, shift=shift, spacing=spacing)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
@@ -12,6 +12,8 @@ from mlxpool.runtime import backends
 
 
 class FusedOp(Op):
+    fuses_backward: ClassVar[bool] = True
+
     @abstractmethod
     def unfused(self, problem: Problem, run: Run, *arrays: mx.array) -> Arrays:
         """The results from MLX's operations, with `run` for each pool."""
@@ -27,7 +29,9 @@ class FusedOp(Op):
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
         from mlxpool.fusion import gradients  # which partitions into these ops
 
-        if backward := gradients.backward(call.problem, backends.choose()):
+        if self.fuses_backward and (
+            backward := gradients.backward(call.problem, backends.choose())
+        ):
             return backward(call.inputs, outputs, cotangents)
         return tuple(mx.vjp(partial(self._listed, call), list(call.inputs), list(cotangents))[1])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import mlx.core as mx
 
@@ -46,6 +46,9 @@ def _added(a: Reach, b: Reach, times: int = 1) -> Reach:
 @dataclass(frozen=True)
 class Chain(FusedOp):
     """The problem's windows are single cells."""
+
+    # Fused into a load, each sum of two gradients would be worked out again for many windows.
+    fuses_backward: ClassVar[bool] = False
 
     load: Transform
     links: tuple[Link, ...]
