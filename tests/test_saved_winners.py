@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from mlxpool.api.explanation import problems_of
+from mlxpool.ops import extreme
 from mlxpool.runtime import internals
 from tests.cases import Case
 from tests.conftest import GPU
@@ -69,3 +70,23 @@ def test_a_dense_volume_goes_slices_first(kernels, told):
     posed = problems_of(mx.grad(lambda x: case(x).sum()), case.input())
     assert [len(problem.windows.axes) for problem in posed] == [2, 1, 1, 2]
     assert set(ran) == {"winners", "spread"}
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize("sizes", [(4, 50), (5, 17, 20)], ids=str)
+def test_slices_that_adaptive_windows_share_are_pooled_once(
+    kernels, told, monkeypatch, sizes, layout
+):
+    monkeypatch.setattr(extreme, "_TWO_LAUNCHES_FROM", 0)
+    function = f"adaptive_max_pool{len(sizes)}d"
+    case = Case(function, (2, 3, *sizes), {"output_size": 6}, layout, mx.float16, "special")
+    with launches(kernels) as ran:
+        case.check_values()
+        case.check_gradient()
+    assert {"winners", "spread"} <= set(ran)
+    monkeypatch.setattr(internals, "differentiating", lambda: False)
+    with launches(kernels) as ran:
+        case.check_values(case.input()[:1])
+    posed = problems_of(case, case.input())
+    assert [len(problem.windows.axes) for problem in posed] == [len(sizes) - 1, 1]
+    assert set(ran) == {"pool"}

@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlxpool.core.axes import Adaptive
 from mlxpool.core.examples import draw
 from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, type_name
 from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run
@@ -25,6 +26,7 @@ from mlxpool.ops.plain import fold_back, fold_windows, never_folds, reduce_windo
 _SEPARATED_FROM = 400
 # Likewise for the gradient, by the number of axes. Tiles share nothing along the depth.
 _GRADIENT_SEPARATED_FROM = {2: 49, 3: 27}
+_TWO_LAUNCHES_FROM = 2**23  # elements
 _PACKED_TAPS = 8191
 
 
@@ -80,11 +82,15 @@ class Extreme(Op):
         return WindowJob(f"{self.order.name} pool", problem.windows, reducer, dtype, dtype)
 
     def steps(self, problem: Problem, on: Placed, run: Run, x: mx.array) -> Arrays:
-        if not problem.windows.overlaps_in_several_axes(_SEPARATED_FROM):
+        if problem.windows.overlaps_in_several_axes(_SEPARATED_FROM):
+            passes = problem.windows.axis_by_axis()
+        elif _rereads_slices(problem.windows):
+            passes = list(problem.windows.inner_then_outer())
+        else:
             return run(problem, x)
-        for windows in problem.windows.axis_by_axis():
-            (x,) = run(problem.replace(windows=windows), x)
-        return (x,)
+        for windows in passes:
+            (x,) = run(problem.replace(windows=windows), on.reshape(x, windows.full_shape))
+        return (on.reshape(x, problem.pooled.shape),)
 
     def for_training(self, problem: Problem) -> Op:
         """Writing each winner's tap and reading it back costs less than reading the input again."""
@@ -217,9 +223,19 @@ class WinnersByAxis(Op):
         return Winners(self.order).jvp(call, tangents)
 
 
+def _rereads_slices(windows: Windows) -> bool:
+    """Whether adaptive windows share many of their slices, and each slice pools to very little."""
+    first, *rest = windows.axes
+    if not isinstance(first, Adaptive) or math.prod(windows.full_shape) < _TWO_LAUNCHES_FROM:
+        return False
+    reads = first.size + first.out - math.gcd(*first)
+    return 2 * reads > 3 * first.size and math.prod(axis.size / axis.out for axis in rest) >= 8
+
+
 def _gradient_passes(windows: Windows) -> list[Windows]:
     rank = len(windows.axes)
-    if rank == 1 or not windows.overlaps_in_several_axes(_GRADIENT_SEPARATED_FROM[rank]):
+    dense = rank > 1 and windows.overlaps_in_several_axes(_GRADIENT_SEPARATED_FROM[rank])
+    if not (dense or _rereads_slices(windows)):
         return [windows]
     inner, outer = windows.inner_then_outer()
     return [*_gradient_passes(inner), outer]

@@ -54,7 +54,7 @@ class BlurStrips(Choice):
     @classmethod
     def offers(cls, job: BlurJob, table: Table) -> Iterator[Choice]:
         _, h, w = _plane(job)
-        width = _widest(job)
+        width = _widest(job) if job.windows.channels > 1 else min(_widest(job), 4)
         rows = min(
             2 if job.windows.channels > 1 and width > 2 else 7 if job.backward or width == 1 else 4,
             table.longest_tile,

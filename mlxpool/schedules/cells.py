@@ -26,9 +26,8 @@ class Cells(Choice):
     @classmethod
     def offers(cls, job: CellJob, table: Table) -> Iterator[Choice]:
         if job.key is not None:
-            yield cls(
-                table.threadgroup, min(CHUNK_BYTES // job.target.size, 8), 4 if job.greatest else 2
-            )
+            width, turns = (8, 4) if job.greatest else (4, 2)
+            yield cls(table.threadgroup, min(CHUNK_BYTES // job.target.size, width), turns)
         yield cls(2 * table.threadgroup)
 
     def launches(self, job: CellJob) -> list[Launch]:

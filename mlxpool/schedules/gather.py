@@ -14,6 +14,10 @@ from mlxpool.schedules.cost import Work
 from mlxpool.schedules.geometry import WindowBuilder
 from mlxpool.schedules.tables import SHORTEST_DIRECT_ROW, Table
 
+_STACKED_FROM = (
+    32  # samples; sharing a search among several of them then beats sharing it in a band
+)
+
 
 @dataclass(frozen=True)
 class Gather(Choice):
@@ -53,7 +57,8 @@ class Bands(Choice):
     @classmethod
     def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
         whole_sectors = job.row_bytes % 32 == 0 or job.row_bytes > 4 * SHORTEST_DIRECT_ROW
-        if job.backward and job.dhw[1].size > 2 * job.dhw[1].out and whole_sectors:
+        tall = job.dhw[1].size > 2 * job.dhw[1].out
+        if job.backward and tall and whole_sectors and job.windows.samples < _STACKED_FROM:
             yield cls(2 * table.threadgroup, job.channel_width)
 
     def work(self, job: WindowJob) -> Work:

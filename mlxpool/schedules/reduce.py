@@ -66,16 +66,14 @@ class Reduce(Choice):
         for usual in cls.offers(job, table):
             if isinstance(usual, Reduce) and usual.parts == 1:
                 for width in {usual.width, job.chunk if job.windows.channels == 1 else usual.width}:
-                    for team in {
-                        max(usual.team // 2, 1),
-                        usual.team,
-                        2 * usual.team,
-                        4 * usual.team,
-                    }:
+                    for team in {max(usual.team * 2**power // 4, 1) for power in range(5)}:
                         yield replace(usual, width=width, team=team)
 
     def details(self) -> list[str]:
         return [f"team {self.team}"] * (self.team > 1) + [f"{self.parts} parts"] * (self.parts > 1)
+
+    def _adjacent(self, job: WindowJob) -> int:
+        return min(_adjacent_items(job, self.width), self.threadgroup // self.team)
 
     def work(self, job: WindowJob) -> Work:
         channels, (depth, height, row) = job.windows.channels, job.dhw
@@ -87,7 +85,7 @@ class Reduce(Choice):
         batches = rows * ceil_div(columns, across * self.batch)
         # The ends of a row that chunks do not divide go cell by cell.
         ends = rows * ceil_div(self.width, across) * (chunked and not _rows_align(job))
-        adjacent, window_step = _adjacent_items(job, self.width), channels * row.size / row.out
+        adjacent, window_step = max(self._adjacent(job), 1), channels * row.size / row.out
         if across > 1 and adjacent * lanes == channels:
             adjacent *= across
         step = window_step if self.team == across else row.size * channels
@@ -115,7 +113,7 @@ class Reduce(Choice):
         # Wide loads run along the row if there are no channels to run across.
         chunked = channels == 1 and self.width > 1
         lanes = 1 if chunked else self.width
-        adjacent = min(_adjacent_items(job, self.width), self.threadgroup // self.team)
+        adjacent = self._adjacent(job)
         if (
             job.backward
             or self.width > job.chunk

@@ -29,12 +29,13 @@ class Scatter(Choice):
 
     @classmethod
     def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
-        if _applies(job):
+        if _suits(job):
             yield cls(table.threadgroup, table.stage)
 
     @classmethod
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
-        yield cls(table.threadgroup, table.largest_stage)
+        if _suits(job):
+            yield cls(table.threadgroup, table.largest_stage)
 
     def details(self) -> list[str]:
         return [stage_detail(self.stage)]
@@ -84,6 +85,11 @@ class Scatter(Choice):
 def _applies(job: WindowJob) -> bool:
     untransformed = job.store is None and job.twin is None
     return job.reducer.pointed and untransformed and not (job.reducer.ordered and _overlapping(job))
+
+
+def _suits(job: WindowJob) -> bool:
+    """Dilated windows need colours for cells that they only step over."""
+    return _applies(job) and all(axis.dilation == 1 for axis in job.axes)
 
 
 def _colours(axis: Axis) -> int:

@@ -89,8 +89,10 @@ class Separable(Tiles):
             whole = (down.tiles - 1) * down.step + down.span
             if min(height, whole) <= rows and whole <= most_rows + down.span:
                 rows = min(height, whole)
-                samples = min(room // (tiles * rows), job.windows.samples)
-                return _Box(samples, down.tiles, tiles, vectors, rows)
+                # Spare room goes to more channels first, since they lie side by side.
+                spare = room * vectors // (tiles * rows)
+                slab = ceil_div(all_vectors, ceil_div(all_vectors, spare // vectors * vectors))
+                return _Box(min(spare // slab, job.windows.samples), down.tiles, tiles, slab, rows)
             if rows < down.span:
                 return None
             count = ceil_div(down.tiles, ceil_div(down.tiles, (rows - down.span) // down.step + 1))

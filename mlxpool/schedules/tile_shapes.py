@@ -46,7 +46,8 @@ def other_vectors(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
 
 
 def other_chunked(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
-    tiles = [(rows, columns) for rows in (2, 4 + 4 * _is_shared(job)) for columns in (1, 2, 4, 8)]
+    heights = (2, 8) if _is_shared(job) else (2,) if job.backward else (2, 4)
+    tiles = [(rows, columns) for rows in heights for columns in (1, 2, 4, 8)]
     return _others(job, table, tiles, [(4, 2), (2, 4), (2, 8)])
 
 
