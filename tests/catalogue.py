@@ -250,7 +250,7 @@ def _between_convolutions(r):
 
 FAMILIES = [
     *map(_over_shapes, [_extreme, _extreme, _integer, _average, _average, _lp, _unpool]),
-    *map(_over_shapes, [_adaptive, _global, _gem]),
+    *map(_over_shapes, [_adaptive, _adaptive, _global, _gem]),
     *(_over_shapes(layer, [1]) for layer in (_padded, _packed, _statistics)),
     *(_over_shapes(layer, [2]) for layer in (_resize, _regions)),
     _over_shapes(_blur, [1, 2, 2]),

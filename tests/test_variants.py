@@ -63,6 +63,16 @@ def test_average(kernels, name):
     assert_all_ran(ran, forced, ["pool", "spread"])
 
 
+@pytest.mark.parametrize("name", ["marching", "marching-staged"])
+def test_a_marching_gradient_that_reads_the_input(kernels, name):
+    shape, _, layout, forward, backward = VARIANTS[name]
+    options = {"norm_type": 2, "kernel_size": (3, 2, 2), "stride": 1}
+    forced = {"pool": forward, "spread": backward}
+    with launches(kernels, forced) as ran:
+        Case("lp_pool3d", shape, options, layout, mx.float16).check_gradient()
+    assert ran == forced
+
+
 @pytest.mark.parametrize(
     "name", ["direct", "vector", "chunked", "staged-patches", "reduce-sliding"]
 )

@@ -80,16 +80,15 @@ VARIANTS = {
         (1, 4, 9, 6, 7),
         {**EVEN, "kernel_size": (3, 2, 3), "stride": 1},
         LAST,
-        Vector(32, 2, 2, 4, tile_d=4),
-        Gather(32, 4),
+        *[Vector(32, 2, 2, 4, tile_d=4)] * 2,
     ),
     "marching-staged": (
         (2, 2, 11, 5, 7),
         {"kernel_size": (3, 2, 2), "stride": 1},
         FIRST,
-        Staged(32, 2, 3, 4096, tile_d=4),
-        Direct(32),
+        *[Staged(32, 2, 3, 4096, tile_d=4)] * 2,
     ),
+    "gather-3d": ((1, 4, 9, 6, 7), {**EVEN, "stride": 1}, LAST, Direct(32), Gather(32, 4)),
     "separable": ((2, 40, 23, 12), K5S1, LAST, *[Separable(32, 3, 5, 2, 4096)] * 2),
     "separable-planes": (
         (3, 3, 9, 21),
@@ -137,8 +136,7 @@ def variant_case(name, kind, dtype=mx.float16):
     if kind == "avg" and window is K3S2:
         window = {**window, "count_include_pad": False}
     forced = dict.fromkeys(["pool", "indices", "winners", "ties"], forward)
-    if backward and backward.variant not in (
-        ["scatter"] if kind == "avg" else ["bands", "separable"]
-    ):
+    for_averages = isinstance(backward, Bands | Separable) or getattr(backward, "tile_d", 1) > 1
+    if backward and not (isinstance(backward, Scatter) if kind == "avg" else for_averages):
         forced["spread"] = backward
     return Case(function, shape, window, layout, dtype, "special"), forced

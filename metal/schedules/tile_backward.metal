@@ -87,9 +87,17 @@ POOL_FN void pool_gather_rows(thread const PoolParams& p, PoolBuffers<K> b, View
 }
 
 template <typename K, typename Views>
-POOL_FN void pool_tile(PoolBackward, thread const PoolParams& p, PoolBuffers<K> b, Views v,
-                       PoolPlace at) {
-  PoolTile<K> tile;
+POOL_FN void pool_gather_slice(thread const PoolParams& p, PoolBuffers<K> b, Views v, PoolPlace at,
+                               int d, thread PoolTile<K>& tile) {
+  constexpr int UNROLLED = K::Down::unroll > 1 ? K::Down::span : 0;
+  pool_gather_rows(p, b, v, at, d, PoolRowCount<UNROLLED>(), tile);
+  POOL_ROLLED
+  for (int r = UNROLLED; r < K::Down::span; r++) pool_gather_row(p, b, v, at, d, r, tile);
+}
+
+template <typename K, typename Views>
+POOL_FN void pool_start_tile(thread const PoolParams& p, PoolBuffers<K> b, Views v, PoolPlace at,
+                             thread PoolTile<K>& tile) {
   POOL_UNROLL
   for (int i = 0; i < K::Down::tile; i++) {
     const PoolTileRow<K, typename K::Twin> twin = pool_twin_row<K>(p, v.twin, at, i);
@@ -99,15 +107,11 @@ POOL_FN void pool_tile(PoolBackward, thread const PoolParams& p, PoolBuffers<K> 
       tile.twin[i][j] = pool_part<K::lanes>(twin, j * K::lanes);
     }
   }
-  const PoolRange depth = pool_windows(p.d, at.d);
-  POOL_ROLLED
-  for (int d = depth.begin; d < depth.end; d++) {
-    if (pool_steps_over(p.d, d, at.d)) continue;
-    constexpr int UNROLLED = K::Down::unroll > 1 ? K::Down::span : 0;
-    pool_gather_rows(p, b, v, at, d, PoolRowCount<UNROLLED>(), tile);
-    POOL_ROLLED
-    for (int r = UNROLLED; r < K::Down::span; r++) pool_gather_row(p, b, v, at, d, r, tile);
-  }
+}
+
+template <typename K, typename Views>
+POOL_FN void pool_settle_tile(thread const PoolParams& p, PoolBuffers<K> b, Views v, PoolPlace at,
+                              thread const PoolTile<K>& tile) {
   POOL_UNROLL
   for (int i = 0; i < K::Down::tile; i++) {
     PoolTileRow<K, typename K::Store::Value> row;
@@ -118,4 +122,47 @@ POOL_FN void pool_tile(PoolBackward, thread const PoolParams& p, PoolBuffers<K> 
     }
     pool_write_row<K>(p, v.target, at, i, pool_convert(row, typename K::Target()));
   }
+}
+
+// The reverse of pool_march, for a uniform reducer. Each slice of windows is gathered once, and goes
+// into all the slices of cells that are still open.
+template <typename K, typename Views>
+POOL_FN void pool_march_back(thread const PoolParams& p, PoolBuffers<K> b, Views v, PoolPlace at) {
+  constexpr int OPEN = K::marching > 1 ? K::marching - 1 : 1, ACROSS = K::Across::tile;
+  constexpr int CELLS = K::Down::tile * ACROSS;
+  const int first = at.d * p.tile_depth, end = pool_lesser(first + p.tile_depth, p.d.size);
+  PoolTotals<K, K::lanes> open[OPEN][CELLS];
+  POOL_UNROLL
+  for (int i = 0; i < OPEN * CELLS; i++) open[i / CELLS][i % CELLS] = pool_no_totals<K::lanes>(b);
+  POOL_ROLLED
+  for (int closing = first - OPEN; closing < end; closing++) {
+    const int d = closing + p.d.before;
+    at.d = closing < first ? first : closing;
+    PoolTile<K> tile;
+    pool_start_tile(p, b, v, at, tile);
+    if (pool_within(d, p.d.out)) pool_gather_slice(p, b, v, at, d, tile);
+    POOL_UNROLL
+    for (int i = 0; i < CELLS; i++) {
+      const PoolTotals<K, K::lanes> slice = tile.totals[i / ACROSS][i % ACROSS];
+      tile.totals[i / ACROSS][i % ACROSS] = pool_sum(open[0][i], slice);
+      POOL_UNROLL
+      for (int j = 1; j < OPEN; j++) open[j - 1][i] = pool_sum(open[j][i], slice);
+      open[OPEN - 1][i] = slice;
+    }
+    if (closing >= first) pool_settle_tile(p, b, v, at, tile);
+  }
+}
+
+template <typename K, typename Views>
+POOL_FN void pool_tile(PoolBackward, thread const PoolParams& p, PoolBuffers<K> b, Views v,
+                       PoolPlace at) {
+  if (K::marching > 1) return pool_march_back(p, b, v, at);
+  PoolTile<K> tile;
+  pool_start_tile(p, b, v, at, tile);
+  const PoolRange depth = pool_windows(p.d, at.d);
+  POOL_ROLLED
+  for (int d = depth.begin; d < depth.end; d++) {
+    if (!pool_steps_over(p.d, d, at.d)) pool_gather_slice(p, b, v, at, d, tile);
+  }
+  pool_settle_tile(p, b, v, at, tile);
 }

@@ -32,6 +32,7 @@ class Choice(ABC):
     name: ClassVar[str]  # in a tuning file
     variant: ClassVar[str]  # in an explanation; related schedules share one
     runs: ClassVar[type[Job]] = WindowJob
+    caution: ClassVar[float] = 1  # scales its estimates, if they run low where it seems to win
 
     threadgroup: int
 

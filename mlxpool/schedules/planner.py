@@ -92,7 +92,9 @@ def _within(job: Job, table: Table, offers: Iterable[Iterable[Choice]]) -> list[
 
 def nanoseconds(choice: Choice, job: WindowJob, table: Table) -> float:
     work = choice.work(job)
-    return cost.nanoseconds(work, choice.threadgroup, table.rates) if work else math.inf
+    if work is None:
+        return math.inf
+    return choice.caution * cost.nanoseconds(work, choice.threadgroup, table.rates)
 
 
 def _schedules(job: Job) -> Iterator[type[Choice]]:

@@ -35,6 +35,7 @@ def wants_teams(job: WindowJob, table: Table) -> bool:
 @dataclass(frozen=True)
 class Reduce(Choice):
     name = variant = "reduce"
+    caution = 1.05
 
     width: int = 1
     batch: int = 4  # loads that a thread has in flight

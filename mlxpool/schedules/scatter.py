@@ -18,7 +18,7 @@ from mlxpool.schedules.geometry import AXIS_NAMES, WindowBuilder
 from mlxpool.schedules.tables import Table
 
 _AXIS_SETUP = 18  # instructions
-_BARRIER = 0.15  # of a trip to memory
+_COLOUR_WAITS = 1  # a colour's barrier and its reads take about as long as a trip to memory
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Scatter(Choice):
             arithmetic=cost.arithmetic(job, 1, 1, 1, 0),
             accesses=2,
             turns=6,
-            waits=colours * _BARRIER,
+            waits=colours * _COLOUR_WAITS,
         )
         return staged_work(window, self.threadgroup, staging, box)
 

@@ -35,6 +35,7 @@ class _Box(NamedTuple):
 @dataclass(frozen=True)
 class Separable(Tiles):
     name = variant = "separable"
+    caution = 1.12
 
     width: int
     stage: int

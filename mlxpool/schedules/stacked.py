@@ -25,6 +25,7 @@ _ALIGNING_SAMPLES = 32  # so many planes of any size fill whole sectors of memor
 @dataclass(frozen=True)
 class Stacked(Choice):
     name = variant = "stacked"
+    caution = 1.05
 
     stack: int
     width: int = 1

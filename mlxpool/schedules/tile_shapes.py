@@ -86,7 +86,8 @@ def _is_shared(job: WindowJob) -> bool:
 def can_march(job: WindowJob) -> bool:
     """Whether windows that lie one behind another share all but one of their few slices."""
     depth = job.sliding_dhw[0]
-    return not job.backward and depth.stride == depth.dilation == 1 and 1 < depth.kernel <= 5
+    alike = job.reducer.uniform or not job.backward
+    return alike and depth.stride == depth.dilation == 1 and 1 < depth.kernel <= 5
 
 
 def _is_dense(job: WindowJob) -> bool:

@@ -29,7 +29,8 @@ class Tile(NamedTuple):
     @property
     def slices(self) -> float:
         depth = self.job.sliding_dhw[0]
-        return depth.kernel * depth.out / depth.size if self.job.backward else self.deep.span
+        gathers = self.job.backward and self.deep.tile == 1
+        return depth.kernel * depth.out / depth.size if gathers else self.deep.span
 
     @property
     def patch(self) -> tuple[int, int]:
@@ -45,7 +46,9 @@ class Tile(NamedTuple):
     @property
     def open_windows(self) -> int:
         """Along the depth."""
-        return self.job.dhw[0].taps - 1 if self.deep.tile > 1 else len(self.job.axes) == 3
+        if self.deep.tile > 1:
+            return self.job.dhw[0].taps - 1
+        return len(self.job.axes) == 3 and not self.job.backward
 
     def _cells(self, axis: Sliding, tiles: Tiling) -> int:
         if self.job.backward:
@@ -64,7 +67,7 @@ class Tile(NamedTuple):
             count = down * along
         else:
             count = rows * along + down * self.across.tile
-            count += self.results * self.open_windows * (not job.backward)
+            count += self.results * self.open_windows
         reads = rows * columns * self.slices
         return cost.arithmetic(
             job, self.lanes, reads, count * self.slices, self.results * self.deep.tile
@@ -76,7 +79,7 @@ class Tile(NamedTuple):
         held = 1 if self.job.backward else 1 + min(overlap - 1, self.down.tile) / self.down.tile
         return cost.state_registers(
             self.job,
-            self.results * self.lanes * (held + self.open_windows * (not self.job.backward)),
+            self.results * self.lanes * (held + self.open_windows),
         )
 
     def bulk(self) -> float:

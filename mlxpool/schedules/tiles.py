@@ -36,7 +36,7 @@ class Tiles(Choice):
         return [f"tile {f'{self.tile_d}x' * (self.tile_d > 1)}{self.tile_h}x{self.tile_w}"]
 
     def _deep(self, job: WindowJob) -> Tiling:
-        """Forward, runs of about equal length. Otherwise one slice at a time."""
+        """Runs of slices, of about equal length."""
         depth = job.sliding_dhw[0]
         runs = ceil_div(job.target_size(depth), self.tile_d)
         run = ceil_div(job.target_size(depth), runs)
@@ -150,7 +150,8 @@ class Vector(Tiles):
     @classmethod
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
         widest = job.channel_width
-        if _lacks_wide_loads(job) and (job.backward or job.row_bytes < SHORTEST_DIRECT_ROW):
+        scattered = job.backward and job.windows.channels < SIMD_WIDTH
+        if _lacks_wide_loads(job) and (scattered or job.row_bytes < SHORTEST_DIRECT_ROW):
             return
         for tile, depth in tile_shapes.other_vectors(job, table) if job.sliding else ():
             for width in {widest, max(widest // 2, 1)}:
