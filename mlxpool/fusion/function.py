@@ -19,6 +19,7 @@ from mlxpool.runtime.gpu import KernelFailure
 # Each Python value that differs between calls costs a trace, and often a kernel.
 _MOST_VARIANTS = 16
 _MOST_SHAPES = 256
+_MOST_BACKENDS = 4
 _OWN_CACHES = "_mlxpool_fused"
 
 # A trace puts placeholders into the captured arrays, which no other call may read meanwhile.
@@ -57,11 +58,7 @@ class _Variant:
     def traced(self, call: Call) -> Traced:
         shapes = tuple([(array.shape, array.dtype) for array in call.inputs()])
         key = shapes, repr(mx.default_device())
-        if key not in self._traces:
-            if len(self._traces) == _MOST_SHAPES:
-                del self._traces[next(iter(self._traces))]
-            self._traces[key] = Traced(call)
-        return self._traces[key]
+        return _recent(self._traces, key, lambda: Traced(call), _MOST_SHAPES)
 
     def run(self, call: Call, inputs: Sequence[mx.array]) -> tuple[list[mx.array], Effects | None]:
         self._pending.append(call)
@@ -86,8 +83,9 @@ class Fused:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._state: State | None = None
-        self._variants: dict[Hashable, dict[Hashable, _Variant]] = {}
-        self._current: dict[Hashable, _Variant] = {}  # those for the state's signature
+        # By the state's signature, then the arguments' structure, then the back end.
+        self._variants: dict[Hashable, dict[Hashable, dict[Hashable, _Variant]]] = {}
+        self._current: dict[Hashable, dict[Hashable, _Variant]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not tracing.in_trace():
@@ -127,10 +125,11 @@ class Fused:
             captured = state.arrays(roots) or []
             self._current = _entry(self._variants, state.signature, dict)
             self._state = state
-        key = arguments.structure, backends.choose(), backends.exporting()
-        return Call(self.__wrapped__, arguments, state, captured), _entry(
-            self._current, key, _Variant
+        variants = _entry(self._current, arguments.structure, dict)
+        variant = _recent(
+            variants, (backends.choose(), backends.exporting()), _Variant, _MOST_BACKENDS
         )
+        return Call(self.__wrapped__, arguments, state, captured), variant
 
 
 class _OwnCaches:
@@ -152,5 +151,14 @@ def _entry(cache: dict[Hashable, Any], key: Hashable, make: Callable[[], Any]) -
     if (entry := cache.get(key)) is None:
         if len(cache) == _MOST_VARIANTS:
             raise Unfusable(f"the Python values that it reads have taken {_MOST_VARIANTS} forms")
+        entry = cache[key] = make()
+    return entry
+
+
+def _recent(cache: dict[Hashable, Any], key: Hashable, make: Callable[[], Any], most: int) -> Any:
+    """Like `_entry`, but the oldest entry makes room."""
+    if (entry := cache.get(key)) is None:
+        if len(cache) == most:
+            del cache[next(iter(cache))]
         entry = cache[key] = make()
     return entry

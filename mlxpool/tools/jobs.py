@@ -40,7 +40,7 @@ class Application(NamedTuple):
         return mx.vjp(first, [self.operands[place] for place in self.differentiated], [cotangent])
 
     def afresh(self) -> "Application":
-        """A fused function keeps traces for only so many back ends, and then runs unfused."""
+        """A fused function keeps traces for only a few back ends, which would evict each other."""
         if not isinstance(self.function, Fused):
             return self
         return self._replace(function=Fused(unfused(self.function)))

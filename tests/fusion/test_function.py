@@ -17,6 +17,8 @@ from mlx.utils import tree_flatten
 
 import mlxpool
 from mlxpool import fuse, max_pool2d
+from mlxpool.runtime import backends
+from tests.fusion.conftest import Rehearsing
 from tests.fusion.programs import assert_close, values
 
 pytestmark = pytest.mark.usefixtures("rehearsal")
@@ -60,6 +62,14 @@ def test_a_value_that_changes_at_every_call_stops_being_traced():
     for gain in range(40):
         assert_close(fused(X, gain), max_pool2d(X, 2) * gain)
     assert "16 forms" in refusal(fused, X, 99)
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_back_ends_do_not_count_as_forms():
+    fused = fuse(lambda x: max_pool2d(-x, 2))
+    for _ in range(20):
+        with backends.using(Rehearsing()):
+            assert not refusal(fused, X)
 
 
 @dataclasses.dataclass

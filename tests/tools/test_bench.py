@@ -249,7 +249,7 @@ def block(monkeypatch):
 
 
 def test_a_block_stays_fused_however_many_choices_are_tried(kernels, clock, block, monkeypatch):
-    monkeypatch.setattr(function, "_MOST_VARIANTS", 2)
+    monkeypatch.setattr(function, "_MOST_BACKENDS", 2)
     (forward,) = report(*block())["sweeps"]
     assert len(forward["entries"]) > 3 and forward["entries"][-1]["label"] == "mx.compile"
     assert {entry["status"] for entry in forward["entries"]} == {"ok"}
