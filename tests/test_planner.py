@@ -131,4 +131,5 @@ def test_the_cost_model_overrules_the_usual_choice(
 ):
     gradient = mx.grad(lambda x: function(x, *arguments, layout="NCHW").sum())
     posed = problems_of(gradient, shaped(shape, "NCHW"))
+    table = table._replace(rates=tables.NVIDIA.rates)  # at an M1's, memory hides the gain
     assert [default_choice(each, table).name for each in posed] == [forward, backward]

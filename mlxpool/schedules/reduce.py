@@ -59,7 +59,14 @@ class Reduce(Choice):
         # A second launch is worth it only when one would leave most of the GPU idle.
         parts = min(lanes // team // (2 if wide else 1), _MOST_PARTS)
         # Narrow loads need more in flight; a SIMD group that streams a long row needs few.
-        batch = 2 if chunked and team == SIMD_WIDTH else 4 if wide or row.taps <= 4 else 8
+        if chunked and team == SIMD_WIDTH:
+            batch = 2
+        elif wide or row.taps <= (12 if job.keyed else 4):
+            batch = 4
+        else:
+            long_walk = row.taps >= 2 * _MOST_BATCH * team * max(parts, 1)
+            narrowest = width * job.source.size <= 2 and not job.keyed
+            batch = _MOST_BATCH if long_walk and narrowest else 8
         yield cls(threadgroup, width, batch, team, max(parts, 1))
 
     @classmethod

@@ -18,6 +18,8 @@ _LONGEST_WALK = 64  # loads by one thread, beyond which a run is shared among mo
 _SHORTEST_WALK = 8  # below it, merging costs more than sharing gains
 _STATE_WORDS = 16  # that one thread holds
 _FEWEST_ADJACENT_BYTES = 64  # that a team reads at once
+_MOST_THREADS_OF_SMALL_TEAM = 32
+_ROOMY_REGISTERS = 128  # enough for twice the loads in flight
 
 
 def _builder(job: TokenJob, lanes: int, chunk: int, batch: int, reads_source: bool) -> Builder:
@@ -80,9 +82,13 @@ class ReduceRuns(Choice):
         widest = job.chunk if runs.channels == 1 else _STATE_WORDS // job.reducer.state_words
         lanes, chunk = _lanes_and_chunk(job, min(job.chunk, widest))
         threadgroup, vectors = 2 * table.threadgroup, runs.channels // lanes
-        slots = threadgroup // _adjacent(vectors, threadgroup)
+        adjacent = _adjacent(vectors, threadgroup)
+        slots = threadgroup // adjacent
         loads, threads = ceil_div(runs.length, chunk), runs.rows * runs.segments * vectors
         typical, team = loads / runs.segments, 1
+        # Segments differ in length, and a pair evens that out.
+        if runs.packed and typical >= 2 * _SHORTEST_WALK:
+            team = 2
         while 2 * team <= slots and typical / team >= 2 * _SHORTEST_WALK:
             scattered = vectors * team * lanes * chunk * job.dtype.size < _FEWEST_ADJACENT_BYTES
             busy = threads * team >= table.busy_threads and typical / team <= _LONGEST_WALK // min(
@@ -91,6 +97,10 @@ class ReduceRuns(Choice):
             if busy and not scattered:
                 break
             team *= 2
+        # A group lasts as long as its longest run, so it should not hold many.
+        if adjacent * team <= _MOST_THREADS_OF_SMALL_TEAM and threads * team >= table.busy_threads:
+            threadgroup = table.threadgroup
+            slots = threadgroup // adjacent
         if runs.packed:  # the host cannot see how long the longest segment is
             parts = loads // (slots * _LONGEST_WALK)
         elif 2 * threads * team < table.busy_threads:
@@ -98,7 +108,10 @@ class ReduceRuns(Choice):
             parts = min(wanted, loads // (slots * 2 * _SHORTEST_WALK))
         else:
             parts = 1
-        yield cls(threadgroup, lanes * chunk, 4, team, min(parts, MOST_THREADS) if parts > 2 else 1)
+        narrow = chunk == 1 and lanes < job.chunk
+        batch = 8 if (runs.packed or narrow) and table.tile_registers >= _ROOMY_REGISTERS else 4
+        parts = min(parts, MOST_THREADS) if parts > 2 else 1
+        yield cls(threadgroup, lanes * chunk, batch, team, parts)
 
     def details(self) -> list[str]:
         return [f"team {self.team}"] + [f"{self.parts} parts"] * (self.parts > 1)

@@ -8,6 +8,7 @@ from itertools import islice
 from mlxpool.core.axes import ceil_div
 from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
+from mlxpool.schedules import cost
 from mlxpool.schedules.cell_work import looping
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.cost import Work
@@ -19,7 +20,7 @@ _MOST_TAPS = 256  # it adds them up in one run
 _LONGEST_BATCH = 4
 _MOST_CACHED_BYTES = 128  # for each thread, between its loads along a row
 _REGISTERS = 80
-_ALIGNING_SAMPLES = 32  # so many planes of any size fill whole sectors of memory
+_SECTOR = 32  # bytes, so as many planes of any size fill whole sectors of memory
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ class Stacked(Choice):
         taps = job.dhw[2].taps
         batch = 1 if job.backward else ceil_div(taps, ceil_div(taps, _LONGEST_BATCH))
         step = job.source_size(job.dhw[2]) / job.target_size(job.dhw[2])
-        for lanes in (8, 16, 4) if width == 1 else (2 * width, 4 * width):
+        stacks = [8, 16, 4] if width == 1 else [2, 4]
+        if job.backward and not job.keyed and 1 < width <= 4:
+            stacks.append(8)
+        for lanes in (stack * width for stack in stacks):
             cached = lanes * step * job.source.size <= _MOST_CACHED_BYTES or lanes <= 4 * width
             if lanes * batch <= table.tile_registers // 2 and cached:
                 yield cls(table.threadgroup, lanes // width, width, batch)
@@ -58,10 +62,13 @@ class Stacked(Choice):
         return [f"{self.stack} samples a thread"]
 
     def _apart(self, job: WindowJob) -> int:
-        """Samples from one of a stack to the next."""
+        """Samples from one of a stack to the next: whole sectors, if few threads then idle."""
         apart = ceil_div(job.windows.samples, self.stack)
-        roomy = self.stack > 1 and apart > 2 * self.stack * _ALIGNING_SAMPLES
-        return apart + -apart % _ALIGNING_SAMPLES if roomy else apart
+        plane = math.prod(job.target_shape) // job.windows.samples * min(cost.sizes(job)[1])
+        for aligning in (_SECTOR, _SECTOR // math.gcd(plane, _SECTOR)):
+            if self.stack > 1 and apart > 2 * self.stack * aligning:
+                return apart + -apart % aligning
+        return apart
 
     def work(self, job: WindowJob) -> Work:
         work = looping(job, self.width, self.stack, self.batch)

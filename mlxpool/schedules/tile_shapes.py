@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mlxpool.core.axes import Sliding, ceil_div
 from mlxpool.core.job import WindowJob
-from mlxpool.schedules.tables import Table
+from mlxpool.schedules.tables import SHORTEST_DIRECT_ROW, Table
 
 Tile = tuple[int, int]
 
@@ -42,13 +42,21 @@ def chunked(job: WindowJob, table: Table) -> Iterator[Tile]:
 def other_vectors(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
     """Tiles with their depths. Tall, thin ones keep neighbouring threads on neighbouring cells."""
     tiles = [_vector(job), (1, 1), (2, 1), (4, 1), (8, 1), *[(4, 2), (8, 4)] * _is_shared(job)]
-    return _others(job, table, tiles if len(job.axes) > 1 else [(1, 1), (1, 4)], [(2, 2), (4, 1)])
+    if _routes_through_slices(job):
+        tiles = tiles[:1]
+    marching = [(2, 2), (4, 1), (2, 1)]
+    return _others(job, table, tiles if len(job.axes) > 1 else [(1, 1), (1, 4)], marching)
 
 
 def other_chunked(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
     heights = (2, 8) if _is_shared(job) else (2,) if job.backward else (2, 4)
+    short_rows = job.row_bytes < SHORTEST_DIRECT_ROW and job.dhw[1].dilation == 1
+    if job.keyed and not job.backward and short_rows and _is_dense(job):
+        heights = (2,)  # a taller tile leaves its short rows of tags partly written for too long
     tiles = [(rows, columns) for rows in heights for columns in (1, 2, 4, 8)]
-    return _others(job, table, tiles, [(4, 2), (2, 4), (2, 8)])
+    # A long march scatters the reads, which only costly cells repay.
+    costly = job.backward or job.reducer.state_bytes > 4
+    return _others(job, table, tiles, [(4, 2), (2, 4), (2, 8)], _MARCHES[: 1 + costly])
 
 
 def other_staged(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
@@ -63,9 +71,13 @@ def other_staged(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
 
 
 def _others(
-    job: WindowJob, table: Table, flat: list[Tile], marching: list[Tile]
+    job: WindowJob,
+    table: Table,
+    flat: list[Tile],
+    marching: list[Tile],
+    depths: tuple[int, ...] = _MARCHES,
 ) -> list[tuple[Tile, int]]:
-    deep = [(tile, depth) for tile in marching * can_march(job) for depth in _MARCHES]
+    deep = [(tile, depth) for tile in marching * can_march(job) for depth in depths]
     if not _is_shared(job):  # a tile then only spreads a thread's set-up over more cells
         flat = [
             tile
@@ -81,6 +93,11 @@ def _others(
 def _is_shared(job: WindowJob) -> bool:
     """Whether neighbouring windows have enough in common to repay a large tile."""
     return _is_dense(job) or max(axis.overlap for axis in job.dhw[1:]) > 2
+
+
+def _routes_through_slices(job: WindowJob) -> bool:
+    """Whether a gradient loops over slices with a key for each cell, which fills the registers."""
+    return job.backward and job.keyed and job.dhw[0].overlap > 1 and _is_dense(job)
 
 
 def can_march(job: WindowJob) -> bool:
@@ -110,6 +127,8 @@ def _fitted(job: WindowJob, tile: Tile, table: Table) -> Tile:
 
 def _vector(job: WindowJob) -> Tile:
     down, across = (axis.overlap for axis in job.dhw[1:])
+    if _routes_through_slices(job):
+        return 2, 1 if across <= 2 or job.channel_width > 1 else 2
     if not _is_dense(job) and max(down, across) <= 2:
         return (2, 1) if down > 1 else (1, min(across, 2))
     if min(down, across) == 1:

@@ -150,10 +150,13 @@ class Vector(Tiles):
     @classmethod
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
         widest = job.channel_width
-        scattered = job.backward and job.windows.channels < SIMD_WIDTH
-        if _lacks_wide_loads(job) and (scattered or job.row_bytes < SHORTEST_DIRECT_ROW):
+        scattered = job.backward and job.windows.channels < SIMD_WIDTH and _lacks_wide_loads(job)
+        if _lacks_wide_loads(job) and job.row_bytes < SHORTEST_DIRECT_ROW:
             return
         for tile, depth in tile_shapes.other_vectors(job, table) if job.sliding else ():
+            # Only what marching saves repays scattered stores, and a chunked tile saves as much.
+            if scattered and (depth == 1 or job.windows.channels <= _MOST_CHUNKED_CHANNELS):
+                continue
             for width in {widest, max(widest // 2, 1)}:
                 if width * math.prod(tile) * job.reducer.state_bytes <= 2 * table.tile_registers:
                     yield cls(table.threadgroup, *tile, width, tile_d=depth)

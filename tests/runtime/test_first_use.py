@@ -32,7 +32,7 @@ FAULTS = {
         "States run = cell[pivot];",
         "States run = nonsense;",
     ),
-    "wrong result": ("schedules/tile", "p.shift_h + r, w", "p.shift_h + r / 2, w"),
+    "wrong result": ("schedules/tile", "p.shift_h, r);", "p.shift_h, r / 2);"),
 }
 
 
