@@ -133,6 +133,20 @@ def test_without_cpu_puts_in_order(failing):
             assert result.flatten().tolist() == [0, 0, 2, 0, 3, 0, 0]
 
 
+def test_without_cpu_sums_in_float32(failing, monkeypatch):
+    summed, plain_sum = [], mx.sum
+
+    def spy(x, *args, **options):
+        summed.append(x.dtype)
+        return plain_sum(x, *args, **options)
+
+    x = mx.full((2, 30, 30, 40), 3, mx.bfloat16)
+    monkeypatch.setattr(mx, "sum", spy)
+    with failing(internals.cpu_sums_in_float32):
+        result = mlxpool.global_avg_pool(x, stream=mx.cpu)
+    assert set(result.flatten().tolist()) == {3} and set(summed) == {mx.float32}
+
+
 def test_a_reliance_that_holds_is_silent(monkeypatch):
     monkeypatch.setattr(internals.cpu_puts_in_order, "causes", {})
     with warnings.catch_warnings():
