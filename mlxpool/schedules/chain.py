@@ -13,9 +13,8 @@ from mlxpool.core.launch import Launch
 from mlxpool.core.windows import Windows
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
-from mlxpool.schedules.tables import Table
+from mlxpool.schedules.tables import LINE, SECTOR, Table
 
-_SECTOR, _LINE = 32, 128  # bytes that memory moves at least, and at best
 _MOST_STATE_BYTES = 320  # of registers, for the rows above
 _FEWEST_ROWS = 8  # in a band, to pay for its margins
 _REGISTERS = 80  # more would leave too few threads to wait at the barriers in turn
@@ -67,7 +66,7 @@ class Chained(Choice):
             width //= 2
         threads = job.windows.samples * columns * channels // width
         bands = max(min(table.busy_threads // 2 // threads, height // _FEWEST_ROWS), 1)
-        counts = range(1, _LINE // (width * job.target.dtype.size) + 1)
+        counts = range(1, LINE // (width * job.target.dtype.size) + 1)
         choices = [cls(2 * table.threadgroup, width, count, min(bands, 1024)) for count in counts]
         yield min(choices, key=lambda choice: choice.cost(job))
 
@@ -90,9 +89,9 @@ class Chained(Choice):
             return math.inf
         vector = self.width * job.target.dtype.size
         is_whole = self.width * self.vectors == job.windows.channels
-        together = _LINE if is_whole else self.vectors * vector
-        memory = max(_SECTOR / together, 1) ** 2 + _SECTOR / together / 4
-        return max(memory, columns[0] / columns[1] * max(_SECTOR / vector / 8, 0.8))
+        together = LINE if is_whole else self.vectors * vector
+        memory = max(SECTOR / together, 1) ** 2 + SECTOR / together / 4
+        return max(memory, columns[0] / columns[1] * max(SECTOR / vector / 8, 0.8))
 
     def launches(self, job: ChainJob) -> list[Launch] | None:
         if (across := self._columns(job)) is None:

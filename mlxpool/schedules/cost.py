@@ -4,10 +4,9 @@ import math
 from typing import NamedTuple
 
 from mlxpool.core.job import WindowJob
-from mlxpool.schedules.tables import Rates
+from mlxpool.schedules.tables import LINE, SECTOR, Rates
 
 _SIMD_WIDTH = 32
-_LINE, _SECTOR = 128, 32  # bytes that the first cache serves at once, and that the second moves
 _BANKS = 32
 _GROUP_BYTES = 1024  # of threadgroup memory, that a group takes besides its own
 
@@ -63,7 +62,7 @@ def access(width: int, adjacent: float, step: float, aligned: bool = True) -> Ac
         apart = runs * max(run / size + straddle, 1)
         return max(min(apart, runs * max(step, run) / size + straddle * (not aligned)), 1)
 
-    return Access(width, blocks(_LINE), blocks(_SECTOR) * _SECTOR / _SIMD_WIDTH)
+    return Access(width, blocks(LINE), blocks(SECTOR) * SECTOR / _SIMD_WIDTH)
 
 
 def bank_turns(size: int, digits: list[tuple[int, float]]) -> float:
@@ -102,7 +101,7 @@ def traffic(job: WindowJob) -> tuple[int, int]:
 def touched_bytes(job: WindowJob) -> float:
     """The traffic, without the rows that no window holds. Only staging reads those."""
     source, target = traffic(job)
-    if job.backward or job.row_bytes < _SECTOR:
+    if job.backward or job.row_bytes < SECTOR:
         return source + target
     held = [
         min(
@@ -142,7 +141,7 @@ def nanoseconds(work: Work, threadgroup: int, rates: Rates) -> float:
     )
     lifetime = work.waits * rates.latency + instructions * rates.instruction_latency
     refilled = work.threads * work.split_bytes * rates.refilled_share
-    missed = work.threads / _SIMD_WIDTH * work.lines * _LINE * rates.missed_share
+    missed = work.threads / _SIMD_WIDTH * work.lines * LINE * rates.missed_share
     limits = (
         (work.memory_bytes + refilled) / rates.memory_bytes,
         (work.cached_bytes + missed) / rates.cached_bytes,

@@ -13,13 +13,12 @@ from mlxpool.schedules import cost, tile_work
 from mlxpool.schedules.choice import Choice, stage_detail
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.geometry import WindowBuilder
-from mlxpool.schedules.tables import Table
+from mlxpool.schedules.tables import SECTOR, Table
 from mlxpool.schedules.tile_work import Tile
 from mlxpool.schedules.tiles import Tiles, describe_tile
 from mlxpool.schedules.tiling import LONGEST_UNROLLED_ROW, Tiling
 
 _LEAST_OVERLAP = 16  # windows that hold each cell
-_SECTOR = 32  # bytes
 _SETUP = 60  # instructions, for each item of a pass
 _FILES = ["schedules/separable"]
 
@@ -78,7 +77,7 @@ class Separable(Tiles):
         """Tall boxes repeat the fewest rows, and wide ones waste the fewest sectors."""
         height, size = job.source_size(job.dhw[1]), job.full_dtype.size
         all_vectors = job.windows.channels // self.width
-        vectors = ceil_div(all_vectors, max(all_vectors * self.width * size // _SECTOR, 1))
+        vectors = ceil_div(all_vectors, max(all_vectors * self.width * size // SECTOR, 1))
         room = self.stage // (_cell_bytes(job) * self.width * vectors * across.tile)
         most_rows = (job.reducer.most_taps - across.span) // job.dhw[2].span - down.span
 
@@ -101,7 +100,7 @@ class Separable(Tiles):
 
         def waste(box: _Box) -> float:
             run = box.across * across.tile * job.windows.channels * size
-            edges = _SECTOR / run if vectors == all_vectors and box.across < across.tiles else 0
+            edges = SECTOR / run if vectors == all_vectors and box.across < across.tiles else 0
             padded = ceil_div(across.tiles, box.across) * box.across / across.tiles
             return (ceil_div(down.tiles, box.down) * box.rows / height + 1) * (1 + edges) * padded
 

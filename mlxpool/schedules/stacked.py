@@ -13,14 +13,13 @@ from mlxpool.schedules.cell_work import looping
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.geometry import WindowBuilder
-from mlxpool.schedules.tables import SHORTEST_DIRECT_ROW, Table
+from mlxpool.schedules.tables import SECTOR, SHORTEST_DIRECT_ROW, Table
 
 _MOST_LANES = 128
 _MOST_TAPS = 256  # it adds them up in one run
 _LONGEST_BATCH = 4
 _MOST_CACHED_BYTES = 128  # for each thread, between its loads along a row
 _REGISTERS = 80
-_SECTOR = 32  # bytes, so as many planes of any size fill whole sectors of memory
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,8 @@ class Stacked(Choice):
         """Samples from one of a stack to the next: whole sectors, if few threads then idle."""
         apart = ceil_div(job.windows.samples, self.stack)
         plane = math.prod(job.target_shape) // job.windows.samples * min(cost.sizes(job)[1])
-        for aligning in (_SECTOR, _SECTOR // math.gcd(plane, _SECTOR)):
+        # As many planes as a sector has bytes fill whole sectors, whatever their size.
+        for aligning in (SECTOR, SECTOR // math.gcd(plane, SECTOR)):
             if self.stack > 1 and apart > 2 * self.stack * aligning:
                 return apart + -apart % aligning
         return apart
