@@ -120,16 +120,17 @@ def test_variant_follows_the_problem(table, function, shape, layout, arguments, 
 
 
 @pytest.mark.parametrize(
-    ("function", "shape", "arguments", "forward", "backward"),
+    ("function", "shape", "arguments", "forward", "backward", "backward_on_apple"),
     [
-        (mlxpool.adaptive_avg_pool2d, (999, 255, 7, 7), (14,), "stacked", "stacked"),
-        (mlxpool.avg_pool2d, (99, 64, 75, 75), (15, 1, 7), "separable", "separable"),
+        # At an M1's rates memory hides the gain going backward, so the usual choice stays.
+        (mlxpool.adaptive_avg_pool2d, (999, 255, 7, 7), (14,), "stacked", "stacked", "gather"),
+        (mlxpool.avg_pool2d, (99, 64, 75, 75), (15, 1, 7), "separable", "separable", "separable"),
     ],
 )
 def test_the_cost_model_overrules_the_usual_choice(
-    table, function, shape, arguments, forward, backward
+    table, function, shape, arguments, forward, backward, backward_on_apple
 ):
     gradient = mx.grad(lambda x: function(x, *arguments, layout="NCHW").sum())
     posed = problems_of(gradient, shaped(shape, "NCHW"))
-    table = table._replace(rates=tables.NVIDIA.rates)  # at an M1's, memory hides the gain
+    backward = backward_on_apple if table is tables.APPLE else backward
     assert [default_choice(each, table).name for each in posed] == [forward, backward]

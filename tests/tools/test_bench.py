@@ -249,8 +249,10 @@ def block(monkeypatch):
 
 
 def test_a_block_stays_fused_however_many_choices_are_tried(kernels, clock, block, monkeypatch):
-    monkeypatch.setattr(function, "_MOST_BACKENDS", 2)
+    monkeypatch.setattr(function, "_MOST_VARIANTS", 2)
     (forward,) = report(*block())["sweeps"]
+    # Choices that shared the block's own traces would evict each other's while they are timed.
+    assert not BLOCK_GROUPS["fused"]["small"].function._variants
     assert len(forward["entries"]) > 3 and forward["entries"][-1]["label"] == "mx.compile"
     assert {entry["status"] for entry in forward["entries"]} == {"ok"}
 
