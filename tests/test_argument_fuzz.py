@@ -29,8 +29,8 @@ from mlxpool.core import limits
 FUNCTIONS = [name for name in mlxpool.__all__ if name in vars(functional)]
 ON_GPU = mx.default_device() == mx.gpu
 CASES = 500 if ON_GPU else 3000
-CPU_SECONDS = 1
-COMPILE_SECONDS = 30
+# Only a hang takes so much CPU time: a case needs milliseconds, or seconds to compile its kernels.
+HANG_SECONDS = 30
 MEMORY_CAP = 2**30
 # A legal call can describe a result of many gigabytes. Making the call must still be quick.
 LARGEST_EVALUATED = 2**19
@@ -155,10 +155,7 @@ def call(name, arguments):
 
 def check_case(name, arguments, odd):
     """Return how the case ended, or raise if that was not an acceptable way."""
-    if ON_GPU:
-        with cpu_time_limit(COMPILE_SECONDS):
-            call(name, arguments)
-    with cpu_time_limit(CPU_SECONDS):
+    with cpu_time_limit(HANG_SECONDS):
         results = call(name, arguments)
 
     if isinstance(results, Exception):

@@ -1,9 +1,11 @@
 """The images and arrays that people give to `mlxpool run` and to the background remover."""
 
 import io
+import threading
 import zipfile
 from pathlib import Path
 
+import click
 import numpy as np
 import onnx
 import pytest
@@ -22,6 +24,7 @@ from .support import make_model, node, noise, small_cnn
 from .test_commands import invoke
 from .weight_cases import CASES
 
+HANG_SECONDS = 120
 RAMP = np.linspace(0, 1, 24).reshape(4, 6)
 GREYS = {
     "8.png": (RAMP * 255).round().astype(np.uint8),
@@ -151,7 +154,21 @@ def test_inspect_lists_what_trains():
 
 def test_run_profiles_cuts_and_notes_a_slow_first_call(monkeypatch):
     onnx.save(small_cnn()[0], "cnn.onnx")
-    monkeypatch.setattr(onnx_commands, "_SECONDS_BETWEEN_NOTES", 1e-4)
+    noted, echo, timed = threading.Event(), click.echo, onnx_commands._timed
+
+    def noting(message, **options):
+        echo(message, **options)
+        if threading.current_thread() is not caller:
+            noted.set()
+
+    def lasting_until_noted(call):
+        assert noted.wait(HANG_SECONDS), "no note came"
+        return timed(call)
+
+    caller = threading.current_thread()
+    monkeypatch.setattr(click, "echo", noting)
+    monkeypatch.setattr(onnx_commands, "_timed", lasting_until_noted)
+    monkeypatch.setattr(onnx_commands, "_SECONDS_BETWEEN_NOTES", 0.01)
     options = "--shape 1,3,64,64 --no-compile --cut pooled --check --profile"
     output = invoke(run_command, f"cnn.onnx {options}")
     assert "Still in the first call" in output and "matches onnxruntime" in output

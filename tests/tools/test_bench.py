@@ -128,7 +128,8 @@ def test_figures_follow_from_the_time(no_gpu):
         for entry in each["entries"]:
             assert entry["gb_per_s"] == pytest.approx(4 * values / entry["ms"] / 1e6)
             assert entry["share"] == pytest.approx(entry["gb_per_s"] / document["copy_gb_per_s"])
-        assert "winner" in min(each["entries"], key=lambda entry: entry["ms"])["marks"]
+        (winner,) = (entry for entry in each["entries"] if "winner" in entry["marks"])
+        assert winner["ms"] == min(entry["ms"] for entry in each["entries"])
 
 
 @pytest.mark.parametrize(
