@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxpool.api import operands, resolution
+from mlxpool.api import operands, origins, resolution
 from mlxpool.core import arguments
 from mlxpool.core.arguments import Padding, Size
 from mlxpool.core.axes import Adaptive
@@ -190,7 +190,10 @@ def _fractional(
     op = FractionalMax(arguments.flag("return_indices", return_indices))
     shifts = _shifts(windows.shifts_shape, samples, key, resolved(stream))
     results = apply(Problem(op, windows, x.dtype), [x, shifts], stream)
-    return results if op.indices else results[0]
+    if not op.indices:
+        return results[0]
+    origins.note(results[1], windows.grid)
+    return results
 
 
 def _shifts(shape: Shape, samples: mx.array | None, key: mx.array | None, stream: Any) -> mx.array:

@@ -350,7 +350,8 @@ def max_unpool2d(
     """Undoes a max pool of (N, H, W, C) or, channels first, (N, C, H, W).
 
     Each value goes to its index in a plane of zeros; an index out of range is dropped.
-    `output_size` is the spatial sizes or the whole shape of the result.
+    `output_size` is the spatial sizes or the whole shape of the result. If `indices` is the array
+    that a pool returned, a size in which they would mean other cells raises ValueError.
     """
     return pooling.max_unpool(
         2, x, indices, kernel_size, stride, padding, output_size, layout, stream

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxpool.api import resolution
+from mlxpool.api import origins, resolution
 from mlxpool.api.resolution import Window
 from mlxpool.core import arguments
 from mlxpool.core.arguments import OutputSize, Padding, Size
@@ -62,7 +62,10 @@ _remembered_window = lru_cache(maxsize=256)(_checked_window)
 
 def _results(problem: Problem, stream: StreamOrDevice, *arrays: mx.array) -> Any:
     results = apply(problem, arrays, stream)
-    return results[0] if len(results) == 1 else tuple(results)
+    if len(results) == 1:
+        return results[0]
+    origins.note(results[1], problem.windows)
+    return tuple(results)
 
 
 def _slide(op: Op, window: Window, x: mx.array, layout: str, stream: StreamOrDevice) -> Any:
@@ -227,6 +230,8 @@ def max_unpool(
         raise BadValue(f"indices must have the shape of x, {x.shape}, but has {indices.shape}")
     if not mx.issubdtype(indices.dtype, mx.integer):
         raise BadType(f"indices must have an integer type, but is {indices.dtype}")
+    if not whole_tensor:
+        origins.check_unpooling(indices, problem.windows, output_size is not None)
     on, wanted = Placed(stream), op.indices(problem).dtype
     if indices.dtype != wanted:
         # Narrowing must not wrap an index that is out of range back into range.
