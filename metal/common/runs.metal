@@ -12,7 +12,7 @@ enum { POOL_ALL, POOL_LEADING, POOL_TRAILING, POOL_SINGLE, POOL_PACKED };
 enum { POOL_UNWEIGHTED, POOL_MASK, POOL_TOKEN_WEIGHTS, POOL_CELL_WEIGHTS };
 
 struct PoolRunParams {
-  int rows, length, channels, parameters, parameter_bits, constant_bits;
+  int rows, length, channels, parameters, parameter_bits, constant_bits, floor_bits;
   int items_per_group, longest_for_team;
   PoolDivisor by_rows, by_segments, by_length;
   PoolDivisor by_block, by_blocks, by_tiles, by_adjacent, by_team;
@@ -38,9 +38,9 @@ struct PoolToken {
   int position;
 };
 
-// A number that may be learned, such as an exponent, and one that may not.
+// A number that may be learned, such as an exponent, and two that may not.
 struct PoolSettings {
-  float parameter, fixed;
+  float parameter, fixed, floor;
 };
 
 // Notes are for the gradient, and the tag is a position.
@@ -111,9 +111,11 @@ POOL_FN pool_index pool_token_offset(thread const PoolRunParams& p, PoolRun run,
   return (run.row * p.length + token) * p.channels + channel;
 }
 
-template <typename K, typename Weight>
-POOL_FN float pool_weight(PoolRunInputs<K>, Weight given) {
-  return K::weights == POOL_MASK ? (given != Weight(0.0f) ? 1.0f : 0.0f) : float(given);
+// A weight that is negative or NaN makes all of its token NaN.
+template <typename K>
+POOL_FN PoolToken pool_token(float value, float weight, int position) {
+  const bool valid = K::weights == POOL_UNWEIGHTED || weight >= 0.0f;
+  return PoolToken{valid ? value : NAN, valid ? weight : NAN, position};
 }
 
 // The weight that all channels of a token share.
@@ -122,13 +124,14 @@ POOL_FN float pool_token_weight(thread const PoolRunParams& p, PoolRunInputs<K> 
                                 int token) {
   if (!pool_holds(run.tokens, token)) return 0.0f;
   if (K::weights == POOL_UNWEIGHTED || K::weights == POOL_CELL_WEIGHTS) return 1.0f;
-  return pool_weight(in, in.weights[run.sequence * p.length + token]);
+  return float(in.weights[run.sequence * p.length + token]);
 }
 
 template <typename K>
 POOL_FN PoolSettings pool_settings(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
                                    int channel) {
-  PoolSettings settings = {pool_from_bits(p.parameter_bits), pool_from_bits(p.constant_bits)};
+  PoolSettings settings = {pool_from_bits(p.parameter_bits), pool_from_bits(p.constant_bits),
+                           pool_from_bits(p.floor_bits)};
   const int own = int(run.row - run.sequence * p.by_rows.value) * p.channels + channel;
   if (K::has_parameters) settings.parameter = in.parameters[p.parameters > 1 ? own : 0];
   return settings;
@@ -185,8 +188,7 @@ template <typename K, int N>
 POOL_FN PoolToken pool_token_lane(PoolTokens<K, N> read, int lane, int position) {
   const float weight =
       K::weights == POOL_CELL_WEIGHTS ? float(pool_get(read.weights, lane)) : read.weight;
-  const PoolToken token = {float(pool_get(read.values, lane)), weight, position};
-  return token;
+  return pool_token<K>(float(pool_get(read.values, lane)), weight, position);
 }
 
 // The weights of N neighbouring tokens of a row that has one channel.

@@ -1,5 +1,6 @@
 // The weighted mean and standard deviation of a run, by Welford's update: no large sums cancel.
-// The fixed setting is the correction to the degrees of freedom.
+// The fixed setting is the correction to the degrees of freedom. The parameter is added to the
+// variance, which is then raised to the floor.
 #pragma once
 #include "common/runs.metal"
 #include "dialect_math.metal"
@@ -39,7 +40,8 @@ struct PoolMoments {
   }
   static POOL_FN PoolOutcome finish(State s, PoolSettings settings) {
     const bool finite = pool_abs(s.mean) < INFINITY;
-    const float deviation = pool_sqrt(variance(s, freedom(s, settings.fixed)));
+    const float raised = variance(s, freedom(s, settings.fixed)) + settings.parameter;
+    const float deviation = pool_sqrt(raised < settings.floor ? settings.floor : raised);
     return PoolOutcome{{finite ? s.mean : NAN, finite ? deviation : NAN},
                        {s.mean, s.squares, s.mass, s.squared_weights},
                        0};
@@ -51,8 +53,10 @@ struct PoolMoments {
     const float lost = settings.fixed * by_mass, degrees = s.mass - lost * s.squared_weights;
     const bool flat = degrees <= 0.0f || s.squares == 0.0f;
     const float spread = flat ? 0.0f : pool_quick_divide(s.squares, degrees);
-    const float slope =
-        flat ? 0.0f : pool_quick_divide(outcome.result[1] * pool_rsqrt(spread), degrees);
+    const float raised = spread + settings.parameter;
+    const float slope = flat || raised < settings.floor
+                            ? 0.0f
+                            : pool_quick_divide(outcome.result[1] * pool_rsqrt(raised), degrees);
     return Share{s.mean, outcome.result[0] * by_mass, slope,
                  spread * (1.0f + lost * s.squared_weights * by_mass), 2.0f * spread * lost};
   }

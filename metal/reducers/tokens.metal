@@ -12,11 +12,11 @@ struct PoolTokenSum {
   };
   typedef float Share;
   static POOL_FN float weight(PoolToken token) {
-    return MODE == POOL_WEIGHTED_MEAN ? float(token.position + 1) : 1.0f;
+    return token.weight * (MODE == POOL_WEIGHTED_MEAN ? float(token.position + 1) : 1.0f);
   }
   static POOL_FN float scaled(float value, float mass) {
     if (MODE == POOL_SUM) return value;
-    mass = mass > 1.0f ? mass : 1.0f;
+    mass = mass == 0.0f ? 1.0f : mass;
     return value / (MODE == POOL_MEAN_SQRT_LEN ? pool_sqrt(mass) : mass);
   }
   static POOL_FN State start() { return State{0.0f, 0.0f}; }

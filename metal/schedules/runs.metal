@@ -81,7 +81,7 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in,
     for (int i = 0; i < K::batch; i++) {
       bool any = K::weights != POOL_MASK;
       POOL_UNROLL
-      for (int c = 0; c < WIDTH; c++) any |= pool_weight(in, pool_get(weights[i], c)) != 0.0f;
+      for (int c = 0; c < WIDTH; c++) any |= float(pool_get(weights[i], c)) != 0.0f;
       wanted[i] = any && first + i * step < tail;
       if (wanted[i]) values[i] = pool_load<WIDTH>(row + first + i * step);
     }
@@ -90,8 +90,8 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in,
       if (!wanted[i]) continue;
       POOL_UNROLL
       for (int c = 0; c < WIDTH; c++) {
-        const PoolToken token = {float(pool_get(values[i], c)),
-                                 pool_weight(in, pool_get(weights[i], c)), first + i * step + c};
+        const PoolToken token = pool_token<K>(float(pool_get(values[i], c)),
+                                              float(pool_get(weights[i], c)), first + i * step + c);
         if (K::weights == POOL_UNWEIGHTED || token.weight != 0.0f) {
           totals.lane[0] = K::Reducer::add(totals.lane[0], token, settings);
         }

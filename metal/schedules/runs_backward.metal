@@ -145,9 +145,9 @@ POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolSpreadBuffers
     POOL_UNROLL
     for (int c = 0; c < WIDTH; c++) {
       const bool later = K::crosses && start + c >= p.length;
-      const PoolToken cell = {float(pool_get(values[i], c)),
-                              pool_weight(b.in, pool_get(weights, c)),
-                              later ? start + c - p.length : start + c};
+      const PoolToken cell =
+          pool_token<K>(float(pool_get(values[i], c)), float(pool_get(weights, c)),
+                        later ? start + c - p.length : start + c);
       const bool held =
           K::bounds == POOL_ALL || pool_holds((later ? next_run : run).tokens, cell.position);
       const float gradient = K::Reducer::gradient((later ? next_share : share).lane[0], cell);

@@ -13,6 +13,7 @@ from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.windows import Shape
 
 Integers = mx.array | np.ndarray | Sequence[int]
+Weights = mx.array | np.ndarray | Sequence[Any]
 
 LARGEST_FLOAT = 1e38
 
@@ -71,6 +72,36 @@ def positions(
     if value.dtype.size >= 4 and value.dtype != mx.int32:
         value = mx.clip(value, 0, highest, stream=stream)
     return value.astype(mx.int32, stream=stream)
+
+
+def weights(name: str, value: Weights, floats: mx.Dtype) -> mx.array:
+    """Values on the host are checked, and become `floats` unless they are booleans."""
+    if isinstance(value, mx.array):
+        if value.dtype == mx.complex64:
+            raise BadType(f"{name} must be real, but is {value.dtype}")
+        return value
+    given = _numbers(value)
+    if given is None or given.dtype.kind not in "biuf":
+        raise BadType(f"{name} must be an array of real numbers, but got {value!r:.80}")
+    if len(wrong := given[~(given >= 0)]):
+        raise BadValue(
+            f"{name} must hold weights of 0 or more, with 0 on the padding, but holds {wrong[0]}; "
+            f"for an additive attention mask, pass {name} == 0"
+        )
+    return mx.array(given) if given.dtype == bool else mx.array(given.astype(np.float64), floats)
+
+
+def _numbers(value: Any) -> np.ndarray | None:
+    """None unless it is a NumPy array, or lists of equal length that need nothing evaluated."""
+    if not isinstance(value, list | tuple):
+        return (
+            np.asarray(value) if isinstance(value, np.ndarray | np.generic | float | int) else None
+        )
+    if {*map(type, value)} <= {bool, int, float}:
+        return np.asarray(value)
+    rows = [row for row in map(_numbers, value) if row is not None]
+    even = len(rows) == len(value) and len({row.shape for row in rows}) == 1
+    return np.stack(rows) if even else None
 
 
 def _checked_on_host(name: str, value: Any, highest: int, rising: bool) -> np.ndarray:

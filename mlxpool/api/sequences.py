@@ -7,19 +7,25 @@ from typing import Any
 import mlx.core as mx
 
 from mlxpool.api import operands, resolution
-from mlxpool.api.operands import Integers
+from mlxpool.api.operands import Integers, Weights
 from mlxpool.core import arguments, limits
-from mlxpool.core.errors import BadType, BadValue
-from mlxpool.core.problem import Problem
+from mlxpool.core.errors import BadValue
+from mlxpool.core.problem import Arrays, Problem
 from mlxpool.core.runs import Bounds, Runs
 from mlxpool.core.streams import Placed, StreamOrDevice, resolved
 from mlxpool.core.windows import Shape
 from mlxpool.ops.generalized_mean import GeneralizedMean
-from mlxpool.ops.sequences import TokenExtreme, TokenSum
+from mlxpool.ops.sequences import TokenExtreme, TokenSum, integer_extremes
 from mlxpool.ops.statistics import Moments
+from mlxpool.ops.tokens import nan_unless_valid
 from mlxpool.runtime.dispatch import apply
 
-MASKED_MODES = ("mean", "sum", "max", "mean_sqrt_len", "weighted_mean", "first", "last")
+# The names in sentence-transformers, where they are not ours.
+_SAME_MODES = {"cls": "first", "lasttoken": "last", "mean_sqrt_len_tokens": "mean_sqrt_len"}
+MASKED_MODES = (
+    *("mean", "sum", "max", "mean_sqrt_len", "weighted_mean", "weightedmean", "first", "last"),
+    *_SAME_MODES,
+)
 SEGMENT_MODES = ("mean", "sum", "max", "min")
 PADDING_SIDES = ("right", "left")
 SMALLEST_EPS = 1e-37  # GPUs flush smaller floats to zero
@@ -27,37 +33,39 @@ SMALLEST_EPS = 1e-37  # GPUs flush smaller floats to zero
 
 def masked_pool(
     x: mx.array,
-    mask: mx.array | None = None,
+    mask: Weights | None = None,
     *,
     lengths: Integers | None = None,
     mode: str = "mean",
-    axis: int = 1,
+    axis: int | None = None,
     padding_side: str = "right",
+    layout: str | None = None,
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """One vector for each sequence of a padded batch: (B, T, C) gives (B, C).
 
-    `mask` is (B, T), and zero on padding. Or `lengths` counts each sequence's tokens, with the
-    padding on `padding_side`. `mode` is "mean", "sum", "max", "mean_sqrt_len", "weighted_mean",
-    "first" or "last", as in sentence-transformers. Padding never reaches the result or the
-    gradient, and a sequence with no tokens gives zeros.
+    `mask` is (B, T): each token's weight, and zero on padding. Or `lengths` counts each sequence's
+    tokens, with the padding on `padding_side`. `mode` is "mean", "sum", "max", "mean_sqrt_len",
+    "weighted_mean", "first", "last" or a name from sentence-transformers. Padding never reaches the
+    result or the gradient, and a sequence with no tokens gives zeros. A negative weight is an
+    error, except in an `mx.array`, where its sequence gives NaN.
     """
     stream = resolved(stream)
-    operands.one_of("mode", mode, MASKED_MODES)
+    mode = _SAME_MODES.get(operands.one_of("mode", mode, MASKED_MODES), mode)
     if mask is not None and lengths is not None:
         raise BadValue("give mask or lengths, but not both")
-    runs, arrays = _padded(x, lengths, axis, padding_side, stream)
+    dim = _axis(axis, layout, operands.floating("x", x).shape, batched=True)
+    runs, arrays = _padded(x, lengths, dim, padding_side, stream)
     if mask is not None:
-        arrays.append(_per_token("mask", mask, x, axis, stream))
-        runs = runs._replace(weights="mask", weight_dtype=arrays[-1].dtype)
+        given = operands.weights("mask", mask, _sum_dtype(x))
+        arrays.append(_per_token("mask", given, x, dim, stream))
+        runs = runs._replace(weights="mask", weight_dtype=given.dtype)
     if mode in ("first", "last") and x.size:
-        arrays = [x, _end_token(runs, arrays[-1], mode == "last", Placed(stream))]
-        runs = runs._replace(bounds="single", weights="unweighted", weight_dtype=mx.float32)
-    op = (
-        TokenExtreme(True)
-        if mode == "max"
-        else TokenSum("sum" if mode in ("first", "last") else mode)
-    )
+        return _end_tokens(runs, arrays, mode == "last", Placed(stream))
+    if mode == "weightedmean" and x.size:
+        arrays = [x, _ramp(runs, arrays, Placed(stream))]
+        runs = runs._replace(bounds="all", weights="mask", weight_dtype=arrays[1].dtype)
+    op = TokenExtreme(True) if mode == "max" else TokenSum(mode.replace("weightedmean", "mean"))
     return apply(Problem(op, runs, x.dtype), arrays, stream)[0]
 
 
@@ -66,27 +74,38 @@ def segment_pool(
     offsets: Integers,
     mode: str = "mean",
     *,
-    axis: int = 0,
+    axis: int | None = None,
     return_indices: bool = False,
+    layout: str | None = None,
     stream: StreamOrDevice = None,
 ) -> Any:
     """One row for each run `x[offsets[i]:offsets[i + 1]]`, as `torch.segment_reduce`.
 
-    `mode` is "mean", "sum", "max" or "min". An empty segment gives zeros. With `return_indices`, a
-    maximum or minimum comes with its position along `axis`, which is -1 for an empty segment.
+    `mode` is "mean", "sum", "max" or "min"; the last two also take integers. An empty segment gives
+    zeros. With `return_indices`, a maximum or minimum comes with its position along `axis`, which
+    is -1 for an empty segment.
     """
     stream = resolved(stream)
     operands.one_of("mode", mode, SEGMENT_MODES)
     indices, extreme = arguments.flag("return_indices", return_indices), mode in ("max", "min")
     if indices and not extreme:
         raise BadValue(f"return_indices needs mode 'max' or 'min', but mode is {mode!r}")
-    shape = operands.floating("x", x).shape
-    dim = _axis(axis, shape, batched=False)
+    whole = extreme and mx.issubdtype(operands.array("x", x).dtype, mx.integer)
+    shape = x.shape if whole else operands.floating("x", x).shape
+    dim = _axis(axis, layout, shape, batched=False)
     bounds = operands.positions("offsets", offsets, shape[dim], stream, rising=True)
     if not bounds.size:
         raise BadValue("offsets needs one more entry than there are segments, but is empty")
-    op = TokenExtreme(mode == "max", True, indices) if extreme else TokenSum(mode)
-    results = apply(Problem(op, _packed(shape, dim, bounds.size - 1), x.dtype), [x, bounds], stream)
+    runs = _packed(shape, dim, bounds.size - 1)
+
+    def run(problem: Problem, *arrays: mx.array) -> Arrays:
+        return apply(problem, arrays, stream)
+
+    if whole and x.size and runs.segments:
+        results = integer_extremes(runs, Placed(stream), run, x, bounds, mode == "max")
+    else:
+        op = TokenExtreme(mode == "max", True, indices) if extreme else TokenSum(mode)
+        results = run(Problem(op, runs, x.dtype), x, bounds)
     if indices and not x.size:
         return results[0], mx.full(results[0].shape, -1, mx.int32, stream=stream)
     return results if indices else results[0]
@@ -95,35 +114,47 @@ def segment_pool(
 def stats_pool(
     x: mx.array,
     lengths: Integers | None = None,
-    weights: mx.array | None = None,
+    weights: Weights | None = None,
     *,
     correction: float = 1,
-    axis: int = 1,
+    eps: float = 0.0,
+    min_variance: float = 0.0,
+    axis: int | None = None,
     padding_side: str = "right",
+    layout: str | None = None,
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """Each sequence's means, followed by its standard deviations: (B, T, C) gives (B, 2 * C).
 
-    `weights` are not negative, and are (B, T) or have the shape of `x`; a mask will do. The
+    `weights` are (B, T) or have the shape of `x`, and follow the rules of `masked_pool`'s mask. The
     variance is divided by n - `correction`, as in `torch.std`. With weights, n is their sum and
-    `correction` is scaled by sum(w ** 2) / sum(w). Where that leaves nothing, the deviation is 0.
+    `correction` is scaled by sum(w ** 2) / sum(w). Where that leaves nothing, the variance is 0.
+    The deviation is `sqrt(maximum(variance + eps, min_variance))`.
     """
     stream = resolved(stream)
-    op = Moments(operands.number("correction", correction, 0))
-    runs, arrays = _padded(x, lengths, axis, padding_side, stream)
+    op = Moments(
+        operands.number("correction", correction, 0),
+        operands.number("eps", eps, 0),
+        operands.number("min_variance", min_variance, 0),
+    )
+    dim = _axis(axis, layout, operands.floating("x", x).shape, batched=True)
+    runs, arrays = _padded(x, lengths, dim, padding_side, stream)
     runs = runs._replace(pooled_shape=(x.shape[0], 2 * runs.sizes[1] * runs.channels))
-    by_cell = weights is not None and operands.array("weights", weights).shape == x.shape
-    if weights is not None and weights.dtype == mx.bool_ and not by_cell:
-        arrays.append(_per_token("weights", weights, x, axis, stream))
-        runs = runs._replace(weights="mask", weight_dtype=mx.bool_)
-    elif weights is not None:
-        given = weights if by_cell else _per_token("weights", weights, x, axis, stream)
-        kept = by_cell and given.dtype in (x.dtype, mx.float32)
-        dtype = given.dtype if kept else mx.float64 if x.dtype == mx.float64 else mx.float32
-        arrays.append(given.astype(dtype, stream=stream))
-        runs = runs._replace(
-            weights="cell_weights" if by_cell else "token_weights", weight_dtype=dtype
-        )
+    if weights is not None:
+        given = operands.weights("weights", weights, _sum_dtype(x))
+        if given.shape == x.shape:
+            dtype = given.dtype if given.dtype in (x.dtype, mx.float32) else _sum_dtype(x)
+            runs = runs._replace(weights="cell_weights", weight_dtype=dtype)
+        else:
+            given = _per_token("weights", given, x, dim, stream)
+            runs = runs._replace(weights="token_weights", weight_dtype=_sum_dtype(x))
+            if given.dtype == mx.bool_:
+                runs = runs._replace(weights="mask", weight_dtype=mx.bool_)
+        arrays.append(given.astype(runs.weight_dtype, stream=stream))
+    if not runs.length and (op.eps or op.min_variance):
+        # An empty array gives zeros, whatever the op. This is a sequence of no tokens.
+        padding = mx.zeros((*x.shape[:dim], 1, *x.shape[dim + 1 :]), x.dtype, stream=stream)
+        return stats_pool(padding, eps=eps, min_variance=min_variance, axis=dim, stream=stream)
     return apply(Problem(op, runs, x.dtype), arrays, stream)[0]
 
 
@@ -160,16 +191,33 @@ def power(p: Any) -> float:
     return operands.number("p", p, 1 / limits.MAX_NORM, limits.MAX_NORM)
 
 
-def _axis(axis: int, shape: Shape, batched: bool) -> int:
-    if len(shape) <= batched:
+def _sum_dtype(x: mx.array) -> mx.Dtype:
+    return mx.float64 if x.dtype == mx.float64 else mx.float32
+
+
+def _axis(axis: int | None, layout: str | None, shape: Shape, batched: bool) -> int:
+    """That of the tokens. A layout says where the channels are, as it does for a 1-D pool."""
+    rank = len(shape)
+    if rank <= batched:
         raise BadValue(
             f"x needs {'a batch axis and ' * batched}a token axis, but has shape {shape}"
         )
-    dim = arguments.integer("axis", axis, -len(shape), len(shape) - 1) % len(shape)
+    last, channels = layout is None or arguments.channels_last(layout), None
+    if layout is not None and rank > 1 + batched:
+        channels = rank - 1 if last else min(rank - 2, 1)
+    if axis is None:
+        if channels is None:
+            return int(batched)
+        if rank > 3:
+            raise BadValue(f"x {shape} has several axes to pool with layout {layout!r}; give axis")
+        return rank - 2 if last else rank - 1
+    dim = arguments.integer("axis", axis, -rank, rank - 1) % rank
     if batched and dim == 0:
         raise BadValue(
             f"axis is {axis}, but the first axis of x is the batch; move the batch there"
         )
+    if dim == channels:
+        raise BadValue(f"axis is {axis}, but layout {layout!r} has the channels of x {shape} there")
     return dim
 
 
@@ -204,10 +252,9 @@ def _planes(shape: Shape, last: bool, keepdims: bool) -> Runs:
 
 
 def _padded(
-    x: mx.array, lengths: Integers | None, axis: int, padding_side: str, stream: StreamOrDevice
+    x: mx.array, lengths: Integers | None, dim: int, padding_side: str, stream: StreamOrDevice
 ) -> tuple[Runs, list[mx.array]]:
-    shape = operands.floating("x", x).shape
-    dim = _axis(axis, shape, batched=True)
+    shape = x.shape
     left = operands.one_of("padding_side", padding_side, PADDING_SIDES) == "left"
     if lengths is None:
         return _sequences(shape, dim, "all"), [x]
@@ -219,21 +266,40 @@ def _padded(
     return _sequences(shape, dim, "trailing" if left else "leading"), [x, bounds]
 
 
-def _per_token(name: str, given: mx.array, x: mx.array, axis: int, stream: Any) -> mx.array:
+def _per_token(name: str, given: mx.array, x: mx.array, dim: int, stream: Any) -> mx.array:
     """As (batch, length). It may also come with axes of 1, to broadcast over x."""
-    shape, dim = (x.shape[0], x.shape[axis]), axis % x.ndim
-    if operands.array(name, given).dtype == mx.complex64:
-        raise BadType(f"{name} must be real, but is {given.dtype}")
+    shape = (x.shape[0], x.shape[dim])
     if given.shape == shape:
         return given
     if given.shape != tuple(size if i in (0, dim) else 1 for i, size in enumerate(x.shape)):
         raise BadValue(
-            f"{name} must be {shape} for x {x.shape} with axis={axis}, but has shape {given.shape}"
+            f"{name} must be {shape} for x {x.shape} with axis={dim}, but has shape {given.shape}"
         )
     return mx.reshape(given, shape, stream=stream)
 
 
-def _end_token(runs: Runs, given: mx.array, last: bool, on: Placed) -> mx.array:
+def _end_tokens(runs: Runs, arrays: list[mx.array], last: bool, on: Placed) -> mx.array:
+    x, given = arrays[0], arrays[-1]
+    single = runs._replace(bounds="single", weights="unweighted", weight_dtype=mx.float32)
+    places = _end_place(runs, given, last, on)
+    (y,) = apply(Problem(TokenSum("sum"), single, x.dtype), [x, places], on.stream)
+    if runs.weight_dtype == mx.bool_ or runs.weights != "mask":
+        return y
+    spoilt = nan_unless_valid(on, on.min(given, 1))
+    return on.add(y, on.reshape(on.astype(spoilt, y.dtype), (-1, *[1] * (y.ndim - 1))))
+
+
+def _ramp(runs: Runs, arrays: list[mx.array], on: Placed) -> mx.array:
+    """Each token's weight, times 1, 2, 3, ... from the first token of its sequence."""
+    given, places = arrays[-1], on.arange(runs.length)
+    first, last = (on.expand_dims(_end_place(runs, given, end, on), 1) for end in (False, True))
+    ramp = on.subtract(places, on.subtract(first, 1))
+    if runs.weights != "mask":
+        given = on.logical_and(on.greater_equal(places, first), on.less_equal(places, last))
+    return on.multiply(on.astype(ramp, _sum_dtype(arrays[0])), given)
+
+
+def _end_place(runs: Runs, given: mx.array, last: bool, on: Placed) -> mx.array:
     """Each sequence's first or last position, from a mask or lengths; out of range if empty."""
     length = runs.length
     if runs.weights == "mask":

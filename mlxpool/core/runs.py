@@ -12,6 +12,7 @@ from mlxpool.core.job import CHUNK_BYTES, Job, Spec
 from mlxpool.core.windows import Shape
 
 Bounds = Literal["all", "leading", "trailing", "single", "packed"]
+# A mask weighs tokens too, but is taken to hold runs of zeros, which are worth not loading.
 Weights = Literal["unweighted", "mask", "token_weights", "cell_weights"]
 
 
@@ -88,6 +89,7 @@ class TokenReducer(NamedTuple):
     rereads: bool = True  # whether the gradient depends on the values
     parameter: float = 0.0  # unless an operand gives it
     constant: float = 0.0
+    floor: float = 0.0
 
     def kept(self, runs: Runs) -> dict[str, Spec]:
         specs = {"tags": Spec(runs.pooled_shape, mx.int32)} if self.tags else {}

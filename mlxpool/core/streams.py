@@ -1,6 +1,7 @@
 """Builds operations on a chosen stream, without touching the default that all threads share."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import count as counting
 from typing import Any
@@ -82,6 +83,11 @@ class Placed:
             x = self.pad(x, [(0, (end - x.shape[dim]) * (axis == dim)) for axis in range(x.ndim)])
         steps = self.unflatten(self.split(x, [start, end], dim)[1], dim, (count, step))
         return self.squeeze(self.split(steps, [1], dim + 1)[0], dim + 1)
+
+    def scattered(self, x: mx.array, rows: mx.array, combine: str, values: mx.array) -> mx.array:
+        """`x.at[rows].add(values)` or the like. It takes no stream, so the default one changes."""
+        with nullcontext() if self.stream == current_stream() else mx.stream(self.stream):
+            return getattr(x.at[rows], combine)(values)
 
     def add_along_axis(
         self, x: mx.array, indices: mx.array, values: mx.array, dim: int

@@ -50,6 +50,10 @@ class Layer(mlx.nn.Module):
         if cls.__module__.startswith("mlxpool.") and "__init__" in vars(cls):
             _, *options = inspect.signature(cls.__init__).parameters.values()
             cls._defaults = {option.name: option.default for option in options}
+            # A layer that was pickled before an option existed finds its default here.
+            for option in options:
+                if option.default is not option.empty:
+                    setattr(cls, option.name, option.default)
 
     def __init__(self, **options: Any) -> None:
         super().__init__()

@@ -7,15 +7,19 @@ import mlx.core as mx
 import mlx.nn
 
 from mlxpool.api import operands, sequences
-from mlxpool.api.operands import Integers
+from mlxpool.api.operands import Integers, Weights
 from mlxpool.core import arguments
 from mlxpool.nn.base import Checks, Layer
 
 _TOKEN_CHECKS: Checks = {
-    "axis": partial(arguments.integer, "axis", lowest=-64, highest=64),
+    "axis": lambda axis: axis is None or arguments.integer("axis", axis, -64, 64),
+    "layout": lambda layout: layout is None or arguments.channels_last(layout),
     "padding_side": partial(operands.one_of, "padding_side", choices=sequences.PADDING_SIDES),
     "return_indices": partial(arguments.flag, "return_indices"),
-    "correction": partial(operands.number, "correction", lowest=0),
+    **{
+        name: partial(operands.number, name, lowest=0)
+        for name in ("correction", "eps", "min_variance")
+    },
 }
 
 
@@ -24,8 +28,15 @@ class MaskedPool(Layer):
 
     _function = sequences.masked_pool
 
-    def __init__(self, mode: str = "mean", *, axis: int = 1, padding_side: str = "right") -> None:
-        super().__init__(mode=mode, axis=axis, padding_side=padding_side)
+    def __init__(
+        self,
+        mode: str = "mean",
+        *,
+        axis: int | None = None,
+        padding_side: str = "right",
+        layout: str | None = None,
+    ) -> None:
+        super().__init__(mode=mode, axis=axis, padding_side=padding_side, layout=layout)
 
     def _checks(self) -> Checks:
         return {
@@ -34,7 +45,7 @@ class MaskedPool(Layer):
         }
 
     def __call__(
-        self, x: mx.array, mask: mx.array | None = None, *, lengths: Integers | None = None
+        self, x: mx.array, mask: Weights | None = None, *, lengths: Integers | None = None
     ) -> mx.array:
         return self._pool(x, mask, lengths=lengths)
 
@@ -44,8 +55,15 @@ class SegmentPool(Layer):
 
     _function = sequences.segment_pool
 
-    def __init__(self, mode: str = "mean", *, axis: int = 0, return_indices: bool = False) -> None:
-        super().__init__(mode=mode, axis=axis, return_indices=return_indices)
+    def __init__(
+        self,
+        mode: str = "mean",
+        *,
+        axis: int | None = None,
+        return_indices: bool = False,
+        layout: str | None = None,
+    ) -> None:
+        super().__init__(mode=mode, axis=axis, return_indices=return_indices, layout=layout)
 
     def _checks(self) -> Checks:
         return {
@@ -63,15 +81,29 @@ class StatsPool(Layer):
     _function = sequences.stats_pool
 
     def __init__(
-        self, correction: float = 1, *, axis: int = 1, padding_side: str = "right"
+        self,
+        correction: float = 1,
+        *,
+        eps: float = 0.0,
+        min_variance: float = 0.0,
+        axis: int | None = None,
+        padding_side: str = "right",
+        layout: str | None = None,
     ) -> None:
-        super().__init__(correction=correction, axis=axis, padding_side=padding_side)
+        super().__init__(
+            correction=correction,
+            eps=eps,
+            min_variance=min_variance,
+            axis=axis,
+            padding_side=padding_side,
+            layout=layout,
+        )
 
     def _checks(self) -> Checks:
         return _TOKEN_CHECKS
 
     def __call__(
-        self, x: mx.array, lengths: Integers | None = None, weights: mx.array | None = None
+        self, x: mx.array, lengths: Integers | None = None, weights: Weights | None = None
     ) -> mx.array:
         return self._pool(x, lengths, weights)
 

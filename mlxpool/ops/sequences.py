@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxpool.core.problem import Problem
-from mlxpool.core.runs import TokenReducer
-from mlxpool.ops.tokens import TokenPool, Tokens
+from mlxpool.core.problem import Arrays, Problem, Run
+from mlxpool.core.runs import Runs, TokenReducer
+from mlxpool.core.streams import Placed
+from mlxpool.ops.tokens import TokenPool, Tokens, segment_slots, spread
 
 _FILE = "reducers/tokens"
 _NO_WINNER = -(2**31)
+_DIGIT_BITS = 24  # a float32 holds every integer of so many
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,11 @@ class TokenSum(TokenPool):
         on, values, weights = tokens.on, tokens.values, tokens.weights
         if self.mode == "weighted_mean":
             weights = on.multiply(weights, on.add(tokens.positions, 1))
+        if tokens.weighted or self.mode == "weighted_mean":
             values = on.multiply(values, weights)
         total, mass = tokens.total(values), tokens.total(weights)
-        divisor = on.maximum(on.sqrt(mass) if self.mode == "mean_sqrt_len" else mass, 1)
+        divisor = on.where(on.equal(mass, 0), 1, mass)
+        divisor = on.sqrt(divisor) if self.mode == "mean_sqrt_len" else divisor
         return [total if self.mode == "sum" else on.divide(total, divisor)], [mass]
 
 
@@ -70,3 +74,33 @@ class TokenExtreme(TokenPool):
         origin = on.where(on.isfinite(best), best, 0)
         excess = tokens.total(on.where(tied, on.subtract(values, tokens.spread(origin)), 0))
         return [on.add(origin, on.divide(excess, on.maximum(count, 1)))], [best, count]
+
+
+def integer_extremes(
+    runs: Runs, on: Placed, run: Run, x: mx.array, offsets: mx.array, maximum: bool
+) -> Arrays:
+    """The values and winners of segments of integers, exactly, from pools of their digits."""
+
+    def pool(keys: mx.array, indices: bool) -> mx.array:
+        problem = Problem(TokenExtreme(maximum, True, indices), runs, mx.float32)
+        results = run(problem, on.reshape(keys, runs.full_shape), offsets)
+        return on.stop_gradient(on.reshape(results[-1], runs.reduced_sizes))
+
+    x = on.stop_gradient(on.reshape(x, runs.sizes))
+    keys, *lower = _digits(on, x)
+    for digit in lower:
+        best = spread(runs, on, segment_slots(runs, on, offsets), pool(keys, indices=False))
+        keys = on.where(on.equal(keys, best), digit, -math.inf if maximum else math.inf)
+    winners = pool(keys, indices=True)
+    values = on.where(on.less(winners, 0), 0, on.take_along_axis(x, on.maximum(winners, 0), 2))
+    return on.reshape(values, runs.pooled_shape), on.reshape(winners, runs.pooled_shape)
+
+
+def _digits(on: Placed, x: mx.array) -> list[mx.array]:
+    """As floats, the highest first. Only that one has a sign."""
+    lower: list[mx.array] = []
+    for _ in range(8 * x.itemsize // _DIGIT_BITS):
+        digit = on.remainder(x, 2**_DIGIT_BITS)
+        lower.insert(0, on.astype(digit, mx.float32))
+        x = on.floor_divide(on.subtract(x, digit), 2**_DIGIT_BITS)
+    return [on.astype(x, mx.float32), *lower]

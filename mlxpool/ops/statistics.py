@@ -13,6 +13,8 @@ from mlxpool.ops.tokens import TokenPool, Tokens
 @dataclass(frozen=True)
 class Moments(TokenPool):
     correction: float
+    eps: float = 0.0
+    min_variance: float = 0.0
 
     def reducer(self, problem: Problem) -> TokenReducer:
         weighted = self.gradient_reducer(problem, "source")
@@ -26,7 +28,9 @@ class Moments(TokenPool):
             state_words=4,
             results=2,
             notes=4 * self.training,
+            parameter=self.eps,
             constant=self.correction,
+            floor=self.min_variance,
         )
 
     def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:
@@ -46,9 +50,14 @@ class Moments(TokenPool):
             mass, on.multiply(self.correction, on.divide(squared_weights, divisor))
         )
 
+        spent = on.less_equal(freedom, 0)
+        variance = on.divide(on.where(spent, 0, squares), on.where(spent, 1, freedom))
+        eps, least = (mx.array(each, tokens.dtype) for each in (self.eps, self.min_variance))
+        variance = on.add(variance, eps)
+        variance = on.where(on.less(variance, least), least, variance)
         # A root has no slope at zero, so it must not see one.
-        flat = on.logical_or(on.less_equal(freedom, 0), on.equal(squares, 0))
-        variance = on.divide(on.where(flat, 1, squares), on.where(flat, 1, freedom))
-        mean, deviation = on.add(origin, shift), on.where(flat, 0, on.sqrt(variance))
+        flat = on.equal(variance, 0)
+        deviation = on.where(flat, 0, on.sqrt(on.where(flat, 1, variance)))
+        mean = on.add(origin, shift)
         results = [on.where(on.isfinite(mean), each, math.nan) for each in (mean, deviation)]
         return results, [mean, squares, mass, squared_weights]

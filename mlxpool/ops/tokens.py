@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
@@ -13,12 +12,33 @@ import numpy as np
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
 from mlxpool.core.runs import RunGradientJob, RunJob, Runs, TokenReducer
-from mlxpool.core.streams import Placed, current_stream
+from mlxpool.core.streams import Placed
 from mlxpool.ops.derivatives import plain_jvp, plain_vjp, pulled_back
 
 
+def nan_unless_valid(on: Placed, weights: mx.array) -> mx.array:
+    """Zero for each weight that is zero or more."""
+    return on.where(on.greater_equal(on.stop_gradient(weights), 0), 0.0, math.nan)
+
+
+def segment_slots(runs: Runs, on: Placed, offsets: mx.array) -> mx.array:
+    """Each token's segment, counted from 1. The tokens at either end that have none get theirs."""
+    # mx.searchsorted would do, but cannot be mapped over the offsets.
+    room, cuts = on.zeros(runs.length + 1, mx.int32), on.clip(offsets, 0, runs.length)
+    slots = on.cumsum(on.add_along_axis(room, cuts, on.ones_like(cuts), 0))
+    return on.cut(slots, 0, 0, runs.length)
+
+
+def spread(runs: Runs, on: Placed, slots: mx.array, pooled: mx.array) -> mx.array:
+    """Each token's segment's value."""
+    return on.take(pooled, on.clip(on.subtract(on.flatten(slots), 1), 0, runs.segments - 1), 2)
+
+
 class Tokens:
-    """An op's operands in plain MLX, with four axes: sequence, row, token or run, and channel."""
+    """An op's operands in plain MLX, with four axes: sequence, row, token or run, and channel.
+
+    A weight that is negative or NaN makes all of its token NaN.
+    """
 
     def __init__(self, problem: Problem, on: Placed, arrays: Arrays) -> None:
         runs: Runs = problem.windows
@@ -26,27 +46,28 @@ class Tokens:
         self.runs, self.on, self.dtype = runs, on, problem.sum_dtype
         self.positions = on.reshape(on.arange(runs.length), (1, 1, -1, 1))
         self.real = self._within(on.stop_gradient(named.get("bounds", mx.array(0))))
-        weights = self.real
+        values, weights = on.astype(self.shaped(named["source"]), self.dtype), self.real
         if "weights" in named:
-            by_cell = runs.weights == "cell_weights"
-            weights = on.reshape(
-                named["weights"], runs.sizes if by_cell else (-1, 1, runs.length, 1)
-            )
+            weights = self.shaped(named["weights"])
             self.real = on.logical_and(self.real, on.not_equal(weights, 0))
-        self.weights = self.kept(
-            on.astype(self.real if runs.weights == "mask" else weights, self.dtype)
-        )
-        self.values = self.kept(on.astype(on.reshape(named["source"], runs.sizes), self.dtype))
+        self.weighted, self.weights = weights.dtype != mx.bool_, on.astype(weights, self.dtype)
+        if self.weighted:
+            spoilt = nan_unless_valid(on, self.weights)
+            values, self.weights = on.add(values, spoilt), on.add(self.weights, spoilt)
+        self.values, self.weights = self.kept(values), self.kept(self.weights)
         self.parameters = named.get("parameters")
+
+    def shaped(self, x: mx.array) -> mx.array:
+        """Takes a value for each cell, or for each token."""
+        runs = self.runs
+        return self.on.reshape(
+            x, runs.sizes if x.shape == runs.full_shape else (-1, 1, runs.length, 1)
+        )
 
     def _within(self, bounds: mx.array) -> mx.array:
         on, runs, positions = self.on, self.runs, self.positions
         if runs.packed:
-            # The tokens before the first segment and after the last get segments of their own.
-            # mx.searchsorted would do, but cannot be mapped over the offsets.
-            room, cuts = on.zeros(runs.length + 1, mx.int32), on.clip(bounds, 0, runs.length)
-            slots = on.cumsum(on.add_along_axis(room, cuts, on.ones_like(cuts), 0))
-            self._slots = on.reshape(on.cut(slots, 0, 0, runs.length), positions.shape)
+            self._slots = on.reshape(segment_slots(runs, on, bounds), positions.shape)
             return on.equal(self._slots, on.clip(self._slots, 1, runs.segments))
         bounds = on.reshape(bounds, (-1, 1, 1, 1))
         if runs.bounds == "single":
@@ -75,17 +96,12 @@ class Tokens:
         if not self.runs.packed:
             return on.max(values, 2, keepdims=True)
         slots, room = on.flatten(self._slots), on.moveaxis(self._room(values, lowest), 2, 0)
-        # MLX scatters a maximum only through `at`, which takes no stream.
-        with nullcontext() if on.stream == current_stream() else mx.stream(on.stream):
-            greatest = room.at[slots].maximum(on.moveaxis(values, 2, 0))
+        greatest = on.scattered(room, slots, "maximum", on.moveaxis(values, 2, 0))
         return on.cut(on.moveaxis(greatest, 0, 2), 2, 1, self.runs.segments)
 
     def spread(self, pooled: mx.array) -> mx.array:
         """Each token's run's value."""
-        if not self.runs.packed:
-            return pooled
-        segments = self.on.clip(self.on.subtract(self._slots, 1), 0, self.runs.segments - 1)
-        return self.on.take(pooled, self.on.flatten(segments), 2)
+        return spread(self.runs, self.on, self._slots, pooled) if self.runs.packed else pooled
 
     def _room(self, like: mx.array, fill: float) -> mx.array:
         shape = (*like.shape[:2], self.runs.segments + 2, like.shape[3])
@@ -136,17 +152,32 @@ class TokenPool(Op):
 
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
         problem, on = call.problem, call.on
-        varying = _varying(problem)
-        if not call.has_kernels:
-            return plain_vjp(call, list(varying.values()), cotangents[0])
-        trained = self.for_training(problem)
-        if len(outputs) < len(trained.results(problem)):
+        trained, varying = self.for_training(problem), _varying(problem)
+        # A mask's gradient is seldom wanted, and its kernel would be compiled whether it is or not.
+        masks = ["weights"] if problem.windows.weights == "mask" else []
+        plainly = [name for name in varying if name in masks or not call.has_kernels]
+        gradients = self.plain_gradients(problem, on, call.inputs, plainly, cotangents[0])
+        if call.has_kernels and len(outputs) < len(trained.results(problem)):
             outputs = call.apply(trained, *map(on.stop_gradient, call.inputs))
-        given = (cotangents[0], *map(on.stop_gradient, outputs[1:]))
-        gradients: list[mx.array | None] = [None] * len(call.inputs)
-        for name, place in varying.items():
-            (gradients[place],) = call.apply(TokenGradient(trained, name), *call.inputs, *given)
-        return tuple(gradients)
+        given = (*call.inputs, cotangents[0], *map(on.stop_gradient, outputs[1:]))
+        for name in (name for name in varying if name not in plainly):
+            (gradients[name],) = call.apply(TokenGradient(trained, name), *given)
+        return tuple(map(gradients.get, problem.windows.operands(problem.dtype)))
+
+    def plain_gradients(
+        self, problem: Problem, on: Placed, arrays: Arrays, names: list[str], cotangent: mx.array
+    ) -> dict[str, mx.array]:
+        if not names:
+            return {}
+        places = [_varying(problem)[name] for name in names]
+        arrays = tuple(x if i in places else on.stop_gradient(x) for i, x in enumerate(arrays))
+        gradients = pulled_back(partial(self.plain, problem, on), arrays, places, cotangent)
+        # MLX's gradient of a selection multiplies, and so lets a NaN into the padding.
+        tokens = Tokens(problem, on, arrays)
+        return {
+            name: x if name == "parameters" else on.reshape(tokens.kept(tokens.shaped(x)), x.shape)
+            for name, x in zip(names, gradients, strict=True)
+        }
 
     def jvp(self, call: Call, tangents: Arrays) -> Arrays:
         return plain_jvp(call, list(_varying(call.problem).values()), tangents)
@@ -167,10 +198,8 @@ class TokenPool(Op):
 
 def _varying(problem: Problem) -> dict[str, int]:
     """The operands that have a gradient, with their places."""
-    runs = problem.windows
-    fixed = ("bounds", "weights") if runs.weights == "mask" else ("bounds",)
-    places = enumerate(runs.operands(problem.dtype))
-    return {name: place for place, name in places if name not in fixed}
+    places = enumerate(problem.windows.operands(problem.dtype).items())
+    return {name: place for place, (name, spec) in places if mx.issubdtype(spec.dtype, mx.floating)}
 
 
 @dataclass(frozen=True)
@@ -192,8 +221,8 @@ class TokenGradient(Op):
 
     def plain(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
         count = len(self.pool.operands(problem))
-        forward = partial(self.pool.plain, problem, on)
-        return pulled_back(forward, arrays[:count], [_varying(problem)[self.of]], arrays[count])
+        gradients = self.pool.plain_gradients(problem, on, arrays[:count], [self.of], arrays[count])
+        return (gradients[self.of],)
 
     def job(self, problem: Problem) -> RunGradientJob:
         reducer, target = self.pool.gradient_reducer(problem, self.of), self.results(problem)[0]

@@ -20,20 +20,25 @@ def masked_pool(
     *,
     lengths: Integers | None = None,
     mode: str = "mean",
-    axis: int = 1,
+    axis: int | None = None,
     padding_side: str = "right",
+    layout: str | None = None,
 ) -> Linearized:
     """Return one vector for each padded sequence."""
+    axis = _token_axis(x, axis, layout, 1)
     rows = np.moveaxis(np.asarray(x, np.float64), axis, 1)
-    kept = _unpadded(rows, lengths, padding_side)
+    weights = _unpadded(rows, lengths, padding_side).astype(np.float64)
     if mask is not None:
-        kept = np.reshape(mask, kept.shape) != 0
+        weights = _checked(mask).reshape(weights.shape)
+    rows = np.where(_against(np.isnan(weights), rows), np.nan, rows)
     shares = np.zeros(rows.shape)
-    for row, share, keep in zip(rows, shares, kept, strict=True):
-        if len(positions := np.flatnonzero(keep)):
-            share[positions] = _token_shares(row[positions], positions, mode)
+    for row, share, weight in zip(rows, shares, weights, strict=True):
+        if len(positions := np.flatnonzero(weight)):
+            share[positions] = _token_shares(row[positions], positions, weight[positions], mode)
+    pooled = _scaled(rows, shares).sum(axis=1)
+    pooled[np.isnan(weights).any(axis=1)] = np.nan
     return Linearized(
-        _scaled(rows, shares).sum(axis=1),
+        pooled,
         lambda cotangent: np.moveaxis(_scaled(cotangent[:, None], shares), 1, axis),
     )
 
@@ -44,13 +49,16 @@ def segment_pool(
     offsets: Integers,
     mode: str = "mean",
     *,
-    axis: int = 0,
+    axis: int | None = None,
     return_indices: bool = False,
+    layout: str | None = None,
 ) -> Linearized:
     """Return one row for each run `offsets[i]:offsets[i + 1]`, and its index if asked."""
-    rows = np.moveaxis(np.asarray(x, np.float64), axis, 0)
+    axis, x = _token_axis(x, axis, layout, 0), np.asarray(x)
+    whole = mode in ("max", "min") and x.dtype.kind in "iu"
+    rows = np.moveaxis(x if whole else x.astype(np.float64), axis, 0)
     segments = [slice(*pair) for pair in pairwise(np.clip(offsets, 0, len(rows)))]
-    pooled = np.zeros((len(segments), *rows.shape[1:]))
+    pooled = np.zeros((len(segments), *rows.shape[1:]), rows.dtype)
     indices = np.full(pooled.shape, -1, np.int32)
     shares = np.zeros(rows.shape)
     for number, segment in enumerate(segments):
@@ -58,7 +66,8 @@ def segment_pool(
             continue
         pooled[number] = getattr(np, mode)(values, axis=0)
         if mode in ("max", "min"):
-            indices[number] = segment.start + winners(values if mode == "max" else -values)
+            keys = values if mode == "max" else np.invert(values) if whole else -values
+            indices[number] = segment.start + winners(keys)
             tied = (values == pooled[number]) | np.isnan(values)
             won = _against(np.arange(segment.start, segment.stop), values) == indices[number]
             shares[segment] = won if return_indices else tied / tied.sum(axis=0)
@@ -82,15 +91,19 @@ def stats_pool(
     weights: np.ndarray | None = None,
     *,
     correction: float = 1,
-    axis: int = 1,
+    eps: float = 0.0,
+    min_variance: float = 0.0,
+    axis: int | None = None,
     padding_side: str = "right",
+    layout: str | None = None,
 ) -> Linearized:
     """Return each sequence's means, followed by its standard deviations."""
+    axis = _token_axis(x, axis, layout, 1)
     rows = np.moveaxis(np.asarray(x, np.float64), axis, 1)
     weight = np.ones(rows.shape)
     if weights is not None:
-        whole = np.ndim(weights) == rows.ndim
-        weight *= np.moveaxis(weights, axis, 1) if whole else _against(np.asarray(weights), rows)
+        given = _checked(weights)
+        weight *= np.moveaxis(given, axis, 1) if given.ndim == rows.ndim else _against(given, rows)
     weight[~_unpadded(rows, lengths, padding_side)] = 0
 
     def total(terms: np.ndarray) -> np.ndarray:
@@ -99,11 +112,13 @@ def stats_pool(
     mass = total(np.ones(rows.shape))
     mean = _ratio(total(rows), mass)
     freedom = np.maximum(mass - correction * _ratio(total(weight), mass), 0)
-    deviation = np.sqrt(_ratio(total((rows - mean) ** 2), freedom))
+    variance = _ratio(total((rows - mean) ** 2), freedom) + eps
+    deviation = np.sqrt(np.maximum(variance, min_variance))
     both = np.concatenate([np.where(np.isfinite(mean), v, np.nan) for v in (mean, deviation)], 1)
 
     def pullback(cotangent: np.ndarray) -> np.ndarray:
         of_mean, of_deviation = np.split(cotangent.reshape(both.shape), 2, axis=1)
+        of_deviation = np.where(variance < min_variance, 0, of_deviation)
         slope = _ratio(of_mean, mass) + _ratio(of_deviation * (rows - mean), freedom * deviation)
         return np.moveaxis(_scaled(slope, weight), 1, axis)
 
@@ -135,6 +150,20 @@ def gem_pool(
     )
 
 
+def _token_axis(x: np.ndarray, axis: int | None, layout: str | None, usual: int) -> int:
+    if axis is not None:
+        return axis
+    if layout is None or np.ndim(x) == usual + 1:
+        return usual
+    return Planes(np.shape(x), 1, layout).axes[0]
+
+
+def _checked(weights: np.ndarray) -> np.ndarray:
+    """Return weights with NaN for the negative ones."""
+    given = np.asarray(weights, np.float64)
+    return np.where(given < 0, np.nan, given)
+
+
 def _unpadded(rows: np.ndarray, lengths: Integers | None, padding_side: str) -> np.ndarray:
     """Return which positions of (batch, position, ...) hold a token."""
     if lengths is None:
@@ -143,18 +172,21 @@ def _unpadded(rows: np.ndarray, lengths: Integers | None, padding_side: str) -> 
     return kept[:, ::-1] if padding_side == "left" else kept
 
 
-def _token_shares(tokens: np.ndarray, positions: np.ndarray, mode: str) -> np.ndarray:
+def _token_shares(
+    tokens: np.ndarray, positions: np.ndarray, weights: np.ndarray, mode: str
+) -> np.ndarray:
     """Return the factor with which each token of one sequence enters the result."""
     if mode == "max":
         return _against(np.arange(len(tokens)), tokens) == winners(tokens)
-    ones = np.ones(len(tokens))
+    along_row, along_sequence = weights * (positions + 1), weights * (positions - positions[0] + 1)
     shares = {
-        "sum": ones,
-        "mean": ones / len(tokens),
-        "mean_sqrt_len": ones / np.sqrt(len(tokens)),
-        "weighted_mean": (positions + 1) / (positions + 1).sum(),
-        "first": positions == positions[0],
-        "last": positions == positions[-1],
+        "sum": weights,
+        "mean": weights / weights.sum(),
+        **dict.fromkeys(["mean_sqrt_len", "mean_sqrt_len_tokens"], weights / weights.sum() ** 0.5),
+        "weighted_mean": along_row / along_row.sum(),
+        "weightedmean": along_sequence / along_sequence.sum(),
+        **dict.fromkeys(["first", "cls"], positions == positions[0]),
+        **dict.fromkeys(["last", "lasttoken"], positions == positions[-1]),
     }
     return _against(shares[mode], tokens)
 

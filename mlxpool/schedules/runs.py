@@ -48,6 +48,7 @@ def _builder(job: TokenJob, lanes: int, chunk: int, batch: int, reads_source: bo
     builder.field("parameters", runs.parameters)
     builder.field("parameter_bits", float_bits(reducer.parameter))
     builder.field("constant_bits", float_bits(reducer.constant))
+    builder.field("floor_bits", float_bits(reducer.floor))
     builder.divisor("by_rows", runs.sizes[1])
     builder.divisor("by_segments", runs.segments, not runs.packed)
     for name, spec in runs.operands(job.dtype).items():

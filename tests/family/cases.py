@@ -31,7 +31,8 @@ def _padded(rng, dtype):
 def masked(rng, dtype):
     x, tokens, options = _padded(rng, dtype)
     if "lengths" not in options and rng.random() < 0.9:
-        options["mask"] = (rng.random(tokens) < 0.6).astype(pick(rng, [bool, np.int64, np.float32]))
+        weights = (rng.random(tokens) < 0.6) * rng.integers(1, 12, tokens) / 4
+        options["mask"] = weights.astype(pick(rng, [bool, np.int64, np.float32]))
     return "masked_pool", x, (), {"mode": pick(rng, MASKED_MODES), **options}
 
 
@@ -39,6 +40,7 @@ def stats(rng, dtype):
     x, tokens, options = _padded(rng, dtype)
     if shape := pick(rng, [None, tokens, x.shape]):
         options["weights"] = (rng.integers(0, 8, shape) / 4).astype(np.float32)
+    options |= pick(rng, [{}, {"eps": 0.25}, {"min_variance": 0.9}])
     return "stats_pool", x, (), {"correction": pick(rng, [0, 1]), **options}
 
 

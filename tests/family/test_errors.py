@@ -20,9 +20,17 @@ USUAL = {
         "mode": "max",
         "axis": 1,
         "padding_side": "left",
+        "layout": None,
     },
     "segment_pool": {"x": X, "offsets": [0, 2], "mode": "max", "axis": 0, "return_indices": False},
-    "stats_pool": {"x": X, "lengths": [1, 2], "weights": None, "correction": 1, "axis": 1},
+    "stats_pool": {
+        "x": X,
+        "lengths": [1, 2],
+        "weights": None,
+        "correction": 1,
+        "eps": 0,
+        "axis": 1,
+    },
     "gem_pool": {"x": X, "p": 3, "eps": 1e-6, "keepdims": True, "layout": "nhwc"},
     "blur_pool2d": {"x": X, "filt_size": 3, "stride": 2, "pad_mode": "reflect", "padding": None},
     "fractional_max_pool2d": {
@@ -73,6 +81,7 @@ ODD = [
 ODD += [[], [1], [0, 0], [2, 1], [1, 2, 3], [[1], [1, 2]], [0.5, 1], [None, X], np.array([1, 1])]
 ODD += [mx.array(2), mx.array([1, 2]), mx.ones((2, 5)), mx.zeros((2, 0, 6, 3)), X.astype(mx.int8)]
 ODD += [X.astype(mx.complex64), np.ones((2, 5)), [X, X[:1]], [mx.ones((1, 4))] * 3]
+ODD += [[[1] * 5, [10**400] * 5], [[0.5] * 5, [True] * 5], np.ones((2, 5), np.longdouble)]
 
 
 @pytest.mark.parametrize("name", USUAL)
@@ -92,7 +101,7 @@ def test_any_odd_argument_works_or_is_declined(name):
         ("masked_pool", {"mask": mx.ones((2, 6))}, r"mask must be \(2, 5\).*\(2, 6\)"),
         ("masked_pool", {"mask": mx.ones((2, 5)), "lengths": [1, 1]}, "mask or lengths"),
         ("masked_pool", {"lengths": [1, 6]}, "lengths must be from 0 to 5, but holds 6"),
-        ("masked_pool", {"mode": "cls"}, "mode must be one of.*'cls'"),
+        ("masked_pool", {"mode": "min"}, "mode must be one of.*'min'"),
         ("masked_pool", {"axis": 0}, "axis is 0.*batch"),
         ("segment_pool", {"offsets": [0, 2, 1]}, "offsets must not fall, but 1 follows 2"),
         ("segment_pool", {"mode": "sum", "return_indices": True}, "return_indices.*'sum'"),

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import mlxpool
 from mlxpool import reference
-from mlxpool.api.sequences import MASKED_MODES, SEGMENT_MODES
+from mlxpool.api.sequences import SEGMENT_MODES
 
 from .support import assert_close, normal
 
@@ -31,9 +31,11 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.mark.parametrize("mode", MASKED_MODES)
+@pytest.mark.parametrize(
+    "mode", ["sum", "mean", "mean_sqrt_len", "weighted_mean", "max", "first", "last"]
+)
 def test_masked_pool(rng, mode):
-    mask = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 1, 1, 1, 1]])
+    mask = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [0.5, 1, 2, 1, 0.25]])
     weights = torch.tensor(mask, dtype=torch.float64)[..., None]
     ramp = weights * torch.arange(1, 6)[:, None]
     theirs = {
