@@ -54,7 +54,8 @@ def test_no_call_evaluates_its_input():
     def everything(x):
         values, indices = mlxpool.max_pool2d(x, 2, return_indices=True)
         mlxpool.explain(CASE, x)
-        return mlxpool.max_unpool2d(values, indices, 2), mlxpool.adaptive_avg_pool2d(x, 4)
+        full = mlxpool.max_unpool2d(values, indices, 2, output_size=x.shape)
+        return full, mlxpool.adaptive_avg_pool2d(x, 4)
 
     # Inside mx.compile, x is a placeholder, and evaluating it raises.
     x = CASE.input()
