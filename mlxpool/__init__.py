@@ -14,7 +14,7 @@ except ImportError as error:
         f"'mlxpool[cuda12]' or 'mlxpool[cuda13]'. ({error})"
     ) from None
 
-from mlxpool import nn, reference
+from mlxpool import nn, reference, stored  # noqa: F401 (stored opens old pickles)
 from mlxpool.api.downsampling import (
     blur_pool1d,
     blur_pool2d,
@@ -47,7 +47,8 @@ from mlxpool.api.minimum import min_pool1d, min_pool2d, min_pool3d
 from mlxpool.api.patching import patch, unpatch
 from mlxpool.api.regions import multi_scale_roi_align, roi_align, roi_pool
 from mlxpool.api.sequences import gem_pool, masked_pool, segment_pool, stats_pool
-from mlxpool.fusion.interface import explain, fuse
+from mlxpool.fusion.interface import explain, fuse, unfuse
+from mlxpool.fusion.refusals import FusionWarning
 from mlxpool.runtime.backends import exportable, use_backend
 from mlxpool.runtime.explanation import Explanation
 from mlxpool.runtime.gpu import KernelFailure, KernelWarning
@@ -58,6 +59,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CompatibilityWarning",
     "Explanation",
+    "FusionWarning",
     "KernelFailure",
     "KernelWarning",
     "TuningWarning",
@@ -101,6 +103,7 @@ __all__ = [
     "roi_pool",
     "segment_pool",
     "stats_pool",
+    "unfuse",
     "unpatch",
     "use_backend",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, ValuesView
 from typing import Any, TypeVar, overload
 
 import mlx.core as mx
@@ -85,25 +85,42 @@ def unpatch(model: mlx.nn.Module | None = None) -> mlx.nn.Module | None:
 
 
 def _pooling_layers(model: mlx.nn.Module) -> Iterator[Any]:
-    """Yield each `mlx.nn` pooling layer once. `Module.modules()` would miss those in tuples."""
     if not isinstance(model, mlx.nn.Module):
         raise TypeError(f"model must be an mlx.nn.Module, got {type(model).__name__}")
-    pending: list[Any] = [model]
-    seen = set()
+    return (module for module in modules_in(model) if isinstance(module, _MLX_LAYERS))
+
+
+def modules_in(tree: Any, inside_modules: bool = True) -> Iterator[Any]:
+    """Yield each module once. `Module.modules()` would miss those in tuples."""
+    pending, seen = [tree], set()
     while pending:
         node = pending.pop()
-        if id(node) in seen or not isinstance(node, dict | list | tuple):
+        if id(node) in seen or not isinstance(node, dict | list | tuple | ValuesView):
             continue
         seen.add(id(node))
-        pending.extend(dict.values(node) if isinstance(node, dict) else node)
-        if isinstance(node, _MLX_LAYERS):
+        if is_module := isinstance(node, mlx.nn.Module):
             yield node
+        if inside_modules or not is_module:
+            pending.extend(dict.values(node) if isinstance(node, dict) else node)
+
+
+def would_reroute(layer: mlx.nn.Module) -> bool:
+    return type(layer).__call__ is _mlx_call
+
+
+def replacement_for(function: Any) -> Callable[..., mx.array] | None:
+    """For the `__call__` of a layer that `patch` takes over, one that always reroutes."""
+    is_known = function is _mlx_call or function is _rerouted_call
+    return _pooled if is_known and internals.pooling_layers_show_their_windows.holds() else None
 
 
 def _rerouted_call(self: Any, x: mx.array) -> mx.array:
-    overridden = type(self).__call__ is not _rerouted_call
+    return _pooled(self, x) if type(self).__call__ is _rerouted_call else _mlx_call(self, x)
+
+
+def _pooled(self: Any, x: mx.array) -> mx.array:
     rank = len(self._kernel_size)
-    if overridden or rank > 3 or not isinstance(x, mx.array) or x.ndim != rank + 2:
+    if rank > 3 or not isinstance(x, mx.array) or x.ndim != rank + 2:
         return _mlx_call(self, x)
 
     # mlx.nn pads only when some axis has leading padding.

@@ -27,7 +27,8 @@ def with_rules(
 
     def jvp(inputs: Any, tangents: Any) -> Arrays:
         given = _filled(on, _as_tuple(tangents), op.operands(problem))
-        return _filled(on, op.jvp(call(inputs), given), op.results(problem))
+        moving = tuple(i for i, each in enumerate(_as_tuple(tangents)) if each is not None)
+        return _filled(on, op.jvp(call(inputs)._replace(moving=moving), given), op.results(problem))
 
     def vmap(inputs: Any, axes: Any) -> tuple[Arrays, tuple[int, ...]]:
         results = _mapped(call(inputs), _as_tuple(axes))

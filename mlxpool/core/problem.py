@@ -60,6 +60,7 @@ class Call(NamedTuple):
     on: Placed
     run: Run  # with derivative rules of its own
     has_kernels: bool
+    moving: tuple[int, ...] = ()  # in a jvp: the operands whose tangents are not mere zeros
 
     def apply(self, op: "Op", *arrays: mx.array, **changes: Any) -> Arrays:
         """Another op over the same windows and type, unless `changes` replaces them."""

@@ -76,6 +76,7 @@ _LEFT_TO_MLX: Functions = {
     "Conjugate": mx.conjugate,
     "Cosh": mx.cosh,
     "ErfInv": mx.erfinv,
+    "FloorDivide": mx.floor_divide,
     "Imag": mx.imag,
     "LeftShift": mx.left_shift,
     "Real": mx.real,
@@ -103,7 +104,8 @@ ELEMENTWISE: dict[str, Elementwise] = dict(
     ]
 )
 
-_ON_BOOLEANS = {*COMPARISONS, "AsType", "LogicalAnd", "LogicalNot", "LogicalOr", "StopGradient"}
+# A cast to bool is not among them: MLX passes a gradient through it.
+_ON_BOOLEANS = {*COMPARISONS, "LogicalAnd", "LogicalNot", "LogicalOr", "StopGradient"}
 
 
 def has_text(node: Node) -> bool:

@@ -5,18 +5,20 @@ from functools import lru_cache
 
 import mlx.core as mx
 
+from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Call, Problem
 from mlxpool.core.streams import Placed
 from mlxpool.fusion import graph, replay, tracing
-from mlxpool.fusion.graph import Node, Unfusable
+from mlxpool.fusion.graph import Node
 from mlxpool.fusion.ops.base import FusedOp
 from mlxpool.fusion.ops.sweep import SUMS
 from mlxpool.fusion.program import Program
+from mlxpool.fusion.refusals import Unfusable
 from mlxpool.runtime import backends
 from mlxpool.runtime.plain import Backend
 
 
-def _is_float(value: Node | mx.array) -> bool:
+def _is_float(value: Node | Spec) -> bool:
     return mx.issubdtype(value.dtype, mx.floating)
 
 
@@ -27,10 +29,11 @@ class Backward:
     maximum that it compares cells with then has the same last bit as they do.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, backend: Backend) -> None:
         op, operands = problem.op, problem.op.operands(problem)
         assert isinstance(op, FusedOp)
-        forward = tracing.trace(lambda arrays: op.unfused(problem, replay.pool, *arrays), operands)
+        forward = tracing.trace_on(lambda xs: op.unfused(problem, replay.pool, *xs), operands)
+        replay.Replay(forward).prove()
         self._present: list[int] = []
 
         def derive(arrays: Sequence[mx.array]) -> list[mx.array]:
@@ -38,19 +41,27 @@ class Backward:
             self._present = list(found)
             return list(found.values())
 
-        gradients = tracing.trace(derive, [*operands, *forward])
+        gradients = tracing.trace_on(derive, [*operands, *forward])
         kept = {
             node: graph.placeholder(position, node)
             for position, node in enumerate(forward, len(operands) + len(forward))
             if node.primitive in SUMS or (node.primitive == "Pool" and not _is_float(node))
         }
         gradients = graph.redirect(gradients, kept)
-        self.program = Program(gradients, [*operands, *forward, *forward], backward=True)
+        pairs = list(zip(self._present, gradients, strict=True))
+        floats = {position: node for position, node in pairs if _is_float(operands[position])}
+        # MLX passes a gradient on through a cast to an integer or a mask. Hardly any program asks
+        # for one, so they stay out of the kernels, where they would always be computed.
+        others = {position: node for position, node in pairs if position not in floats}
+        self._present = [*floats, *others]
+        self._fused = Program(list(floats.values()), backend, backward=True).replay
+        self._unfused = replay.Replay(list(others.values())).prove()
 
     def __call__(
         self, operands: Arrays, results: Arrays, cotangents: Arrays
     ) -> tuple[mx.array | None, ...]:
-        gradients = self.program([*operands, *cotangents, *results])
+        arrays = [*operands, *cotangents, *results]
+        gradients = [*self._fused(arrays), *self._unfused(arrays)]
         found = dict(zip(self._present, gradients, strict=True))
         return tuple(map(found.get, range(len(operands))))
 
@@ -60,7 +71,7 @@ def backward(problem: Problem, backend: Backend) -> Backward | None:
     """None if the derivatives hold something that cannot be traced."""
     try:
         with backends.using(backend):
-            return Backward(problem)
+            return Backward(problem, backend)
     except Unfusable:
         return None
 
@@ -73,7 +84,8 @@ def _pull_back(
     varying: set[Node] = set()
     for node in values:
         moves = node.primitive == "Input" or any(source in varying for source in node.inputs)
-        if moves and _is_float(node) and node.primitive != "StopGradient":
+        is_index = node.primitive == "Pool" and not _is_float(node)
+        if moves and not is_index and node.primitive != "StopGradient":
             varying.add(node)
     totals: dict[Node, mx.array] = {}
 

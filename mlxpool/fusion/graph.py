@@ -10,11 +10,7 @@ import mlx.core as mx
 
 Shape = tuple[int, ...]
 
-_SEVERAL_RESULTS = ("DivMod", "Pool", "Split")
-
-
-class Unfusable(Exception):
-    """The whole function has to run as it is. The message says why."""
+_SEVERAL_RESULTS = ("Call", "Pool", "Split")
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +18,9 @@ class Node:
     """One result of one primitive. Make it with `make`, so that identity is equality.
 
     Primitives have MLX's names, and these are our own: "Input" (its position), "Constant" (a
-    scalar's text), "Table" (any other array made in the body), "Pool" (a `Problem`), "Deviation"
-    (the axes of a sum of squared distances from the mean) and "GlobalPool" (an op, then axes).
+    scalar's text), "Table" (any other array made in the body), "Pool" (a `Problem`), "Call" (a
+    function of its inputs), "Deviation" (the axes of a sum of squared distances from the mean) and
+    "GlobalPool" (an op, then axes).
     """
 
     primitive: str
@@ -48,6 +45,8 @@ class Node:
         return (self,) if single else (self.primitive, self.inputs, self.arguments)
 
     def reading(self, inputs: Iterable["Node"]) -> "Node":
+        if self.primitive in ("Broadcast", "Reshape") and not self.arguments:
+            return view(self.primitive, next(iter(inputs)), self.shape)
         return make(self.primitive, inputs, self.arguments, self.shape, self.dtype, self.result)
 
 

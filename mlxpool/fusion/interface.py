@@ -1,6 +1,7 @@
-"""`fuse`, and the `explain` that also knows its results."""
+"""`fuse`, `unfuse`, and the `explain` that also knows their results."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar, cast
 
 import mlx.nn
@@ -8,8 +9,9 @@ import mlx.nn
 from mlxpool.api import explanation
 from mlxpool.core.errors import BadType
 from mlxpool.fusion import report
-from mlxpool.fusion.function import Fused
-from mlxpool.fusion.modules import fuse_module
+from mlxpool.fusion.fused import Fused
+from mlxpool.fusion.models import fuse_module, unfuse_module
+from mlxpool.runtime import backends
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -17,8 +19,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def fuse(function: _Function) -> _Function:
     """Run each pool in `function` in one kernel with the elementwise work around it.
 
-    Results and gradients stay the same, beyond rounding. What cannot be fused runs as it is, and
-    `explain` says why.
+    Results and gradients stay the same, beyond rounding. What cannot be fused runs as it is, with
+    one `FusionWarning` that says why.
 
     Args:
         function: A function or method written with MLX and mlxpool, or an `mlx.nn.Module`.
@@ -37,10 +39,24 @@ def fuse(function: _Function) -> _Function:
     return function if isinstance(function, Fused) else cast(_Function, Fused(function))
 
 
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def unfuse(function: _Function) -> _Function:
+    """Undo `fuse`. A module is changed in place, with every module in it, and returned."""
+    if isinstance(function, mlx.nn.Module):
+        unfuse_module(function)
+    elif not callable(function):
+        raise BadType(f"unfuse takes a function or an mlx.nn.Module, but got {function!r}")
+    return cast(_Function, function.__wrapped__) if isinstance(function, Fused) else function
+
+
+def explain(
+    function: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any
+) -> Any:
     """How `function(*args, **kwargs)` runs. Its arguments are not evaluated.
 
     Of a pooling function or layer: the back end, kernel variant, vector width and threadgroup of
     its first pool. Of what `fuse` returned: every kernel, and why anything stayed out of them.
+    With `backend`, "metal" or "cuda", it is how the call would run on such a GPU, on any machine.
     """
-    return report.describe(function, args, kwargs) or explanation.explain(function, *args, **kwargs)
+    with nullcontext() if backend is None else backends.using(backends.preview(backend)):
+        fused = report.describe(function, args, kwargs)
+        return fused or explanation.explain(function, *args, **kwargs)

@@ -45,7 +45,7 @@ def _cut(cutting: Cutting, table: Table, backward: bool) -> None:
     # A load serves only a pool's first operand, so the others have to be in memory.
     cutting.needed |= {source for results in pools for source in results[0].inputs[1:]}
     hosts = {*joined, *linked, *reductions, *(node for results in pools for node in results)}
-    largest = max(node.size for node in nodes)
+    largest = max((node.size for node in nodes), default=0)
     # A reduction's terms that are needed elsewhere are stored by the sweep that computes them.
     terms = {sweeps.uncast_term(node) for node in reductions}
     stored = [x for x in nodes if x in terms or (backward and x.size == largest > 1)]

@@ -1,33 +1,45 @@
-"""A traced graph, cut into kernels for the current back end and ready to run."""
+"""A traced graph, proven, cut into kernels for a back end, and ready to run."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 
-from mlxpool.fusion.cutting import Cutting
+from mlxpool.fusion import tracing
 from mlxpool.fusion.graph import Node
 from mlxpool.fusion.layouts import suit_layouts
 from mlxpool.fusion.partition import partition
 from mlxpool.fusion.replay import Replay
 from mlxpool.fusion.simplify import simplify
-from mlxpool.runtime import backends, dispatch
+from mlxpool.runtime.plain import Backend
 from mlxpool.schedules import tables
 
 
-class Program(Replay):
-    def __init__(
-        self, results: Sequence[Node], inputs: Sequence[Any], backward: bool = False
-    ) -> None:
-        backend = backends.choose()
-        self.cutting: Cutting | None = None
-        if backend.has_kernels and results:
-            table = getattr(backend, "table", tables.APPLE)
-            results = simplify(results)
-            # A sweep that also stores gradients is worth more than wide loads.
-            results = results if backward else suit_layouts(results)
-            results, self.cutting = partition(results, table, backward)
-        super().__init__(results)
-        # Building the lazy graph once shows whether every primitive can be replayed.
-        with backends.setting(dispatch.listeners, ()):
-            self([mx.zeros(array.shape, array.dtype) for array in inputs])
+class Program:
+    """`compiled` gives None under `mx.compile(shapeless=True)`, which would fix the shapes."""
+
+    def __init__(self, results: Sequence[Node], backend: Backend, backward: bool = False) -> None:
+        # The first proof shows that the graph says all that MLX knows, so it may be rewritten.
+        results = simplify(Replay(results).prove().results)
+        # A sweep that also stores gradients is worth more than wide loads.
+        results = results if backward else suit_layouts(results)
+        table = getattr(backend, "table", tables.APPLE)
+        results, self.cutting = partition(results, table, backward)
+        self.replay = Replay(results).prove()
+        self.has_pools = any(node.primitive == "Pool" for node in self.replay.nodes)
+        self.compiled = mx.compile(partial(_unless_shapeless, self.replay))
+
+
+def _unless_shapeless(replay: Replay, *arrays: mx.array) -> list[mx.array] | None:
+    return None if tracing.is_shapeless() else replay(arrays)
+
+
+_programs: WeakValueDictionary[tuple[tuple[Node, ...], Backend], Program] = WeakValueDictionary()
+
+
+def program_for(results: tuple[Node, ...], backend: Backend) -> Program:
+    """Calls with one graph share a program, whatever the Python that led to it."""
+    if (program := _programs.get((results, backend))) is None:
+        program = _programs[results, backend] = Program(results, backend)
+    return program

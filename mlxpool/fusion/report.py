@@ -11,11 +11,15 @@ import mlx.nn
 
 from mlxpool.api.explanation import explanation_of
 from mlxpool.core.dtypes import dtype_name
+from mlxpool.core.problem import Problem
+from mlxpool.fusion import models, preview
+from mlxpool.fusion.cache import Prepared
 from mlxpool.fusion.cutting import Cutting
 from mlxpool.fusion.elementwise import ELEMENTWISE, has_text
-from mlxpool.fusion.function import Fused
-from mlxpool.fusion.graph import Node, Unfusable
+from mlxpool.fusion.fused import Fused
+from mlxpool.fusion.graph import Node
 from mlxpool.fusion.ops.base import FusedOp
+from mlxpool.fusion.program import Program
 from mlxpool.fusion.views import VIEWS
 from mlxpool.runtime import backends
 from mlxpool.runtime.explanation import Explanation
@@ -39,12 +43,11 @@ class FusionExplanation:
 
     kernels: tuple[FusedKernel, ...] = ()
     left_out: tuple[LeftOut, ...] = ()
-    refusal: str = ""  # why the whole function runs unfused, if it does
+    # Why the whole runs unfused, if it does. A module's kernels are then those of its children.
+    refusal: str = ""
 
     def __str__(self) -> str:
-        if self.refusal:
-            return f"not fused: {self.refusal}"
-        lines = []
+        lines = [f"not fused: {self.refusal}"] * bool(self.refusal)
         for number, (steps, how) in enumerate(self.kernels, 1):
             lines += [f"kernel {number}: {' > '.join(steps)}", f"  {how}"]
         by_reason = sorted(Counter(self.left_out).items(), key=lambda item: item[0].reason)
@@ -58,30 +61,58 @@ def describe(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> FusionExplanation | None:
     """None if `function` is not fused."""
-    if isinstance(function, mlx.nn.Module):
+    if isinstance(function, mlx.nn.Module) and callable(function):
         function = function.__call__
     if isinstance(function, MethodType):
         function, args = function.__func__, (function.__self__, *args)
     if not isinstance(function, Fused):
         return None
-    try:
-        traced = function.traced(args, kwargs)
-    except Unfusable as reason:
-        return FusionExplanation(refusal=str(reason))
-    if traced.program is None:
-        return FusionExplanation(refusal=traced.refusal)
-    if (cutting := traced.program.cutting) is None:
-        return FusionExplanation(refusal="the mlx back end has no kernels; it is only compiled")
-    calls = {node.call: node for node in traced.program.nodes if node.primitive == "Pool"}
-    rest = [node for node in cutting.left_over() if node.primitive not in _FREE]
+    whole = _alone(function, args, kwargs)
+    backend = backends.choose()
+    if not (whole.refusal and backend.has_kernels and isinstance(function, models.FusedCall)):
+        return whole
+    kernels, left_out = list[FusedKernel](), list[LeftOut]()
+
+    def visit(child: mlx.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        with backends.using(backend):
+            part = _alone(Fused(type(child).__call__), (child, *args), kwargs)
+        kernels.extend(part.kernels)
+        left_out.extend([LeftOut(type(child).__name__, part.refusal)] if part.refusal else [])
+        left_out.extend(part.left_out)
+        return bool(part.refusal)
+
+    preview.visit_children(args[0], args[1:], kwargs, visit)
+    return FusionExplanation(tuple(kernels), tuple(left_out), whole.refusal)
+
+
+def _alone(function: Fused, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FusionExplanation:
+    if not (backend := backends.choose()).has_kernels:
+        hint = 'pass backend="metal" or "cuda" to see what a GPU would do'
+        return FusionExplanation(refusal=f"the mlx back end has no kernels; {hint}")
+    plan = function.plan(args, kwargs, backend)
+    if not isinstance(plan, Prepared):
+        return FusionExplanation(refusal=str(plan))
+    return _of_program(plan.traced.program)
+
+
+def _of_program(program: Program) -> FusionExplanation:
+    problems: list[Problem] = []
+    for node in {node.call: node for node in program.replay.nodes}.values():
+        if node.primitive in ("Call", "Pool"):
+            problems += node.arguments if node.primitive == "Pool" else node.arguments[0].pools
+    cutting = program.cutting
+    rest = {node.call: node for node in cutting.left_over() if node.primitive not in _FREE}
     return FusionExplanation(
-        tuple(_kernel(node) for node in calls.values()),
-        tuple(LeftOut(node.primitive, _reason(node, cutting)) for node in rest),
+        tuple(map(_kernel, problems)),
+        tuple(LeftOut(_name(node), _reason(node, cutting)) for node in rest.values()),
     )
 
 
-def _kernel(node: Node) -> FusedKernel:
-    (problem,) = node.arguments
+def _name(node: Node) -> str:
+    return node.arguments[0].name if node.primitive == "Call" else node.primitive
+
+
+def _kernel(problem: Problem) -> FusedKernel:
     op = problem.op
     name = getattr(op.job(problem), "name", type(op).__name__)
     steps = op.contents(problem) if isinstance(op, FusedOp) else [name]

@@ -33,7 +33,7 @@ def simplify(results: Sequence[Node]) -> list[Node]:
 
 def _tidied(node: Node) -> Node:
     primitive, inputs = node.primitive, node.inputs
-    if primitive == "Full":
+    if primitive == "Full" and beneath(inputs[0]).primitive == "Constant":
         return graph.cast(inputs[0], node.dtype)
     if primitive in ("Broadcast", "Reshape") and node.size == inputs[0].size:
         return graph.view("Reshape", inputs[0], node.shape)

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlxpool.cuda_fallback import launcher as cuda_launcher
 from mlxpool.metal import launcher as metal_launcher
 from mlxpool.runtime import first_use, internals
-from mlxpool.runtime.gpu import GpuBackend
+from mlxpool.runtime.gpu import GpuBackend, Preview
 from mlxpool.runtime.plain import PLAIN, Backend
 from mlxpool.schedules import tables
 
@@ -38,6 +38,18 @@ def gpu_backend(name: str) -> GpuBackend:
         return GpuBackend(name, metal_launcher.prepare, tables.APPLE, first_use.check, obstacle)
     obstacle = internals.cuda_kernels_run.failure
     return GpuBackend(name, cuda_launcher.prepare, tables.NVIDIA, obstacle=obstacle)
+
+
+def preview(name: object) -> Backend:
+    """The back end that would serve, whether or not this machine has such a GPU."""
+    if name in ("metal", "cuda") and name != gpu_name():
+        return _preview(name)
+    return _available(name, "backend")
+
+
+@cache
+def _preview(name: str) -> Backend:
+    return Preview(name, gpu_backend(name).table)
 
 
 def _available(name: object, source: str) -> Backend:

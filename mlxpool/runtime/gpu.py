@@ -47,6 +47,10 @@ class Selection(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+def is_strict() -> bool:
+    return os.environ.get("MLXPOOL_STRICT", "") not in ("", "0")
+
+
 def steps_of(problem: Problem) -> list[Problem]:
     """The problems that a GPU is posed, in order, to solve this one."""
     on, steps = Placed(mx.cpu), list[Problem]()
@@ -153,7 +157,7 @@ class GpuBackend(Backend):
         return chosen._replace(notes=(*chosen.notes, *failures.values()))
 
     def _raise_if_strict(self, failure: str) -> None:
-        if self._always_strict or os.environ.get("MLXPOOL_STRICT", "") not in ("", "0"):
+        if self._always_strict or is_strict():
             raise KernelFailure(failure)
 
     def _plans(self, job: Job, gpu: int) -> Iterator[tuple[Choice, Plan, tuple[str, ...]]]:
@@ -203,6 +207,18 @@ class GpuBackend(Backend):
             return True
         self._verdicts[use] = None
         return False
+
+
+class Preview(GpuBackend):
+    """Plans as a GPU would, on any machine. It compiles nothing, and its results are zeros."""
+
+    serves_any_stream = True
+
+    def __init__(self, name: str, table: Table) -> None:
+        super().__init__(name, lambda launch, device: lambda inputs, stream: [], table)
+
+    def run(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
+        return tuple(on.zeros(*spec) for spec in problem.op.results(problem))
 
 
 def _device(index: int) -> mx.Device:

@@ -4,6 +4,7 @@ Each reliance has a quick probe, which runs once, when the feature is first need
 fails it, the feature takes a plain path, with one warning.
 """
 
+import gc
 import io
 import re
 import warnings
@@ -129,7 +130,10 @@ def _one_thread(gpu: int) -> dict[str, Any]:
 
 @_reliance("the form in which MLX exports a graph", "fuse leaves functions as they are")
 def exports_show_the_graph() -> bool:
-    """The callback's events, the numbering of related primitives, and the layout of a dot file."""
+    """The callback's events, the numbering of related primitives, and the layout of a dot file.
+
+    Also that the garbage collector shows the function within a compiled or a custom one.
+    """
     events, dot = list[dict[str, Any]](), io.StringIO()
     kernel: Any = _mlx_metal_kernel("probe", ["x"], ["y"], "// probe")
     launch = _one_thread(0) | {"stream": None}
@@ -147,6 +151,9 @@ def exports_show_the_graph() -> bool:
         [(step["name"], list(step["arguments"])) for step in steps[:3]]
         == [("Reduce", [4, [1]]), ("Log", [1]), ("Sqrt", [True])]
         and "// probe" in steps[3]["arguments"][1]
+        and gc.get_referents(mx.compile(traced))[1:] == [None, None, traced]
+        and gc.get_referents(mx.vmap(traced))[1] is not None
+        and gc.get_referents(mx.custom_function(traced))[1] is traced
         and drawn == ["StopGradient", "Min", "Log10", "Rsqrt", "CustomKernel"]
     )
 

@@ -10,7 +10,6 @@ import mlx.core as mx
 from mlxpool.api.explanation import problems_for
 from mlxpool.core.job import Job
 from mlxpool.core.problem import Problem
-from mlxpool.fusion.function import Fused
 from mlxpool.runtime import backends
 from mlxpool.runtime.gpu import GpuBackend, Selection
 from mlxpool.runtime.plain import Backend
@@ -39,30 +38,19 @@ class Application(NamedTuple):
 
         return mx.vjp(first, [self.operands[place] for place in self.differentiated], [cotangent])
 
-    def afresh(self) -> "Application":
-        """A fused function keeps traces for only a few back ends, which would evict each other."""
-        if not isinstance(self.function, Fused):
-            return self
-        return self._replace(function=Fused(unfused(self.function)))
-
     def outline(self) -> list[mx.array]:
         """Arrays of the results' shapes and types, for which nothing is compiled."""
         with backends.use_backend("mlx"):
-            return self._replace(function=unfused(self.function)).results()
+            return self.results()
 
     def problems(self, table: Table, training: bool = False) -> list[Problem]:
         """Those that have a kernel."""
-        fresh = self.afresh()
-        call = partial(fresh.trained, self.outline()[0]) if training else fresh.results
+        call = partial(self.trained, self.outline()[0]) if training else self.results
         return [problem for problem in problems_for(table, call) if problem.op.job(problem)]
 
     def jobs(self, table: Table, training: bool = False) -> list[Job]:
         jobs = (problem.op.job(problem) for problem in self.problems(table, training))
         return list(dict.fromkeys(job for job in jobs if job))
-
-
-def unfused(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function.__wrapped__ if isinstance(function, Fused) else function
 
 
 @contextmanager

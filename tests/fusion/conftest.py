@@ -3,6 +3,8 @@ import pytest
 
 from mlxpool.runtime import backends, internals
 from mlxpool.runtime.plain import Backend
+from tests.conftest import GPU
+from tests.spy import launches
 
 
 class Rehearsing(Backend):
@@ -22,8 +24,9 @@ class Rehearsing(Backend):
 
 
 @pytest.fixture
-def rehearsal():
+def rehearsal(monkeypatch):
     """Yields the names of the ops that would have launched."""
+    monkeypatch.setattr(internals, "replayed", lambda function, *_: function)  # it runs each twice
     backend = Rehearsing()
     with backends.using(backend):
         yield backend.ran
@@ -41,3 +44,13 @@ def uncompiled():
     mx.disable_compile()
     yield
     mx.enable_compile()
+
+
+@pytest.fixture
+def fusing(request, uncompiled):
+    """Real kernels on a GPU, and a rehearsal elsewhere. Yields what has run."""
+    if not GPU:
+        yield request.getfixturevalue("rehearsal")
+        return
+    with launches(backends.gpu_backend(GPU)) as ran:
+        yield ran

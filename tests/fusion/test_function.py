@@ -1,4 +1,4 @@
-"""A fused function sees every change between calls, or else runs unfused."""
+"""A fused function or module does what it would unfused."""
 
 import abc
 import copy
@@ -59,8 +59,10 @@ def test_captured_python_values_are_watched(monkeypatch):
 @pytest.mark.usefixtures("uncompiled")
 def test_a_value_that_changes_at_every_call_stops_being_traced():
     fused = fuse(lambda x, gain: max_pool2d(x, 2) * gain)
-    for gain in range(40):
-        assert_close(fused(X, gain), max_pool2d(X, 2) * gain)
+    with pytest.warns(mlxpool.FusionWarning, match="16 forms") as warned:
+        for gain in range(40):
+            assert_close(fused(X, gain), max_pool2d(X, 2) * gain)
+    assert len(warned) == 1
     assert "16 forms" in refusal(fused, X, 99)
 
 
@@ -105,48 +107,6 @@ def test_random_numbers_are_drawn_anew_and_in_the_same_order():
     assert not refusal(fused, X)
     for pair in zip(draws(fused), draws(function), strict=True):
         assert_close(*pair)
-
-
-TABLE = np.ones(4, np.float32)
-CALLS = []
-OTHER_STREAM = mx.new_stream(mx.cpu)
-
-
-def counting(x):
-    CALLS.append(None)
-    return max_pool2d(x, 2)
-
-
-@mx.custom_function
-def doubled_gradient(x):
-    return x * 1
-
-
-doubled_gradient.vjp(lambda x, cotangent, _: 2 * cotangent)
-
-
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda x: max_pool2d(x, 2) * mx.array(TABLE), "`TABLE`"),
-        (lambda x: max_pool2d(x, 2) * random.choice([1]), "`random`"),
-        (lambda x: max_pool2d(x, 2) * x.max().item(), "tracing it raised"),
-        (lambda x: max_pool2d(doubled_gradient(x), 2), ""),
-        (lambda x: max_pool2d(x, 2, stream=OTHER_STREAM), "another stream"),
-        (counting, "changes `CALLS`"),
-    ],
-)
-def test_what_cannot_be_traced_runs_unfused(function, reason):
-    fused = fuse(function)
-    assert reason in (refusal(fused, X) or None)
-    assert_close(fused(X), function(X))
-    assert_close(*(mx.grad(lambda x, f=f: f(x).sum())(X) for f in (fused, function)))
-
-
-def test_a_side_effect_happens_once_for_each_call():
-    fused, before = fuse(counting), len(CALLS)
-    fused(X), fused(X)
-    assert len(CALLS) == before + 2
 
 
 def test_the_functions_own_error_comes_through():

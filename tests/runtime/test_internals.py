@@ -98,7 +98,9 @@ def test_without_exports_show_the_graph(kernels, failing):
 
     fused, x = mlxpool.fuse(block), CASE.input()
     with failing(internals.exports_show_the_graph):
-        assert mx.array_equal(fused(x), block(x)).item()
+        assert not internals.exports_show_the_graph.holds()
+        with pytest.warns(mlxpool.FusionWarning, match="release of MLX"):
+            assert mx.array_equal(fused(x), block(x)).item()
         gradients = [mx.grad(lambda x, f=f: f(x).sum())(x) for f in (fused, block)]
         assert mx.array_equal(*gradients).item()
         assert "release of MLX" in mlxpool.explain(fused, x).refusal

@@ -1,7 +1,7 @@
 """What all fused kernels share: the work that they stand for gives them their derivatives."""
 
 from abc import abstractmethod
-from functools import partial
+from functools import partial, reduce
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -36,7 +36,28 @@ class FusedOp(Op):
         return tuple(mx.vjp(partial(self._listed, call), list(call.inputs), list(cotangents))[1])
 
     def jvp(self, call: Call, tangents: Arrays) -> tuple[mx.array | None, ...]:
-        return tuple(mx.jvp(partial(self._listed, call), list(call.inputs), list(tangents))[1])
+        """Only by the operands that move: a tangent of zeros makes NaN of an infinite slope."""
+
+        def moved(*arrays: mx.array) -> list[mx.array]:
+            given = dict(zip(call.moving, arrays, strict=True))
+            return self._listed(call, *(given.get(i, x) for i, x in enumerate(call.inputs)))
+
+        primals, given = ([each[i] for i in call.moving] for each in (call.inputs, tangents))
+        return tuple(mx.jvp(moved, primals, given)[1])
+
+    def vjp_by_result(self, call: Call, cotangents: Arrays) -> Arrays:
+        """Leaves out each result that nothing uses, to which MLX gives a cotangent of zeros."""
+
+        def through(position: int) -> list[mx.array]:
+            def result(*arrays: mx.array) -> mx.array:
+                return self._listed(call, *arrays)[position]
+
+            gradients = mx.vjp(result, list(call.inputs), [cotangents[position]])[1]
+            is_used = mx.stop_gradient(mx.any(cotangents[position]))
+            return [mx.where(is_used, gradient, mx.zeros_like(gradient)) for gradient in gradients]
+
+        terms = zip(*map(through, range(len(cotangents))), strict=True)
+        return tuple(reduce(mx.add, each) for each in terms)
 
     def _listed(self, call: Call, *arrays: mx.array) -> list[mx.array]:
         return list(self.unfused(call.problem, call.run, *arrays))

@@ -51,7 +51,7 @@ class Sweeps:
     """
 
     def __init__(self, cutting: Cutting, members: Sequence[Node], apart: bool) -> None:
-        self._cutting, self._members = cutting, members
+        self._cutting, self._members, self._apart = cutting, members, apart
         self._ends: dict[Node, frozenset[Node]] = {}  # the function's results that each leads to
         for node, readers in reversed(cutting.readers.items()):
             own = frozenset([node] if apart and node in cutting.results else [])
@@ -151,6 +151,7 @@ class Sweeps:
             tallies,
             tuple(terms[: len(stored)]),
             tuple(finished),
+            self._apart,
         )
         results = cutting.launch(Problem(op, domain, arrays[0].dtype), operands)
         shapes = [shape] * len(stored) + [reduction.shape for reduction in reductions[:1]] * len(

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlxpool.fusion.interface import unfuse
 from mlxpool.runtime import backends
 from mlxpool.tools.bench.block import Block
 from mlxpool.tools.bench.calls import timed_part
 from mlxpool.tools.bench.samples import WrongResult
 from mlxpool.tools.bench.timing import Call
 from mlxpool.tools.bench.workloads import DTYPES, Direction, Sizes
-from mlxpool.tools.jobs import Application, unfused
+from mlxpool.tools.jobs import Application
 
 # The mean error, over the mean magnitude. Rounding moves a few maxima, and their gradients too.
 _TOLERANCE = {"float32": 0.02, "float16": 0.05, "bfloat16": 0.15}
@@ -60,13 +61,13 @@ class BlockCalls:
 
     def __init__(self, row: BlockRow) -> None:
         self._row, self._application = row, row.sketched()
-        self._peer = row.block.peer or _on_plain_mlx(unfused(row.block.function))
+        self._peer = row.block.peer or _on_plain_mlx(unfuse(row.block.function))
         first = self._application.outline()[0]
         self._cotangent = mx.random.normal(first.shape, first.dtype, key=mx.random.key(0))
         mx.eval(self._application.operands)
 
     def ours(self, direction: Direction) -> Call:
-        application = self._application.afresh()
+        application = self._application
         if direction == "forward":
             self._compare(application.results(), self._results, "result")
             return application.results

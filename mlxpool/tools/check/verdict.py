@@ -7,11 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.core.dtypes import to_numpy
+from mlxpool.fusion.interface import unfuse
 from mlxpool.runtime import backends, parity
 from mlxpool.runtime.backends import Backend
 from mlxpool.tools.check.cases import Case
 from mlxpool.tools.check.specimen import sixteenths
-from mlxpool.tools.jobs import Application, dictating, unfused
+from mlxpool.tools.jobs import Application, dictating
 
 
 def failure_of(case: Case, backend: Backend) -> str | None:
@@ -26,7 +27,7 @@ def failure_of(case: Case, backend: Backend) -> str | None:
 
 def _differences(case: Case) -> Iterator[tuple[str, str | None]]:
     specimen, rng = case.specimen, np.random.default_rng(0)
-    application = specimen.applied(case.dtype, rng).afresh()
+    application = specimen.applied(case.dtype, rng)
     results, operands = application.results(), _exactly(application.operands)
     if specimen.reference:
         expected = specimen.reference(*operands)
@@ -60,7 +61,7 @@ def _plainly(application: Application, run: Callable[[Application], Any]) -> lis
     """In float32, with MLX's own operations on the CPU."""
     with mx.stream(mx.cpu), backends.use_backend("mlx"):
         operands = [mx.array(each) for each in _exactly(application.operands)]
-        function = unfused(application.function)
+        function = unfuse(application.function)
         return _exactly(run(application._replace(function=function, operands=operands)))
 
 

@@ -1,0 +1,124 @@
+"""Records a call of MLX, or of a custom kernel, as one node that makes the same call again."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from mlxpool.api import patching
+from mlxpool.core.job import Spec
+from mlxpool.core.problem import Problem
+from mlxpool.fusion import tracing
+from mlxpool.fusion.capture import trees, trust
+from mlxpool.fusion.elementwise import ELEMENTWISE
+from mlxpool.fusion.refusals import Unfusable
+
+Function = Callable[..., Any]
+
+# A call that makes only these is taken apart, so that its steps can join kernels.
+_SEEN_THROUGH = {
+    *ELEMENTWISE,
+    *("And", "Max", "Min", "Or", "Sum", "Convolution", "Concatenate", "Slice", "Split"),
+    *("Broadcast", "Copy", "ExpandDims", "Flatten", "Reshape", "Squeeze", "Transpose", "Unflatten"),
+    "Full",
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """If it draws random numbers, its last input and result are the state of `mx.random`."""
+
+    function: Function
+    arguments: trees.Tree
+    draws: bool
+    results: tuple[Spec, ...] = field(compare=False)
+    name: str = field(compare=False)
+    pools: tuple[Problem, ...] = field(compare=False)
+
+    def __call__(self, *arrays: mx.array) -> list[mx.array]:
+        args, kwargs = trees.build(self.arguments, arrays)
+        if not self.draws:
+            return trees.with_arrays(self.function(*args, **kwargs))[1]
+        with drawing_from(arrays[-1]):
+            return [*trees.with_arrays(self.function(*args, **kwargs))[1], random_key()]
+
+
+def stand_in(value: Any) -> Function | None:
+    """What a traced function gets for `value`, if that computes arrays."""
+    if replacement := patching.replacement_for(value):
+        return replacement
+    if value is mx.compile:  # the whole graph is compiled anyway
+        return lambda fun, *_, **__: functools.partial(fun)
+    if trust.makes_custom_kernels(value):
+        return lambda *args, **kwargs: recording(value(*args, **kwargs))
+    if trust.is_custom_kernel(value):
+        return recording(value)
+    if trust.is_operation(value):
+        return recording(value, may_see_through=not trust.is_compound(value))
+    return None
+
+
+def recording(
+    function: Function, trial: Function | None = None, may_see_through: bool = False
+) -> Function:
+    """`trial` runs in the place of `function`, to show its results and what else it reads."""
+
+    @functools.wraps(function, assigned=("__module__", "__doc__"), updated=())
+    def record(*args: Any, **kwargs: Any) -> Any:
+        try:
+            arguments, arrays = trees.with_arrays((args, kwargs))
+        except trees.NotATree:
+            return function(*args, **kwargs)
+        key = random_key()
+        with tracing.trying() as look:
+            tried, named = trees.build(arguments, [tracing.placeholder(0, x) for x in arrays])
+            outcome = (trial or function)(*tried, **named)
+            draws = random_key() is not key
+            if draws:
+                set_random_key(key)
+            try:
+                returned, results = trees.with_arrays(outcome)
+            except trees.NotATree:
+                results = []
+            primitives, pools, reads_graph = look(results)
+        is_here = kwargs.get("stream") is None
+        is_plain = may_see_through and is_here and not draws and primitives <= _SEEN_THROUGH
+        if is_plain or not results:
+            return function(*args, **kwargs)
+        if trial and reads_graph:
+            raise Unfusable("a custom function in it reads an array that it is not given")
+        specs = tuple(Spec(x.shape, x.dtype) for x in [*results, *[key] * draws])
+        own = sorted(primitives - _SEEN_THROUGH) if may_see_through else []
+        name = "+".join(own) or getattr(trial or function, "__name__", "") or "CustomKernel"
+        call = Call(function, arguments, draws, specs, name, pools)
+        results = tracing.mark("Call", (call,), [*arrays, *[key] * draws], specs)
+        if draws:
+            set_random_key(results[-1])
+        return trees.build(returned, results)
+
+    record.__name__ = str(getattr(function, "__name__", ""))
+    return record
+
+
+def random_key() -> mx.array:
+    """The key behind `mx.random`'s functions. Each thread has its own."""
+    return mx.random.state[0]  # type: ignore[index]
+
+
+def set_random_key(key: mx.array) -> None:
+    # The state has no setter. Seeding puts a new array there, which nothing else holds.
+    mx.random.seed(0)
+    random_key()[...] = key
+
+
+@contextmanager
+def drawing_from(key: mx.array) -> Iterator[None]:
+    saved = random_key()
+    set_random_key(key)
+    try:
+        yield
+    finally:
+        set_random_key(saved)

@@ -1,0 +1,207 @@
+"""One traced call of a user's function: its graph, what it depends on, and what it changes."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from traceback import walk_tb
+from types import FrameType
+from typing import Any, NamedTuple, NoReturn
+
+import mlx.core as mx
+
+from mlxpool.api import origins
+from mlxpool.core.windows import Windows
+from mlxpool.fusion import graph, tracing
+from mlxpool.fusion.capture import calls, trees
+from mlxpool.fusion.capture.guards import Guard, Ledger, Source
+from mlxpool.fusion.capture.mirror import Mirror, Stop
+from mlxpool.fusion.capture.namespaces import Globals
+from mlxpool.fusion.capture.stand_ins import Holder, Pending, fetched
+from mlxpool.fusion.graph import Node
+from mlxpool.fusion.refusals import Refusal, Unfusable, users_line
+
+# With these Python asks whether something is there. They come out the same on the real objects.
+_QUESTIONS = (AttributeError, GeneratorExit, LookupError, StopIteration, Stop)
+_EVALUATIONS = ("[eval]", "[async_eval]")
+_KEY = -1  # the position of the random key while it is traced
+
+
+class Effects(NamedTuple):
+    """What to do with the arrays that a traced call computes.
+
+    A position counts through the values that the guard found, and then through those arrays.
+    """
+
+    returned: trees.Tree
+    stores: tuple[tuple[Callable[[Any, Any, Any], None], int, Any, int], ...]
+    overwritten: tuple[tuple[int, int], ...]  # arrays that were changed in place
+    indices: tuple[tuple[int, Windows], ...]  # with the windows that they count through
+    draws: bool  # if so, the last input and the last result are the random key
+
+    def perform(self, found: list[Any], arrays: Sequence[mx.array]) -> Any:
+        values = [*found, *arrays]
+        for write, owner, key, new in self.stores:
+            write(values[owner], key, values[new])
+        for old, new in self.overwritten:
+            values[old][...] = values[new]
+        for position, windows in self.indices:
+            origins.note(values[position], windows)
+        if self.draws:
+            calls.set_random_key(values[-1])
+        return trees.build(self.returned, values)
+
+
+class Graph(NamedTuple):
+    """Its inputs are the guard's arrays, then the literals, then the random key if it draws."""
+
+    results: tuple[Node, ...]
+    literals: tuple[mx.array, ...]
+    effects: Effects
+
+
+def capture(roots: Sequence[Any]) -> tuple[Guard, Graph | Refusal]:
+    """Of the call `roots[0](*roots[1], **roots[2])`. Both outcomes hold where the guard passes."""
+    run = _Run(roots)
+    try:
+        try:
+            nodes = tracing.trace(run.traced)
+        except Stop:
+            nodes = []
+            if run.mirror.fault:
+                raise run.mirror.fault from None
+        except Unfusable as reason:
+            nodes, run.mirror.refusal = [], Refusal(str(reason))
+        guard, positions = run.ledger.guard([source for source, _ in run.mirror.arrays])
+        return guard, run.mirror.refusal or run.graph(nodes, positions)
+    finally:
+        run.mirror.close()
+
+
+class _Run:
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self.ledger = Ledger(roots)
+        self.mirror = Mirror(self.ledger)
+        self._stores: list[tuple[Holder, Any, int]] = []
+        self._leaves: dict[int, tuple[int, Any]] = {}  # what is returned or stored, by identity
+
+    def failed(self, error: BaseException, traceback: Any) -> NoReturn:
+        *_, (frame, _) = walk_tb(traceback)
+        if isinstance(error, Unfusable):
+            self.mirror.refuse(str(error), users_line(frame))
+        if str(error).startswith(_EVALUATIONS):
+            self.mirror.refuse("it needs the contents of an array", users_line(frame))
+        if "Not implemented for CustomKernel" in str(error):
+            reason = "it transforms a pool, or a function of MLX that fuse calls as a whole"
+            self.mirror.refuse(reason, users_line(frame))
+        # MLX's complaints about a call surface in our frames too, as one of these three.
+        is_ours = str(dict.get(frame.f_globals, "__name__")).startswith("mlxpool.fusion.")
+        if is_ours and not isinstance(error, ValueError | TypeError | RuntimeError):
+            self.mirror.fault = error
+        reason = f"tracing it raised {type(error).__name__}: {error}"
+        self.mirror.refuse(reason, users_line(frame), is_error=True)
+
+    def traced(self) -> list[mx.array]:
+        """The new arrays among the leaves, then each input as it is now, then the random key."""
+        mirror = self.mirror
+        function, args, kwargs = (mirror.copy(root, "an argument") for root in self.ledger.roots)
+        with calls.drawing_from(tracing.placeholder(_KEY, calls.random_key())):
+            with _watching_errors(self.failed):
+                try:
+                    returned = function(*args, **kwargs)
+                except Exception as error:
+                    self.failed(error, error.__traceback__)
+            key = calls.random_key()
+        if mirror.refusal:
+            raise Stop
+        if mirror.decoys and mirror.asks_for_types():
+            mirror.refuse(f"it may ask for the type of {mirror.decoys[0]}, which fuse cannot copy")
+        try:
+            self._returned = trees.describe(returned, self._leaf, mirror.original)
+        except trees.NotATree as error:
+            mirror.refuse(f"it returns a {type(error.args[0]).__name__}")
+        self._find_stores()
+        new = [leaf for _, leaf in self._leaves.values() if id(leaf) not in mirror.sources]
+        return [*new, *(array for _, array in mirror.arrays), key]
+
+    def _leaf(self, value: Any) -> int | None:
+        if type(value) is not mx.array and id(value) not in self.mirror.sources:
+            return None
+        return self._leaves.setdefault(id(value), (len(self._leaves), value))[0]
+
+    def _find_stores(self) -> None:
+        """Only an array may be stored. Any other change would differ from one call to the next."""
+        holders = self.mirror.holders
+        copies = Counter(holder.storage for holder in holders)
+        for holder in holders:
+            for key, old, new in list(holder.changes()):
+                was = fetched(old) if issubclass(type(old), Pending) and _is_constant(new) else old
+                if _is_constant(new) and trees.constant_key(was) == trees.constant_key(new):
+                    continue
+                is_growing = key not in holder.before and isinstance(holder.source.value, list)
+                leaf = self._leaf(new) if type(new) is mx.array else None
+                is_safe = _is_constant(key) and not is_growing and copies[holder.storage] == 1
+                if leaf is None or not is_safe or holder.write is None:
+                    line = holder.lines.get(key, holder.line)
+                    self.mirror.refuse(f"it changes {holder.label or f'`{key}`'}", line)
+                self._stores.append((holder, key, leaf))
+
+    def graph(self, nodes: list[Node], positions: dict[Source, int]) -> Graph | Refusal:
+        inputs, sources = self.mirror.arrays, self.mirror.sources
+        *after, key = nodes[-len(inputs) - 1 :]
+        results = nodes[: -len(inputs) - 1]
+        computed = iter(range(len(positions), len(positions) + len(nodes)))
+        places = [
+            positions[sources[id(leaf)]] if id(leaf) in sources else next(computed)
+            for _, leaf in self._leaves.values()
+        ]
+        overwritten = []
+        for position, ((source, _), node) in enumerate(zip(inputs, after, strict=True)):
+            if (node.shape, node.dtype) != (source.value.shape, source.value.dtype):
+                return Refusal("it changes the shape or type of an array in place")
+            if node is not graph.placeholder(position, node):
+                overwritten.append((positions[source], next(computed)))
+                results.append(node)
+        old_key = graph.placeholder(_KEY, key)
+        draws = key is not old_key
+        results += [key] * draws
+        # As inputs, the contents of a table make no new program.
+        tables = [node for node in graph.ordered(results) if node.primitive == "Table"]
+        lifted = enumerate([*tables, old_key], len(inputs))
+        results = graph.redirect(results, {x: graph.placeholder(i, x) for i, x in lifted})
+        stores = [
+            (x.write, positions[x.source], key, places[leaf]) for x, key, leaf in self._stores
+        ]
+        noted = (origins.origin(leaf) for _, leaf in self._leaves.values())
+        indices = tuple((i, windows) for i, windows in zip(places, noted, strict=True) if windows)
+        returned = trees.renumbered(self._returned, places)
+        effects = Effects(returned, tuple(stores), tuple(overwritten), indices, draws)
+        return Graph(tuple(results), tuple(node.arguments[0].array for node in tables), effects)
+
+
+def _is_constant(value: Any) -> bool:
+    return trees.constant_key(value) is not None
+
+
+@contextmanager
+def _watching_errors(failed: Callable[[BaseException, Any], NoReturn]) -> Iterator[None]:
+    """An error that only a trace meets must count, even if the function catches it."""
+
+    def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "exception":
+            kind, error, traceback = argument
+            is_theirs = type(frame.f_globals) is Globals and not issubclass(kind, _QUESTIONS)
+            if is_theirs or (kind is ValueError and str(error).startswith(_EVALUATIONS)):
+                failed(error, traceback)
+        return on_event
+
+    def on_call(frame: FrameType, *_: Any) -> Any:
+        frame.f_trace_lines = False
+        return on_event
+
+    previous = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

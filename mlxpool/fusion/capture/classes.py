@@ -1,0 +1,92 @@
+"""Copies of classes, whose methods see copied globals, and whose instances fill in when read."""
+
+from abc import ABCMeta
+from collections import OrderedDict
+from collections.abc import Iterator
+from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
+from typing import Any, Generic
+
+import mlx.nn
+
+from mlxpool.fusion.capture import trust
+from mlxpool.fusion.capture.stand_ins import fetched
+
+_LAYOUTS = (object, SimpleNamespace, dict, OrderedDict, list, tuple, set, frozenset)
+_AT_CREATION = ("__module__", "__doc__", "__slots__", "__orig_bases__")
+# A copy is neither registered nor finalised as its original is.
+_LEFT_OUT = ("__abstractmethods__", "__del__", "__init_subclass__", "__subclasshook__", "_abc_impl")
+
+
+def can_copy(kind: type) -> bool:
+    return type(kind) in (type, ABCMeta) and trust.is_python_class(kind)
+
+
+def layout_of(kind: type) -> type | None:
+    """The built-in type that holds an instance's contents, if it can be copied."""
+    built_in = (x for x in kind.__mro__ if not can_copy(x) and x is not Generic)
+    layout = next(built_in)
+    return layout if layout in _LAYOUTS else None
+
+
+def slots_of(kind: type) -> tuple[str, ...]:
+    return tuple(
+        name
+        for base in filter(can_copy, kind.__mro__)
+        for name, member in vars(base).items()
+        if type(member) is MemberDescriptorType
+    )
+
+
+def members_of(kind: type) -> Iterator[tuple[str, Any]]:
+    """Those that `blank` leaves to be filled in."""
+    for name, member in vars(kind).items():
+        is_storage = type(member) in (GetSetDescriptorType, MemberDescriptorType)
+        if not is_storage and name not in _AT_CREATION + _LEFT_OUT:
+            yield name, member
+
+
+def blank(kind: type, bases: tuple[type, ...]) -> type:
+    namespace = {name: vars(kind)[name] for name in _AT_CREATION if name in vars(kind)}
+    if not any("__getattribute__" in vars(base) for base in filter(can_copy, kind.__mro__)):
+        namespace["__getattribute__"] = _attribute
+    if kind is mlx.nn.Module:
+        bases = (_Items,)
+    copy: Any = type(kind)(kind.__name__, bases, {**namespace, "__qualname__": kind.__qualname__})
+    copy.__abstractmethods__ = getattr(kind, "__abstractmethods__", frozenset())
+    return copy
+
+
+def _attribute(self: Any, name: str) -> Any:
+    value = object.__getattribute__(self, name)
+    if name == "__dict__":
+        _fetch_all(value)
+    return fetched(value)
+
+
+def _fetch_all(entries: dict[Any, Any]) -> None:
+    for key, value in list(dict.items(entries)):
+        dict.__setitem__(entries, key, fetched(value))
+
+
+class _Items(dict[Any, Any]):
+    """A module's parameters and children, of which a call may need few."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        return fetched(super().__getitem__(key))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return fetched(super().get(key, default))
+
+    def __iter__(self) -> Iterator[Any]:
+        # With this defined, `dict(module)` goes through __getitem__.
+        return super().__iter__()
+
+    def items(self) -> Any:
+        _fetch_all(self)
+        return super().items()
+
+    def values(self) -> Any:
+        _fetch_all(self)
+        return super().values()

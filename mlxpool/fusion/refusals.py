@@ -1,0 +1,41 @@
+"""Why a function runs unfused, and at which line of the user's code."""
+
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+LIBRARIES = {"mlx", "mlxpool", "numpy", *sys.stdlib_module_names}
+
+
+class FusionWarning(RuntimeWarning):
+    """A function that was given to `fuse` runs unfused. Its results are the same."""
+
+
+class Unfusable(Exception):
+    """The whole function has to run as it is. The message says why."""
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+
+class Refusal(NamedTuple):
+    reason: str
+    line: Line | None = None
+    is_error: bool = False  # whether the function may raise it unfused too
+
+    def __str__(self) -> str:
+        return self.reason + (f" ({self.line.file}, line {self.line.number})" if self.line else "")
+
+
+def package_of(frame: FrameType) -> str:
+    return str(dict.get(frame.f_globals, "__name__")).partition(".")[0]
+
+
+def users_line(frame: FrameType | None = None) -> Line | None:
+    """The innermost line outside the libraries that led to `frame`, or else to the caller."""
+    frame = frame or sys._getframe(1)
+    while frame and (package_of(frame) in LIBRARIES or frame.f_code.co_filename == "<string>"):
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno) if frame else None
