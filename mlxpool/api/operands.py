@@ -2,8 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -59,10 +60,20 @@ def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
+class Later:
+    """Stands in a trace for a list of integers, which is checked and converted at each call."""
+
+    def converted(self, convert: Callable[[Any], mx.array]) -> mx.array:
+        raise NotImplementedError
+
+
 def positions(
     name: str, value: Integers, highest: int, stream: Any, rising: bool = False
 ) -> mx.array:
     """One axis of int32. Values on the host are checked; those of an mx.array are only clipped."""
+    if issubclass(later := type(value), Later):
+        convert = partial(positions, name, highest=highest, stream=None, rising=rising)
+        return later.converted(cast(Later, value), convert)
     if not isinstance(value, mx.array):
         value = mx.array(_checked_on_host(name, value, highest, rising).astype(np.int32))
     if not mx.issubdtype(value.dtype, mx.integer):

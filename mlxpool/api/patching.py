@@ -110,7 +110,7 @@ def would_reroute(layer: mlx.nn.Module) -> bool:
 
 def replacement_for(function: Any) -> Callable[..., mx.array] | None:
     """For the `__call__` of a layer that `patch` takes over, one that always reroutes."""
-    is_known = function is _mlx_call or function is _rerouted_call
+    is_known = function is _mlx_call or function is _rerouted_call or function is _pooled
     return _pooled if is_known and internals.pooling_layers_show_their_windows.holds() else None
 
 

@@ -36,6 +36,8 @@ class Fused(Transparent):
         backend = backends.choose()
         if not backend.has_kernels or tracing.in_trace():
             return self.__wrapped__(*args, **kwargs)
+        if self._cache.puts_off(args, kwargs):
+            return self._put_off(args, kwargs)
         try:
             plan = self._cache.find((self.__wrapped__, args, kwargs), backend)
             arrays = plan.compute() if isinstance(plan, Prepared) else None
@@ -66,6 +68,9 @@ class Fused(Transparent):
             "Please report it; MLXPOOL_STRICT=1 shows the traceback"
         )
         return self._cache.given_up
+
+    def _put_off(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.__wrapped__(*args, **kwargs)
 
     def _refused(self, refusal: Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_news = refusal not in self._reported and refusal != _outer_refusal.get()

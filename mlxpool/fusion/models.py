@@ -14,15 +14,25 @@ from mlxpool.fusion.refusals import Refusal
 class FusedCall(Fused):
     """A module's `__call__`. Where the whole cannot be fused, its children are."""
 
+    _has_rerouted = False
+
     def _refused(self, refusal: Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for child in fusable_children(args[0]):
             fuse_module(child)
         return super()._refused(refusal, args, kwargs)
 
+    def _put_off(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The layers that `patch` would take over still get their kernels."""
+        if not self._has_rerouted:
+            self._has_rerouted = True
+            for layer in filter(patching.would_reroute, patching.modules_in(args[0])):
+                layer.__class__ = _fused_class(layer.__class__, traced=False)
+        return super()._put_off(args, kwargs)
+
 
 def fuse_module(module: mlx.nn.Module) -> None:
     if not isinstance(type(module).__call__, Fused):
-        object.__setattr__(module, "__class__", _fused_class(type(module)))
+        object.__setattr__(module, "__class__", _fused_class(unfused_class(type(module))))
 
 
 def unfuse_module(module: mlx.nn.Module) -> None:
@@ -30,8 +40,8 @@ def unfuse_module(module: mlx.nn.Module) -> None:
         object.__setattr__(each, "__class__", unfused_class(type(each)))
 
 
-def unfused_class(kind: type) -> type:
-    return kind.__bases__[0] if isinstance(vars(kind).get("__call__"), FusedCall) else kind
+def unfused_class(kind: type) -> Any:
+    return kind.__bases__[0] if kind.__module__ == __name__ else kind
 
 
 def fusable_children(module: mlx.nn.Module) -> Iterator[mlx.nn.Module]:
@@ -46,9 +56,11 @@ def fusable_children(module: mlx.nn.Module) -> Iterator[mlx.nn.Module]:
 
 
 @functools.cache
-def _fused_class(original: Any) -> type:
+def _fused_class(original: Any, traced: bool = True) -> type:
+    rerouted = patching.replacement_for(original.__call__)
+
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return original.__call__(self, *args, **kwargs)
+        return (rerouted or original.__call__)(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         """The module's own answer to `pickle` and `copy`, which cannot name this class."""
@@ -57,7 +69,8 @@ def _fused_class(original: Any) -> type:
         return fused_module, (make, *arguments), *rest
 
     call.__name__, call.__qualname__ = "__call__", original.__qualname__
-    members = {"__module__": __name__, "__call__": FusedCall(call), "__reduce_ex__": reduce}
+    members = {"__module__": __name__, "__reduce_ex__": reduce}
+    members["__call__"] = FusedCall(call) if traced else call
     return type(original.__name__, (original,), members)
 
 

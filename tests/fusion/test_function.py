@@ -87,6 +87,21 @@ def test_a_dataclass_is_watched():
     assert not refusal(fused, X)
 
 
+def test_a_shape_that_may_never_come_again_waits_for_its_trace(rehearsal):
+    model = fuse(nn.Sequential(nn.ReLU(), nn.MaxPool1d(2)))
+
+    def ran(length, call=model):
+        rehearsal.clear()
+        assert call(mx.ones((1, length, 4))).shape == (1, length // 2, 4)
+        return rehearsal[0]
+
+    assert [ran(length) for length in range(4, 16)] == ["Transformed"] * 8 + ["Extreme"] * 4
+    assert [ran(20) for _ in range(9)] == ["Extreme"] * 7 + ["Transformed"] * 2
+    assert ran(4) == ran(2**21) == "Transformed"
+    assert ran(30, mx.compile(lambda x: model(x))) == "Transformed"
+    assert type(mlxpool.unfuse(model).layers[1]) is nn.MaxPool1d
+
+
 def test_a_gradient_reaches_a_captured_array():
     def loss(scale, wrap):
         return wrap(lambda x: max_pool2d(x * scale, 2))(X).sum()

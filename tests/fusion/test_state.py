@@ -431,14 +431,20 @@ def test_lengths_in_a_list_never_stop_fusing(rehearsal):
     def function(x, lengths):
         return mlxpool.stats_pool(nn.relu(x), lengths), x.mean(1)
 
-    fused, x = fuse(function), mx.random.normal((1, 50, 8))
+    fused, x = fuse(function), mx.random.normal((1, 80, 8))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        for n in range(2, 50):
+        for n in range(2, 80):
             assert_close(fused(x, [n])[0], function(x, [n])[0])
-    assert rehearsal.count("Sweep") == 48
+    assert rehearsal.count("Sweep") == 78
     with pytest.raises(ValueError, match="lengths"):
-        fused(x, [51])
+        fused(x, [81])
+
+
+def test_a_list_that_is_read_is_followed_by_value(rehearsal):
+    fused = fuse(lambda x, sizes: max_pool2d(-x, sizes[0]))
+    assert [fused(X, [size]).shape[1] for size in (1, 2, 3, 2)] == [4, 2, 1, 2]
+    assert rehearsal == ["Transformed"] * 4
 
 
 def test_indices_keep_their_plane_into_and_out_of_a_fused_function(rehearsal):

@@ -2,8 +2,9 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from traceback import walk_tb
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
@@ -15,7 +16,7 @@ from mlxpool.core.windows import Windows
 from mlxpool.fusion import graph, tracing
 from mlxpool.fusion.capture import calls, trees
 from mlxpool.fusion.capture.guards import Guard, Ledger, Source
-from mlxpool.fusion.capture.mirror import Mirror, Stop
+from mlxpool.fusion.capture.mirror import FIRST_LIFTED, KEY, Mirror, Stop
 from mlxpool.fusion.capture.namespaces import Globals
 from mlxpool.fusion.capture.stand_ins import Holder, Pending, fetched
 from mlxpool.fusion.graph import Node
@@ -24,7 +25,8 @@ from mlxpool.fusion.refusals import Refusal, Unfusable, users_line
 # With these Python asks whether something is there. They come out the same on the real objects.
 _QUESTIONS = (AttributeError, GeneratorExit, LookupError, StopIteration, Stop)
 _EVALUATIONS = ("[eval]", "[async_eval]")
-_KEY = -1  # the position of the random key while it is traced
+
+Input = Callable[[list[Any]], mx.array]  # from the values that the guard found
 
 
 class Effects(NamedTuple):
@@ -37,7 +39,7 @@ class Effects(NamedTuple):
     stores: tuple[tuple[Callable[[Any, Any, Any], None], int, Any, int], ...]
     overwritten: tuple[tuple[int, int], ...]  # arrays that were changed in place
     indices: tuple[tuple[int, Windows], ...]  # with the windows that they count through
-    draws: bool  # if so, the last input and the last result are the random key
+    draws: bool  # if so, the last result is the random key
 
     def perform(self, found: list[Any], arrays: Sequence[mx.array]) -> Any:
         values = [*found, *arrays]
@@ -53,16 +55,16 @@ class Effects(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """Its inputs are the guard's arrays, then the literals, then the random key if it draws."""
+    """Its inputs are the guard's arrays, then the `others`."""
 
     results: tuple[Node, ...]
-    literals: tuple[mx.array, ...]
+    others: tuple[Input, ...]
     effects: Effects
 
 
-def capture(roots: Sequence[Any]) -> tuple[Guard, Graph | Refusal]:
+def capture(roots: Sequence[Any], lists: Collection[int] = ()) -> tuple[Guard, Graph | Refusal]:
     """Of the call `roots[0](*roots[1], **roots[2])`. Both outcomes hold where the guard passes."""
-    run = _Run(roots)
+    run = _Run(roots, lists)
     try:
         try:
             nodes = tracing.trace(run.traced)
@@ -79,9 +81,9 @@ def capture(roots: Sequence[Any]) -> tuple[Guard, Graph | Refusal]:
 
 
 class _Run:
-    def __init__(self, roots: Sequence[Any]) -> None:
+    def __init__(self, roots: Sequence[Any], lists: Collection[int]) -> None:
         self.ledger = Ledger(roots)
-        self.mirror = Mirror(self.ledger)
+        self.mirror = Mirror(self.ledger, lists)
         self._stores: list[tuple[Holder, Any, int]] = []
         self._leaves: dict[int, tuple[int, Any]] = {}  # what is returned or stored, by identity
 
@@ -105,7 +107,7 @@ class _Run:
         """The new arrays among the leaves, then each input as it is now, then the random key."""
         mirror = self.mirror
         function, args, kwargs = (mirror.copy(root, "an argument") for root in self.ledger.roots)
-        with calls.drawing_from(tracing.placeholder(_KEY, calls.random_key())):
+        with calls.drawing_from(tracing.placeholder(KEY, calls.random_key())):
             with _watching_errors(self.failed):
                 try:
                     returned = function(*args, **kwargs)
@@ -162,13 +164,18 @@ class _Run:
             if node is not graph.placeholder(position, node):
                 overwritten.append((positions[source], next(computed)))
                 results.append(node)
-        old_key = graph.placeholder(_KEY, key)
-        draws = key is not old_key
+        draws = key is not graph.placeholder(KEY, key)
         results += [key] * draws
         # As inputs, the contents of a table make no new program.
-        tables = [node for node in graph.ordered(results) if node.primitive == "Table"]
-        lifted = enumerate([*tables, old_key], len(inputs))
-        results = graph.redirect(results, {x: graph.placeholder(i, x) for i, x in lifted})
+        tables = (node for node in graph.ordered(results) if node.primitive == "Table")
+        others: dict[Node, Input] = {x: partial(_given, x.arguments[0].array) for x in tables}
+        for number, (source, convert, like) in enumerate(self.mirror.lifted):
+            node = graph.placeholder(FIRST_LIFTED - number, like)
+            others[node] = partial(_converted, convert, positions[source])
+        if draws:
+            others[graph.placeholder(KEY, key)] = lambda found: calls.random_key()
+        numbered = {x: graph.placeholder(i, x) for i, x in enumerate(others, len(inputs))}
+        results = graph.redirect(results, numbered)
         stores = [
             (x.write, positions[x.source], key, places[leaf]) for x, key, leaf in self._stores
         ]
@@ -176,7 +183,15 @@ class _Run:
         indices = tuple((i, windows) for i, windows in zip(places, noted, strict=True) if windows)
         returned = trees.renumbered(self._returned, places)
         effects = Effects(returned, tuple(stores), tuple(overwritten), indices, draws)
-        return Graph(tuple(results), tuple(node.arguments[0].array for node in tables), effects)
+        return Graph(tuple(results), tuple(others.values()), effects)
+
+
+def _given(array: mx.array, found: list[Any]) -> mx.array:
+    return array
+
+
+def _converted(convert: Callable[[Any], mx.array], position: int, found: list[Any]) -> mx.array:
+    return convert(found[position])
 
 
 def _is_constant(value: Any) -> bool:

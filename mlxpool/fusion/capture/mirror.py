@@ -3,7 +3,7 @@
 import builtins
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
 from operator import setitem
 from types import (
@@ -26,10 +26,12 @@ from mlxpool.fusion import tracing
 from mlxpool.fusion.capture import calls, classes, namespaces, reading, trust
 from mlxpool.fusion.capture.guards import MISSING, Ledger, Namespace, Source
 from mlxpool.fusion.capture.namespaces import Globals
-from mlxpool.fusion.capture.stand_ins import Decoy, Holder, Pending, PendingProperty
+from mlxpool.fusion.capture.stand_ins import Decoy, Holder, Integers, Pending, PendingProperty
 from mlxpool.fusion.capture.trees import constant_key
 from mlxpool.fusion.refusals import LIBRARIES, Line, Refusal, users_line
 
+# The positions of the inputs that no guard finds, while they are traced. They count down.
+KEY, FIRST_LIFTED = -1, -2
 _LONGEST_CONTAINER = 4096
 _COMPILED = type(mx.compile(abs))
 _BOUND_IN_C = (BuiltinMethodType, MethodWrapperType, type(mx.array(0).sum))
@@ -53,14 +55,16 @@ class _Opaque(Exception):
 
 
 class Mirror:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, lists: Collection[int]) -> None:
+        """`lists` are the identities of the lists of integers that are to become inputs."""
         self.refusal: Refusal | None = None
         self.fault: BaseException | None = None  # of our own
         self.arrays: list[tuple[Source, mx.array]] = []  # the graph's inputs, and their copies
+        self.lifted: list[tuple[Source, Callable[[Any], mx.array], mx.array]] = []
         self.holders: list[Holder] = []
         self.sources: dict[int, Source] = {}  # by the identity of a copy
         self.decoys: list[str] = []
-        self._ledger = ledger
+        self._ledger, self._lists = ledger, lists
         self._copies: dict[int, Any] = {}  # by the identity of the real object
         self._namespaces: dict[int, Globals] = {}
         self._closed = False
@@ -128,6 +132,10 @@ class Mirror:
         value, kind = source.value, type(source.value)
         if kind is mx.array:
             return self._array(source)
+        if id(value) in self._lists:
+            self._ledger.read(source, reading.integers)
+            self.decoys.append(label)
+            return Integers(partial(self._refuse_use, label), partial(self._lift, source))
         if kind is FunctionType:
             return self._function(source)
         if kind is CellType:
@@ -158,6 +166,11 @@ class Mirror:
                 origins.note(copy, origin.value)
         return copy
 
+    def _lift(self, source: Source, convert: Callable[[Any], mx.array]) -> mx.array:
+        copy = tracing.placeholder(FIRST_LIFTED - len(self.lifted), convert(source.value))
+        self.lifted.append((source, convert, copy))
+        return copy
+
     def _unwrapped(self, source: Source, label: str) -> Any:
         (inner,) = self._ledger.read(source, reading.wrapped)
         if inner.value is MISSING:
@@ -181,7 +194,11 @@ class Mirror:
         copy = self._keep(source, FunctionType(code.value, namespace, real.__name__, None, closure))
         copy.__qualname__, copy.__module__ = real.__qualname__, real.__module__
         copy.__defaults__, copy.__kwdefaults__ = self.copy(defaults, label), self.copy(named, label)
-        copy.__dict__ = self.copy(attributes, f"an attribute of `{real.__name__}`")
+        label = f"an attribute of `{real.__name__}`"
+        if attributes.value:
+            copy.__dict__ = self.copy(attributes, label)
+        else:
+            self._hold(source, real.__dict__, label, partial(vars, copy), setattr)
         return copy
 
     def _globals(self, source: Source, fallback: Globals | None) -> Globals:

@@ -63,8 +63,12 @@ def bases(kind: type, _: None) -> Iterable[Any]:
 
 
 def function_parts(f: FunctionType, _: None) -> Iterable[Any]:
-    own = f.__code__, f.__globals__, f.__defaults__, f.__kwdefaults__, f.__dict__
+    own = f.__code__, f.__globals__, f.__defaults__, f.__kwdefaults__, f.__dict__ or None
     return own + (f.__closure__ or ())
+
+
+def integers(values: list[Any], _: None) -> Iterable[Any]:
+    return len(values), {*map(type, values)} == {int}
 
 
 def origin(indices: mx.array, _: None) -> Iterable[Any]:

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import mlx.core as mx
+
+from mlxpool.api.operands import Later
 from mlxpool.fusion.capture.guards import MISSING, Source
 from mlxpool.fusion.refusals import Line, users_line
 
@@ -60,6 +63,17 @@ class PendingProperty(Pending):
 
     def __delete__(self, instance: Any) -> None:
         fetched(self).__delete__(instance)
+
+
+class Integers(Decoy, Later):
+    """A list whose values the trace does without, as long as it only hands them to a pool."""
+
+    def __init__(self, refuse: Callable[[], NoReturn], lift: Callable[..., mx.array]) -> None:
+        Decoy.__init__(self, refuse)
+        object.__setattr__(self, "lift", lift)
+
+    def converted(self, convert: Callable[[Any], mx.array]) -> mx.array:
+        return _own(self, "lift")(convert)
 
 
 def fetched(value: Any) -> Any:

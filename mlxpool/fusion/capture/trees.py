@@ -26,6 +26,8 @@ def constant_key(value: Any) -> tuple[type, Any] | None:
         return kind, value
     if kind in _SPELLED or issubclass(kind, np.number | np.bool_):
         return kind, repr(value)
+    if kind is tuple and all(keys := tuple(map(constant_key, value))):
+        return kind, keys
     return None
 
 
