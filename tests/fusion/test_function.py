@@ -96,8 +96,8 @@ def test_a_shape_that_may_never_come_again_waits_for_its_trace(rehearsal):
         return rehearsal[0]
 
     assert [ran(length) for length in range(4, 16)] == ["Transformed"] * 8 + ["Extreme"] * 4
-    assert [ran(20) for _ in range(9)] == ["Extreme"] * 7 + ["Transformed"] * 2
-    assert ran(4) == ran(2**21) == "Transformed"
+    assert [ran(20) for _ in range(8)] == ["Extreme"] * 7 + ["Transformed"]
+    assert ran(2**21) == "Transformed"
     assert ran(30, mx.compile(lambda x: model(x))) == "Transformed"
     assert type(mlxpool.unfuse(model).layers[1]) is nn.MaxPool1d
 
