@@ -104,10 +104,6 @@ def modules_in(tree: Any, inside_modules: bool = True) -> Iterator[Any]:
             pending.extend(dict.values(node) if isinstance(node, dict) else node)
 
 
-def would_reroute(layer: mlx.nn.Module) -> bool:
-    return type(layer).__call__ is _mlx_call
-
-
 def replacement_for(function: Any) -> Callable[..., mx.array] | None:
     """For the `__call__` of a layer that `patch` takes over, one that always reroutes."""
     is_known = function is _mlx_call or function is _rerouted_call or function is _pooled

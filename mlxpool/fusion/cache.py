@@ -1,11 +1,13 @@
 """The traces of one function: finds the one that a call passes the guard of, or makes it."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Hashable, Sequence, ValuesView
+from dataclasses import dataclass, field, is_dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn
 
 from mlxpool.core.errors import Declined
 from mlxpool.fusion.capture.capturing import Effects, Input, capture
@@ -23,10 +25,10 @@ _MOST_SHAPES = 256
 # new one has to come as often as there have been traces. These bytes count as one more call.
 _SHAPES_TRACED_AT_ONCE, _BYTES_OF_A_CALL = 8, 2**21
 _TOO_MANY = Refusal(
-    f"the Python values that it reads have taken {_MOST_GRAPHS} forms; "
-    "pass a number that changes as an array"
+    f"the Python values that it reads have taken {_MOST_GRAPHS} forms or more; "
+    "pass a changing number as an array, and leave out what it does not need"
 )
-_spec, _rank = attrgetter("shape", "dtype"), attrgetter("ndim")
+_spec = attrgetter("shape", "dtype")
 
 
 class Traced(NamedTuple):
@@ -43,7 +45,9 @@ class Prepared(NamedTuple):
     arrays: Sequence[mx.array]
 
     def compute(self) -> list[mx.array] | None:
-        """None if the function must run as it is, to raise its error or keep its shapes free."""
+        """None if it is to run as it is: it has no pool, an error to raise, or no fixed shapes."""
+        if not self.traced.program.has_pools:
+            return None
         try:
             others = [other(self.found) for other in self.traced.others]
         except Declined:
@@ -56,9 +60,7 @@ class _Form:
     """The calls that differ only in their arrays."""
 
     guard: Guard
-    refusal: Refusal | None = None
     traces: dict[Hashable, Traced | Refusal] = field(default_factory=dict)
-    idle: set[Hashable] = field(default_factory=set)  # the ranks at which it has no pool
 
 
 @dataclass
@@ -66,7 +68,13 @@ class _Shapes:
     """The calls whose arguments have the same shapes and types."""
 
     waited: int = 0  # in calls
-    graphs: list[int] = field(default_factory=list)  # the hash of each trace's
+    # For each trace, the hashes of its graph and of the shapes of all that it reads.
+    graphs: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def is_exhausted(self) -> bool:
+        alike = Counter(shapes for _, shapes in {*self.graphs})
+        return len(self.graphs) >= _MOST_TRACES or _MOST_GRAPHS in alike.values()
 
 
 class Cache:
@@ -76,7 +84,7 @@ class Cache:
         self._forms: tuple[_Form, ...] = ()  # the latest first
         self._shapes: dict[Hashable, _Shapes] = {}
         self._refusals = self._shapes_traced = 0
-        self._lifts_lists = True
+        self._spares = True
         self.given_up: Refusal | None = None  # if so, nothing more is traced
 
     def puts_off(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -95,33 +103,28 @@ class Cache:
     def _shapes_of(self, arrays: list[mx.array]) -> _Shapes:
         return _kept(self._shapes, (*map(_spec, arrays),), _Shapes())
 
-    def find(self, roots: Sequence[Any], backend: Backend) -> Prepared | Refusal | None:
-        """None if the call has no pool, so that there is nothing to gain."""
+    def find(self, roots: Sequence[Any], backend: Backend) -> Prepared | Refusal:
         for form in self._forms:
             if (found := form.guard.check(roots)) is None:
                 continue
             if form is not self._forms[0]:
                 self._put_first(form)
             arrays = form.guard.arrays(found)
-            if known := form.refusal or form.traces.get((backend, *map(_spec, arrays))):
+            if known := form.traces.get((backend, *map(_spec, arrays))):
                 return Prepared(known, found, arrays) if isinstance(known, Traced) else known
-            if (*map(_rank, arrays),) in form.idle:
-                return None
-        return self.given_up or self.trace(roots, backend, keeping_idle=False)
+        return self.given_up or self._trace(roots, backend)
 
-    def trace(
-        self, roots: Sequence[Any], backend: Backend, keeping_idle: bool = True
-    ) -> Prepared | Refusal | None:
+    def _trace(self, roots: Sequence[Any], backend: Backend) -> Prepared | Refusal:
         if not internals.exports_show_the_graph.holds():
             return Refusal("this release of MLX does not show a function's graph")
-        graphs = self._shapes_of(_arrays(roots[1:])).graphs
-        if len({*graphs}) >= _MOST_GRAPHS or len(graphs) >= _MOST_TRACES:
+        if (shapes := self._shapes_of(_arrays(roots[1:]))).is_exhausted:
             return _TOO_MANY
-        # The same shapes again: it may be a list of lengths that has changed.
-        lists = _integer_lists(*roots[1:]) if graphs and self._lifts_lists else ()
-        guard, graph = capture(roots, lists)
-        if lists and isinstance(graph, Refusal):
-            self._lifts_lists = graph.is_error
+        graphs = shapes.graphs
+        # The same shapes again: perhaps only a list of lengths has changed, or an unused entry.
+        spared = _changeable(*roots[1:]) if graphs and self._spares else ()
+        guard, graph = capture(roots, spared)
+        if spared and isinstance(graph, Refusal):
+            self._spares = graph.is_error
             guard, graph = capture(roots)
         if (found := guard.check(roots)) is None:
             return Refusal("another thread changed what it reads while it was traced")
@@ -130,42 +133,47 @@ class Cache:
         arrays = guard.arrays(found)
         key = backend, *map(_spec, arrays)
         if isinstance(graph, Refusal):
-            # An error may be one of these shapes alone.
-            return _kept(form.traces, key, graph) if graph.is_error else self._refuse(form, graph)
+            return self._refuse(form, key, graph)
         try:
             traced = Traced(program_for(graph.results, backend), graph.others, graph.effects)
         except Unfusable as reason:
-            return self._refuse(form, Refusal(str(reason)))
-        if not traced.program.has_pools and not keeping_idle:
-            form.idle.add((*map(_rank, arrays),))
-            return None
+            return self._refuse(form, key, Refusal(str(reason)))
         self._shapes_traced += not graphs
-        graphs.append(hash(graph.results))
+        graphs.append((hash(graph.results), hash(key[1:])))
         return Prepared(_kept(form.traces, key, traced), found, arrays)
 
     def _put_first(self, form: _Form) -> None:
         self._forms = (form, *(other for other in self._forms if other is not form))[:_MOST_FORMS]
 
-    def _refuse(self, form: _Form, refusal: Refusal) -> Refusal:
-        form.refusal = refusal
-        self._refusals += 1
+    def _refuse(self, form: _Form, key: Hashable, refusal: Refusal) -> Refusal:
+        _kept(form.traces, key, refusal)
+        self._refusals += not refusal.is_error  # which may be the caller's mistake
         if self._refusals >= _MOST_REFUSALS:  # as when it counts its calls
             self.given_up = refusal
-            self._forms = tuple(form for form in self._forms if not form.refusal)
+            self._forms = tuple(x for x in self._forms if Traced in map(type, [*x.traces.values()]))
         return refusal
 
 
-def _arrays(tree: Any) -> list[mx.array]:
-    if type(tree) in (dict, list, tuple):
-        return [
-            x for part in (tree.values() if type(tree) is dict else tree) for x in _arrays(part)
-        ]
-    return [tree] if type(tree) is mx.array else []
+def _arrays(tree: Any, depth: int = 4) -> list[mx.array]:
+    """Those in a batch of inputs, however it is packed. A module's are not among them."""
+    if type(tree) is mx.array:
+        return [tree]
+    if not depth or isinstance(tree, mlx.nn.Module):
+        return []
+    parts = getattr(tree, "__dict__", ()) if is_dataclass(type(tree)) else tree
+    parts = parts.values() if isinstance(parts, dict) else parts
+    is_container = isinstance(parts, list | tuple | ValuesView)
+    return [x for part in parts for x in _arrays(part, depth - 1)] if is_container else []
 
 
-def _integer_lists(args: Sequence[Any], kwargs: dict[str, Any]) -> set[int]:
-    lists = (x for x in (*args, *kwargs.values()) if type(x) is list)
-    return {id(x) for x in lists if {*map(type, x)} == {int}}
+def _changeable(args: Sequence[Any], kwargs: dict[str, Any]) -> set[int]:
+    """The identities of the arguments that are batches in a dictionary, or lists of integers."""
+    batches = [x for x in (*args, *kwargs.values()) if type(x) is dict]
+    given = [*args, *kwargs.values(), *(x for batch in batches for x in batch.values())]
+    return {
+        *map(id, batches),
+        *(id(x) for x in given if type(x) is list and {*map(type, x)} == {int}),
+    }
 
 
 def _kept(entries: dict[Hashable, Any], key: Hashable, default: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 from mlxpool.fusion import tracing
 from mlxpool.fusion.cache import Cache, Prepared
-from mlxpool.fusion.capture.reading import Transparent
+from mlxpool.fusion.capture.reading import Transparent, binds
 from mlxpool.fusion.refusals import FusionWarning, Line, Refusal, users_line
 from mlxpool.runtime import backends
 from mlxpool.runtime.gpu import KernelFailure, is_strict
@@ -45,17 +45,17 @@ class Fused(Transparent):
             plan, arrays = self._own_fault(error), None
         if isinstance(plan, Refusal):
             return self._refused(plan, args, kwargs)
-        if plan is None or arrays is None:
+        if arrays is None:
             return self.__wrapped__(*args, **kwargs)
         return plan.traced.effects.perform(plan.found, arrays)
 
     def plan(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend
-    ) -> Prepared | Refusal | None:
+    ) -> Prepared | Refusal:
         """What a call would do."""
         try:
             roots = self.__wrapped__, args, kwargs
-            return self._cache.find(roots, backend) or Cache().trace(roots, backend)
+            return self._cache.find(roots, backend)
         except Exception as error:
             return self._own_fault(error)
 
@@ -90,8 +90,11 @@ class Fused(Transparent):
         message = f"{name} runs unfused, because {refusal._replace(line=line)}"
         warnings.warn_explicit(message, FusionWarning, *line)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
-        if instance is None:
+        if instance is None or not binds(self):
             return self
         if (entry := self._owned.get(key := id(instance))) is None:
             own = object.__new__(type(self))

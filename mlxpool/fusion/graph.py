@@ -1,6 +1,7 @@
 """A function's work as a graph of values. Equal expressions are one object."""
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,6 +59,7 @@ class Table:
 
 
 _nodes: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+_making = threading.RLock()
 
 
 def make(
@@ -69,7 +71,8 @@ def make(
     result: int = 0,
 ) -> Node:
     fields = primitive, tuple(inputs), arguments, tuple(shape), dtype, result
-    return _nodes.setdefault(fields, Node(*fields))
+    with _making:
+        return _nodes.setdefault(fields, Node(*fields))
 
 
 def placeholder(position: int, like: Node | mx.array) -> Node:

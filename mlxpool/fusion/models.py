@@ -1,20 +1,66 @@
-"""Fuses an `mlx.nn.Module` in place, so that its parameters keep their names and identity."""
+"""Fuses an `mlx.nn.Module` in place, so that it keeps its class, attributes and identity.
 
-import functools
+Python looks `__call__` up on the class. So the class gets an overlay, which serves the instances
+that are marked here and leaves every other as it was.
+"""
+
+import inspect
+import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import mlx.nn
 
 from mlxpool.api import patching
+from mlxpool.fusion.capture.guards import MISSING
+from mlxpool.fusion.capture.reading import Overlay
 from mlxpool.fusion.fused import Fused
 from mlxpool.fusion.refusals import Refusal
 
+Method = Callable[..., Any]
+# By the identity of a module, for as long as it lives: the methods that it has in place of its own.
+_marks: dict[int, tuple[dict[str, Method], weakref.ref[Any]]] = {}
+
+
+class _Marked(Overlay):
+    def __init__(self, kind: type, name: str) -> None:
+        self._kind, self._name, self.beneath = kind, name, vars(kind).get(name, MISSING)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if type(instance) is self._kind and (method := _methods(instance).get(self._name)):
+            return MethodType(method, instance)
+        if self.beneath is MISSING:
+            return getattr(super(self._kind, owner if instance is None else instance), self._name)
+        bind = getattr(type(self.beneath), "__get__", None)
+        return bind(self.beneath, instance, owner) if bind else self.beneath
+
+
+def _methods(module: Any) -> dict[str, Method]:
+    return _marks.get(id(module), ({},))[0]
+
+
+def mark(module: mlx.nn.Module, **methods: Method) -> None:
+    kind = type(module)
+    for name in methods:
+        if not isinstance(vars(kind).get(name), _Marked):
+            setattr(kind, name, _Marked(kind, name))
+    _marks[id(module)] = methods, weakref.ref(module, partial(_marks.pop, id(module)))
+
+
+def call_unmarked(module: mlx.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module.__class__.__call__(module, *args, **kwargs)
+
 
 class FusedCall(Fused):
-    """A module's `__call__`. Where the whole cannot be fused, its children are."""
+    """One module's `__call__`. Where the whole cannot be fused, its children are."""
 
-    _has_rerouted = False
+    def __init__(self, kind: type) -> None:
+        super().__init__(patching.replacement_for(kind.__call__) or call_unmarked)
+        self.__name__, self.__qualname__ = "__call__", kind.__qualname__
+        self.__signature__ = inspect.signature(kind.__call__)
+        self._has_rerouted = False
 
     def _refused(self, refusal: Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for child in fusable_children(args[0]):
@@ -23,25 +69,25 @@ class FusedCall(Fused):
 
     def _put_off(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The layers that `patch` would take over still get their kernels."""
-        if not self._has_rerouted:
-            self._has_rerouted = True
-            for layer in filter(patching.would_reroute, patching.modules_in(args[0])):
-                layer.__class__ = _fused_class(layer.__class__, traced=False)
+        for layer in () if self._has_rerouted else patching.modules_in(args[0]):
+            if not _methods(layer) and (call := _rerouted(layer)):
+                mark(layer, __call__=call)
+        self._has_rerouted = True
         return super()._put_off(args, kwargs)
 
 
+def _rerouted(layer: mlx.nn.Module) -> Method | None:
+    return patching.replacement_for(type(layer).__call__)
+
+
 def fuse_module(module: mlx.nn.Module) -> None:
-    if not isinstance(type(module).__call__, Fused):
-        object.__setattr__(module, "__class__", _fused_class(unfused_class(type(module))))
+    if not isinstance(getattr(module.__call__, "__func__", None), Fused):
+        mark(module, __call__=FusedCall(type(module)), __reduce_ex__=_reduce)
 
 
 def unfuse_module(module: mlx.nn.Module) -> None:
     for each in patching.modules_in(module):
-        object.__setattr__(each, "__class__", unfused_class(type(each)))
-
-
-def unfused_class(kind: type) -> Any:
-    return kind.__bases__[0] if kind.__module__ == __name__ else kind
+        _marks.pop(id(each), None)
 
 
 def fusable_children(module: mlx.nn.Module) -> Iterator[mlx.nn.Module]:
@@ -51,27 +97,14 @@ def fusable_children(module: mlx.nn.Module) -> Iterator[mlx.nn.Module]:
         holds_modules = any(True for _ in patching.modules_in(dict.values(child)))
         if not callable(child):
             yield from fusable_children(child)
-        elif not is_layer or holds_modules or patching.would_reroute(child):
+        elif not is_layer or holds_modules or _rerouted(child):
             yield child
 
 
-@functools.cache
-def _fused_class(original: Any, traced: bool = True) -> type:
-    rerouted = patching.replacement_for(original.__call__)
-
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return (rerouted or original.__call__)(self, *args, **kwargs)
-
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        """The module's own answer to `pickle` and `copy`, which cannot name this class."""
-        make, arguments, *rest = original.__reduce_ex__(self, max(protocol, 2))
-        arguments = tuple(original if each is type(self) else each for each in arguments)
-        return fused_module, (make, *arguments), *rest
-
-    call.__name__, call.__qualname__ = "__call__", original.__qualname__
-    members = {"__module__": __name__, "__reduce_ex__": reduce}
-    members["__call__"] = FusedCall(call) if traced else call
-    return type(original.__name__, (original,), members)
+def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+    """The module's own answer to `pickle` and `copy`, with the mark."""
+    make, arguments, *rest = module.__class__.__reduce_ex__(module, max(protocol, 2))
+    return fused_module, (make, *arguments), *rest
 
 
 def fused_module(make: Callable[..., mlx.nn.Module], *arguments: Any) -> mlx.nn.Module:

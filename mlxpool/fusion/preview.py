@@ -10,6 +10,8 @@ import mlx.nn
 
 from mlxpool.fusion import models
 from mlxpool.fusion.capture.calls import drawing_from, random_key
+from mlxpool.fusion.capture.trees import has_only_attributes
+from mlxpool.fusion.refusals import LIBRARIES
 from mlxpool.runtime import backends
 from mlxpool.runtime.plain import PLAIN
 
@@ -24,38 +26,34 @@ def visit_children(
     module, args, kwargs = _duplicate((module, args, kwargs), {})
     _announce_children(module, visit)
     with drawing_from(random_key()), backends.using(PLAIN), suppress(RuntimeError):
-        module(*args, **kwargs)
+        models.call_unmarked(module, *args, **kwargs)
 
 
 def _announce_children(module: mlx.nn.Module, visit: Visit) -> None:
+    def call(child: mlx.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if visit(child, args, kwargs):
+            _announce_children(child, visit)
+        return models.call_unmarked(child, *args, **kwargs)
+
     for child in models.fusable_children(module):
-        kind: Any = type(child)
-
-        def call(self: Any, /, *args: Any, _kind: Any = kind, **kwargs: Any) -> Any:
-            announcing = type(self)
-            object.__setattr__(self, "__class__", _kind)
-            if visit(self, args, kwargs):
-                _announce_children(self, visit)
-            result = self(*args, **kwargs)
-            object.__setattr__(self, "__class__", announcing)
-            return result
-
-        if "_announces" not in vars(kind):
-            members = {"__call__": call, "_announces": True}
-            object.__setattr__(child, "__class__", type(kind.__name__, (kind,), members))
+        models.mark(child, __call__=call)
 
 
 def _duplicate(value: Any, known: dict[int, Any]) -> Any:
-    """Of modules, their containers and their arrays. Anything else is shared."""
+    """Of modules, arrays, containers and the user's plain objects, such as a cache."""
+    kind: Any = type(value)
     if id(value) in known:
         return known[id(value)]
-    if isinstance(value, mlx.nn.Module):
-        module = known[id(value)] = dict.__new__(type(value))
-        vars(module).update(vars(value))
-        dict.update(module, _duplicate(dict(value), known))
-        return module
-    if type(value) is dict:
-        return {key: _duplicate(item, known) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_duplicate(item, known) for item in value)
-    return copy.copy(value) if isinstance(value, mx.array) else value
+    if kind is tuple:
+        return tuple(_duplicate(item, known) for item in value)
+    is_theirs = kind.__module__.partition(".")[0] not in LIBRARIES and has_only_attributes(kind)
+    if not (kind in (dict, list) or is_theirs or isinstance(value, mlx.nn.Module)):
+        return copy.copy(value) if kind is mx.array else value
+    twin = known[id(value)] = (dict if isinstance(value, dict) else kind).__new__(kind)
+    if kind is list:
+        twin += [_duplicate(item, known) for item in value]
+    elif isinstance(value, dict):
+        dict.update(twin, {key: _duplicate(item, known) for key, item in dict.items(value)})
+    if kind not in (dict, list):
+        vars(twin).update(_duplicate(vars(value), known))
+    return twin

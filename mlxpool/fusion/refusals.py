@@ -29,13 +29,14 @@ class Refusal(NamedTuple):
         return self.reason + (f" ({self.line.file}, line {self.line.number})" if self.line else "")
 
 
-def package_of(frame: FrameType) -> str:
-    return str(dict.get(frame.f_globals, "__name__")).partition(".")[0]
+def is_users(frame: FrameType) -> bool:
+    package = str(dict.get(frame.f_globals, "__name__")).partition(".")[0]
+    return package not in LIBRARIES and not package.startswith("namedtuple_")
 
 
 def users_line(frame: FrameType | None = None) -> Line | None:
     """The innermost line outside the libraries that led to `frame`, or else to the caller."""
     frame = frame or sys._getframe(1)
-    while frame and (package_of(frame) in LIBRARIES or frame.f_code.co_filename == "<string>"):
+    while frame and not is_users(frame):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno) if frame else None

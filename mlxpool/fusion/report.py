@@ -75,7 +75,7 @@ def describe(
 
     def visit(child: mlx.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         with backends.using(backend):
-            part = _alone(Fused(type(child).__call__), (child, *args), kwargs)
+            part = _alone(models.FusedCall(type(child)), (child, *args), kwargs)
         kernels.extend(part.kernels)
         left_out.extend([LeftOut(type(child).__name__, part.refusal)] if part.refusal else [])
         left_out.extend(part.left_out)

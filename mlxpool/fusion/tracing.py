@@ -77,17 +77,16 @@ def trace(function: Callable[[], Sequence[mx.array]]) -> list[Node]:
     marks: list[tuple[str, tuple[Any, ...]]] = []
     dot = io.StringIO()
 
-    def traced(anchor: mx.array, other: mx.array) -> list[mx.array]:
+    def traced(anchor: mx.array, other: mx.array) -> mx.array:
         with (
             backends.setting(_recording, _Recording((anchor, other), marks)),
             backends.setting(dispatch.interceptor, _mark_pool),
             backends.setting(dispatch.listeners, ()),
         ):
             results = list(function())
-        # Results may be one array twice, which could have only one name.
-        named = {f"result{i}": mx.stop_gradient(array) for i, array in enumerate(results)}
-        mx.export_to_dot(dot, **named)
-        return results or [anchor]
+            (whole,) = mark("Results", (), results, [Spec((), mx.bool_)])
+        mx.export_to_dot(dot, whole)
+        return whole
 
     try:
         mx.export_function(events.append, traced, mx.zeros(8), mx.zeros(8))
@@ -95,8 +94,7 @@ def trace(function: Callable[[], Sequence[mx.array]]) -> list[Node]:
         if hidden := re.search(r"Unable to get state for primitive (\w+)", str(error)):
             raise Unfusable(f"MLX does not show its {hidden[1]} primitive") from None
         raise
-    steps = _steps(dot.getvalue())
-    return _assemble(steps, events, marks) if steps else []
+    return list(_assemble(_steps(dot.getvalue()), events, marks).inputs)
 
 
 def trace_on(
@@ -114,6 +112,8 @@ def mark(
     primitive: str, arguments: tuple[Any, ...], arrays: Sequence[mx.array], results: Sequence[Spec]
 ) -> list[mx.array]:
     """A node of our own, as a kernel that never runs. A body that asks for its derivative fails."""
+    if mx.float64 in (*(x.dtype for x in arrays), *(spec.dtype for spec in results)):
+        raise Unfusable("it uses float64, which a GPU lacks")
     recording = _recording.get()
     recording.marks.append((primitive, arguments))
     kernel = _metal_kernel(
@@ -161,7 +161,7 @@ def _steps(dot: str) -> list[_Step]:
     ]
 
 
-def _assemble(steps: list[_Step], events: list[dict[str, Any]], marks: list[Any]) -> list[Node]:
+def _assemble(steps: list[_Step], events: list[dict[str, Any]], marks: list[Any]) -> Node:
     header = {event["type"]: event for event in events}
     makers = {
         name: event
@@ -169,9 +169,9 @@ def _assemble(steps: list[_Step], events: list[dict[str, Any]], marks: list[Any]
         if event["type"] == "primitive"
         for name, *_ in event["outputs"]
     }
-    results = {f"result{i}": name for i, (name, *_) in enumerate(header["outputs"]["outputs"])}
+    (last,), ((whole, *_),) = steps[-1].outputs, header["outputs"]["outputs"]
 
-    exported = dict(results)  # the export's name for each name in the dot file
+    exported = {last: whole}  # the export's name for each name in the dot file
     for step in reversed(steps):
         name = next(exported[output] for output in step.outputs if output in exported)
         if step.primitive in _DROPPED:
@@ -188,14 +188,14 @@ def _assemble(steps: list[_Step], events: list[dict[str, Any]], marks: list[Any]
         if not nodes.keys() >= {*step.inputs}:
             raise Unfusable("it keeps an array from within a custom function")
         inputs, first = [nodes[name] for name in step.inputs], step.outputs[0]
-        if step.primitive == "Copy" or first in results:
+        if step.primitive == "Copy":
             nodes[first] = inputs[0]
         elif step.primitive == "StopGradient":
             nodes[first] = graph.arithmetic("StopGradient", inputs[0])
         else:
             made = _results(makers[exported[first]], inputs, marks)
             nodes.update(zip(step.outputs, made, strict=True))
-    return [nodes[name] for name in results]
+    return nodes[last]
 
 
 def _literal(array: mx.array) -> Node:

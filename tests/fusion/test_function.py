@@ -99,7 +99,6 @@ def test_a_shape_that_may_never_come_again_waits_for_its_trace(rehearsal):
     assert [ran(20) for _ in range(8)] == ["Extreme"] * 7 + ["Transformed"]
     assert ran(2**21) == "Transformed"
     assert ran(30, mx.compile(lambda x: model(x))) == "Transformed"
-    assert type(mlxpool.unfuse(model).layers[1]) is nn.MaxPool1d
 
 
 def test_a_gradient_reaches_a_captured_array():

@@ -1,6 +1,7 @@
 """What is fused can be copied, pickled, bound, collected and unfused like anything else."""
 
 import copy
+import functools
 import gc
 import inspect
 import pickle
@@ -13,7 +14,7 @@ import pytest
 
 import mlxpool
 from mlxpool import fuse, max_pool2d
-from mlxpool.fusion import cache
+from mlxpool.fusion import cache, replay
 from mlxpool.runtime import backends
 from mlxpool.runtime.plain import PLAIN
 from tests.fusion.programs import assert_close
@@ -101,6 +102,29 @@ def test_a_function_keeps_its_name_and_signature():
     assert [*inspect.signature(Block().method).parameters] == ["x"]
 
 
+def test_a_module_keeps_its_class(rehearsal):
+    class Base(nn.Module):
+        def __init_subclass__(cls, gain=2):
+            cls.gain = gain
+
+        def __call__(self, x):
+            return plain(x)
+
+    class Model(Base, gain=1):
+        pool = fuse(functools.partial(plain))
+
+        def __call__(self, x):
+            return super(self.__class__, self).__call__(x * {Model: self.gain}[type(self)])
+
+    model = fuse(Model())
+    assert type(model) is Model and [*inspect.signature(model.__call__).parameters] == ["x"]
+    assert_fuses(model, rehearsal)
+    assert_fuses(model.pool, rehearsal)
+    rehearsal.clear()
+    Model()(X)
+    assert rehearsal == ["Extreme"]
+
+
 def test_nothing_is_kept_alive():
     taking = fuse(lambda module, x: module(x))
     gc.disable()
@@ -132,7 +156,6 @@ def test_a_debugger_keeps_its_place():
 def test_unfuse(rehearsal):
     model = fuse(nn.Sequential(fuse(Forgetful())))
     assert mlxpool.unfuse(model) is model
-    assert (type(model), type(model.layers[0])) == (nn.Sequential, Forgetful)
     model(X)
     assert rehearsal == ["Extreme"]
     assert mlxpool.unfuse(fuse(plain)) is plain is mlxpool.unfuse(plain)
@@ -146,8 +169,6 @@ def test_without_kernels_nothing_is_traced(monkeypatch):
         assert_close(fuse(plain)(X), plain(X))
 
 
-def test_a_function_with_no_pool_is_traced_once(monkeypatch):
-    fused = fuse(lambda x: x + 1)
-    fused(mx.zeros(1))
-    monkeypatch.delattr(cache, "capture")
-    assert fused(mx.zeros(2)).tolist() == [1, 1]
+def test_a_function_with_no_pool_runs_as_it_is(monkeypatch):
+    monkeypatch.delattr(replay.Replay, "__call__")
+    assert fuse(lambda x: x + 1)(mx.zeros(2)).tolist() == [1, 1]

@@ -131,7 +131,9 @@ def test_children_fuse_where_the_whole_cannot(rehearsal):
     line = first + next(i for i, text in enumerate(lines) if "item()" in text)
     assert [(each.filename, each.lineno) for each in warned] == [(__file__, line)]
     mlxpool.unfuse(model)
-    assert type(model.layers[1].layers[0]) is nn.Sequential
+    rehearsal.clear()
+    model(X)
+    assert not rehearsal
 
 
 @pytest.mark.parametrize("name", ["metal", "cuda"])
@@ -145,10 +147,48 @@ def test_explain_previews_any_gpu_and_changes_nothing(name):
     ]
     assert {kernel.how.backend for kernel in pools} == {name}
     assert not model.layers[0].layers[0].running_mean.any()
-    assert type(model.layers[0]) is nn.Sequential
     assert mlxpool.explain(max_pool2d, X, 2, backend=name).backend == name
     with pytest.raises(ValueError, match="backend must be"):
         mlxpool.explain(model, X, backend="gpu")
+
+
+def test_a_preview_leaves_a_cache_as_it_is():
+    class Decoder(nn.Module):
+        def __call__(self, x, cache):
+            cache.size += 1
+            return x
+
+    cache = Config()
+    assert "changes `size`" in mlxpool.explain(fuse(Decoder()), X, cache, backend="metal").refusal
+    assert cache.size == 2
+
+
+def test_a_refusal_names_its_line_and_holds_for_its_shapes_alone(rehearsal):
+    config = Config()
+
+    def function(x):
+        if x.shape[1] < 4:
+            config.last_shape = x.shape
+        return max_pool2d(-x, 2)
+
+    fused = fuse(function)
+    with pytest.warns(FusionWarning, match="changes `last_shape`") as warned:
+        fused(X[:, :2])
+    assert warned[0].lineno == function.__code__.co_firstlineno + 2
+    fused(X)
+    assert rehearsal == ["Extreme", "Transformed"]
+
+
+def test_a_deep_model_fuses(rehearsal):
+    layers = [layer for _ in range(60) for layer in (nn.BatchNorm(64), nn.ReLU())]
+    fuse(nn.Sequential(*layers, nn.MaxPool2d(2)))(X)
+    assert rehearsal.count("Transformed") == 1
+
+
+@pytest.mark.usefixtures("rehearsal")
+def test_float64_is_an_ordinary_refusal():
+    doubles = mx.array([1.0], mx.float64)
+    assert "float64" in mlxpool.explain(fuse(lambda x, y: x), X, doubles).refusal
 
 
 def test_without_kernels_there_is_nothing_to_warn_of():

@@ -267,6 +267,50 @@ def method_of_an_enumeration():
     return lambda: Mode.ON.gain(), change
 
 
+@followed
+def own_getattribute():
+    class Config:
+        gain = None
+
+        def __getattribute__(self, name):
+            return super().__getattribute__(name)
+
+    config = Config()
+    return lambda: 1 if config.gain is None else config.gain, by_name(config)[1]
+
+
+@followed
+def slot_beneath_a_property():
+    read, change = closure()
+    base = type("Base", (), {"__slots__": ("gain",)})
+    instance = type("Derived", (base,), {"__slots__": (), "gain": property(lambda _: read())})()
+    return lambda: instance.gain, change
+
+
+@followed
+def copied_object():
+    owner = Plain()
+    copy.copy(owner)
+    return lambda: getattr(copy.copy(owner), "gain", 1), by_name(owner)[1]
+
+
+@unfused
+def generic_alias():
+    read, change = closure()
+
+    class Scale(typing.Generic[typing.AnyStr]):
+        def gain(self):
+            return read()
+
+    alias = Scale[str]
+    return lambda: alias().gain(), change
+
+
+@unfused
+def attribute_of_a_fused_function():
+    return by_name(fuse(abs))
+
+
 @unfused
 def context_variable():
     variable = contextvars.ContextVar("gain", default=1)
@@ -439,6 +483,71 @@ def test_lengths_in_a_list_never_stop_fusing(rehearsal):
     assert rehearsal.count("Sweep") == 78
     with pytest.raises(ValueError, match="lengths"):
         fused(x, [81])
+
+
+def test_entries_of_a_batch_that_are_not_read_may_change(rehearsal):
+    fused = fuse(lambda batch: mlxpool.stats_pool(-batch["x"], batch["lengths"]))
+    for n in range(80):
+        batch = {"x": X[0], "lengths": [n % 5] * 4, "path": f"{n}.wav", "step": n}
+        assert_close(fused(batch), mlxpool.stats_pool(-X[0], [n % 5] * 4))
+    assert not mlxpool.explain(fused, batch).refusal
+
+
+@pytest.mark.usefixtures("rehearsal")
+@pytest.mark.filterwarnings("ignore::mlxpool.FusionWarning")
+def test_a_copy_answers_as_the_real_thing_would(monkeypatch):
+    held = collections.deque([1])
+    order = {3, 11, 19, 4, 27}
+
+    def matched(given=held):
+        match given:
+            case [_]:
+                return 2
+        return 3
+
+    monkeypatch.setattr(mx.array, "gain", lambda x: len(held), raising=False)
+    for read in (
+        matched,
+        lambda a=held, b=held: 2 if a is b else 3,
+        lambda: len(getattr(nn.relu, "__name__", "")) + isinstance(nn.relu, functools.partial),
+        lambda: sum(i * k for i, k in enumerate(order)),
+        lambda: len(Plain.__subclasses__()),
+        lambda: X.gain(),
+    ):
+        fused = fuse(gained(read))
+        for _ in range(2):
+            assert_close(fused(X), gained(read)(X))
+            held.append(type("Another", (Plain,), {}))
+
+
+def test_a_compiled_helper_keeps_its_changes_to_itself(rehearsal):
+    @mx.compile
+    def gate(x):
+        x += 1
+        return x
+
+    assert_close(fuse(lambda x: max_pool2d(gate(x) * x, 2))(X), max_pool2d((X + 1) * X, 2))
+    assert rehearsal[0] == "Transformed"
+
+
+def test_a_custom_function_is_followed(rehearsal):
+    mx.enable_compile()
+    read, change = closure()
+    scaled = mx.custom_function(lambda x: x * read())
+    fused = fuse(lambda x: max_pool2d(-scaled(x), 2))
+    for gain in (1, 2):
+        change(gain)
+        assert fused(mx.ones((1, 2, 2, 1))).item() == -gain
+    assert rehearsal
+
+
+@pytest.mark.usefixtures("rehearsal")
+def test_an_interrupt_comes_through():
+    def interrupted(x):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        mlxpool.explain(fuse(interrupted), X)
 
 
 def test_a_list_that_is_read_is_followed_by_value(rehearsal):

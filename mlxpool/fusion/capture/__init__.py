@@ -11,6 +11,7 @@ reading      how each kind of object is read
 stand_ins    what stands in a copy until it is asked for, or for what cannot be copied
 trust        what needs no copy, because it depends on its arguments alone
 guards       each read of the real objects, to be repeated at every later call
+watching     errors that it catches, and code that is no copy
 calls        a function of MLX or mlxpool as one node of the graph
 trees        arguments and results, apart from their arrays
 """

@@ -1,12 +1,13 @@
 """Records a call of MLX, or of a custom kernel, as one node that makes the same call again."""
 
-import functools
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_map
 
 from mlxpool.api import patching
 from mlxpool.core.job import Spec
@@ -34,6 +35,7 @@ class Call:
     function: Function
     arguments: trees.Tree
     draws: bool
+    reading: object  # a custom function's: it reads what no node shows, so it equals no other
     results: tuple[Spec, ...] = field(compare=False)
     name: str = field(compare=False)
     pools: tuple[Problem, ...] = field(compare=False)
@@ -51,7 +53,7 @@ def stand_in(value: Any) -> Function | None:
     if replacement := patching.replacement_for(value):
         return replacement
     if value is mx.compile:  # the whole graph is compiled anyway
-        return lambda fun, *_, **__: functools.partial(fun)
+        return lambda fun, *_, **__: as_if_compiled(fun)
     if trust.makes_custom_kernels(value):
         return lambda *args, **kwargs: recording(value(*args, **kwargs))
     if trust.is_custom_kernel(value):
@@ -61,17 +63,30 @@ def stand_in(value: Any) -> Function | None:
     return None
 
 
+def as_if_compiled(function: Function) -> Function:
+    """`mx.compile` hands over new arrays both ways, so that a change in place stays inside."""
+
+    def anew(tree: Any) -> Any:
+        return tree_map(lambda x: copy.copy(x) if type(x) is mx.array else x, tree)
+
+    return lambda *args, **kwargs: anew(function(*anew(args), **anew(kwargs)))
+
+
 def recording(
     function: Function, trial: Function | None = None, may_see_through: bool = False
 ) -> Function:
     """`trial` runs in the place of `function`, to show its results and what else it reads."""
 
-    @functools.wraps(function, assigned=("__module__", "__doc__"), updated=())
+    def as_it_is(args: Any, kwargs: Any) -> Any:
+        if trial is not None:
+            raise Unfusable("a custom function in it takes or gives more than arrays and numbers")
+        return function(*args, **kwargs)
+
     def record(*args: Any, **kwargs: Any) -> Any:
         try:
             arguments, arrays = trees.with_arrays((args, kwargs))
         except trees.NotATree:
-            return function(*args, **kwargs)
+            return as_it_is(args, kwargs)
         key = random_key()
         with tracing.trying() as look:
             tried, named = trees.build(arguments, [tracing.placeholder(0, x) for x in arrays])
@@ -87,19 +102,18 @@ def recording(
         is_here = kwargs.get("stream") is None
         is_plain = may_see_through and is_here and not draws and primitives <= _SEEN_THROUGH
         if is_plain or not results:
-            return function(*args, **kwargs)
+            return as_it_is(args, kwargs)
         if trial and reads_graph:
             raise Unfusable("a custom function in it reads an array that it is not given")
         specs = tuple(Spec(x.shape, x.dtype) for x in [*results, *[key] * draws])
         own = sorted(primitives - _SEEN_THROUGH) if may_see_through else []
         name = "+".join(own) or getattr(trial or function, "__name__", "") or "CustomKernel"
-        call = Call(function, arguments, draws, specs, name, pools)
+        call = Call(function, arguments, draws, trial and object(), specs, name, pools)
         results = tracing.mark("Call", (call,), [*arrays, *[key] * draws], specs)
         if draws:
             set_random_key(results[-1])
         return trees.build(returned, results)
 
-    record.__name__ = str(getattr(function, "__name__", ""))
     return record
 
 

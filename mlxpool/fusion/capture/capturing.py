@@ -1,13 +1,9 @@
 """One traced call of a user's function: its graph, what it depends on, and what it changes."""
 
-import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from traceback import walk_tb
-from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -15,16 +11,13 @@ from mlxpool.api import origins
 from mlxpool.core.windows import Windows
 from mlxpool.fusion import graph, tracing
 from mlxpool.fusion.capture import calls, trees
+from mlxpool.fusion.capture.classes import COPYING_NOTES
 from mlxpool.fusion.capture.guards import Guard, Ledger, Source
 from mlxpool.fusion.capture.mirror import FIRST_LIFTED, KEY, Mirror, Stop
-from mlxpool.fusion.capture.namespaces import Globals
 from mlxpool.fusion.capture.stand_ins import Holder, Pending, fetched
+from mlxpool.fusion.capture.watching import Watch
 from mlxpool.fusion.graph import Node
-from mlxpool.fusion.refusals import Refusal, Unfusable, users_line
-
-# With these Python asks whether something is there. They come out the same on the real objects.
-_QUESTIONS = (AttributeError, GeneratorExit, LookupError, StopIteration, Stop)
-_EVALUATIONS = ("[eval]", "[async_eval]")
+from mlxpool.fusion.refusals import Refusal, Unfusable
 
 Input = Callable[[list[Any]], mx.array]  # from the values that the guard found
 
@@ -62,9 +55,9 @@ class Graph(NamedTuple):
     effects: Effects
 
 
-def capture(roots: Sequence[Any], lists: Collection[int] = ()) -> tuple[Guard, Graph | Refusal]:
+def capture(roots: Sequence[Any], spared: Collection[int] = ()) -> tuple[Guard, Graph | Refusal]:
     """Of the call `roots[0](*roots[1], **roots[2])`. Both outcomes hold where the guard passes."""
-    run = _Run(roots, lists)
+    run = _Run(roots, spared)
     try:
         try:
             nodes = tracing.trace(run.traced)
@@ -81,47 +74,35 @@ def capture(roots: Sequence[Any], lists: Collection[int] = ()) -> tuple[Guard, G
 
 
 class _Run:
-    def __init__(self, roots: Sequence[Any], lists: Collection[int]) -> None:
+    def __init__(self, roots: Sequence[Any], spared: Collection[int]) -> None:
         self.ledger = Ledger(roots)
-        self.mirror = Mirror(self.ledger, lists)
+        self.mirror = Mirror(self.ledger, spared)
+        self._watch = Watch(self.mirror)
         self._stores: list[tuple[Holder, Any, int]] = []
         self._leaves: dict[int, tuple[int, Any]] = {}  # what is returned or stored, by identity
-
-    def failed(self, error: BaseException, traceback: Any) -> NoReturn:
-        *_, (frame, _) = walk_tb(traceback)
-        if isinstance(error, Unfusable):
-            self.mirror.refuse(str(error), users_line(frame))
-        if str(error).startswith(_EVALUATIONS):
-            self.mirror.refuse("it needs the contents of an array", users_line(frame))
-        if "Not implemented for CustomKernel" in str(error):
-            reason = "it transforms a pool, or a function of MLX that fuse calls as a whole"
-            self.mirror.refuse(reason, users_line(frame))
-        # MLX's complaints about a call surface in our frames too, as one of these three.
-        is_ours = str(dict.get(frame.f_globals, "__name__")).startswith("mlxpool.fusion.")
-        if is_ours and not isinstance(error, ValueError | TypeError | RuntimeError):
-            self.mirror.fault = error
-        reason = f"tracing it raised {type(error).__name__}: {error}"
-        self.mirror.refuse(reason, users_line(frame), is_error=True)
 
     def traced(self) -> list[mx.array]:
         """The new arrays among the leaves, then each input as it is now, then the random key."""
         mirror = self.mirror
         function, args, kwargs = (mirror.copy(root, "an argument") for root in self.ledger.roots)
         with calls.drawing_from(tracing.placeholder(KEY, calls.random_key())):
-            with _watching_errors(self.failed):
+            with self._watch.watching():
                 try:
                     returned = function(*args, **kwargs)
                 except Exception as error:
-                    self.failed(error, error.__traceback__)
+                    self._watch.failed(error, error.__traceback__)
             key = calls.random_key()
         if mirror.refusal:
             raise Stop
         if mirror.decoys and mirror.asks_for_types():
-            mirror.refuse(f"it may ask for the type of {mirror.decoys[0]}, which fuse cannot copy")
+            label, _ = next(iter(mirror.decoys.values()))
+            mirror.refuse(f"it may ask for the type of {label}, which fuse cannot copy")
         try:
             self._returned = trees.describe(returned, self._leaf, mirror.original)
         except trees.NotATree as error:
-            mirror.refuse(f"it returns a {type(error.args[0]).__name__}")
+            mirror.refuse(
+                f"it returns a {error.args[0].__class__.__name__}", self._watch.last_return
+            )
         self._find_stores()
         new = [leaf for _, leaf in self._leaves.values() if id(leaf) not in mirror.sources]
         return [*new, *(array for _, array in mirror.arrays), key]
@@ -140,11 +121,13 @@ class _Run:
                 was = fetched(old) if issubclass(type(old), Pending) and _is_constant(new) else old
                 if _is_constant(new) and trees.constant_key(was) == trees.constant_key(new):
                     continue
+                if type(key) is str and key == COPYING_NOTES:
+                    continue
                 is_growing = key not in holder.before and isinstance(holder.source.value, list)
                 leaf = self._leaf(new) if type(new) is mx.array else None
                 is_safe = _is_constant(key) and not is_growing and copies[holder.storage] == 1
                 if leaf is None or not is_safe or holder.write is None:
-                    line = holder.lines.get(key, holder.line)
+                    line = self._watch.line_storing(key) or holder.lines.get(key, holder.line)
                     self.mirror.refuse(f"it changes {holder.label or f'`{key}`'}", line)
                 self._stores.append((holder, key, leaf))
 
@@ -196,27 +179,3 @@ def _converted(convert: Callable[[Any], mx.array], position: int, found: list[An
 
 def _is_constant(value: Any) -> bool:
     return trees.constant_key(value) is not None
-
-
-@contextmanager
-def _watching_errors(failed: Callable[[BaseException, Any], NoReturn]) -> Iterator[None]:
-    """An error that only a trace meets must count, even if the function catches it."""
-
-    def on_event(frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "exception":
-            kind, error, traceback = argument
-            is_theirs = type(frame.f_globals) is Globals and not issubclass(kind, _QUESTIONS)
-            if is_theirs or (kind is ValueError and str(error).startswith(_EVALUATIONS)):
-                failed(error, traceback)
-        return on_event
-
-    def on_call(frame: FrameType, *_: Any) -> Any:
-        frame.f_trace_lines = False
-        return on_event
-
-    previous = sys.gettrace()
-    sys.settrace(on_call)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)

@@ -9,16 +9,20 @@ from typing import Any, Generic
 import mlx.nn
 
 from mlxpool.fusion.capture import trust
+from mlxpool.fusion.capture.guards import MISSING
+from mlxpool.fusion.capture.reading import Overlay
 from mlxpool.fusion.capture.stand_ins import fetched
 
 _LAYOUTS = (object, SimpleNamespace, dict, OrderedDict, list, tuple, set, frozenset)
 _AT_CREATION = ("__module__", "__doc__", "__slots__", "__orig_bases__")
-# A copy is neither registered nor finalised as its original is.
-_LEFT_OUT = ("__abstractmethods__", "__del__", "__init_subclass__", "__subclasshook__", "_abc_impl")
+# What Python keeps there for itself, and the hooks that would register a copy.
+_LEFT_OUT = ("__abstractmethods__", "__init_subclass__", "__subclasshook__", "_abc_impl")
+COPYING_NOTES = "__slotnames__"
 
 
 def can_copy(kind: type) -> bool:
-    return type(kind) in (type, ABCMeta) and trust.is_python_class(kind)
+    is_plain = type(kind) in (type, ABCMeta) and "__del__" not in vars(kind)
+    return is_plain and trust.is_python_class(kind)
 
 
 def layout_of(kind: type) -> type | None:
@@ -28,26 +32,33 @@ def layout_of(kind: type) -> type | None:
     return layout if layout in _LAYOUTS else None
 
 
-def slots_of(kind: type) -> tuple[str, ...]:
-    return tuple(
-        name
-        for base in filter(can_copy, kind.__mro__)
+def slots_of(kind: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in filter(can_copy, reversed(kind.__mro__))
         for name, member in vars(base).items()
         if type(member) is MemberDescriptorType
-    )
+    }
+
+
+def fetches_on_demand(kind: type) -> bool:
+    """Whether its copy can be given the `__getattribute__` that does so."""
+    bases = [*filter(can_copy, kind.__mro__)]
+    return bool(bases) and not any("__getattribute__" in vars(base) for base in bases)
 
 
 def members_of(kind: type) -> Iterator[tuple[str, Any]]:
     """Those that `blank` leaves to be filled in."""
     for name, member in vars(kind).items():
         is_storage = type(member) in (GetSetDescriptorType, MemberDescriptorType)
-        if not is_storage and name not in _AT_CREATION + _LEFT_OUT:
+        is_empty = issubclass(type(member), Overlay) and member.beneath is MISSING
+        if not (is_storage or is_empty or name in (*_AT_CREATION, *_LEFT_OUT, COPYING_NOTES)):
             yield name, member
 
 
 def blank(kind: type, bases: tuple[type, ...]) -> type:
     namespace = {name: vars(kind)[name] for name in _AT_CREATION if name in vars(kind)}
-    if not any("__getattribute__" in vars(base) for base in filter(can_copy, kind.__mro__)):
+    if fetches_on_demand(kind):
         namespace["__getattribute__"] = _attribute
     if kind is mlx.nn.Module:
         bases = (_Items,)

@@ -3,7 +3,7 @@
 import builtins
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache, partial
 from operator import setitem
 from types import (
@@ -14,7 +14,6 @@ from types import (
     MethodType,
     MethodWrapperType,
     ModuleType,
-    SimpleNamespace,
 )
 from typing import Any, NoReturn
 
@@ -26,13 +25,23 @@ from mlxpool.fusion import tracing
 from mlxpool.fusion.capture import calls, classes, namespaces, reading, trust
 from mlxpool.fusion.capture.guards import MISSING, Ledger, Namespace, Source
 from mlxpool.fusion.capture.namespaces import Globals
-from mlxpool.fusion.capture.stand_ins import Decoy, Holder, Integers, Pending, PendingProperty
+from mlxpool.fusion.capture.stand_ins import (
+    Decoy,
+    Holder,
+    Integers,
+    Pending,
+    PendingProperty,
+    Substitute,
+    SubstituteMethod,
+    decoy_for,
+)
 from mlxpool.fusion.capture.trees import constant_key
-from mlxpool.fusion.refusals import LIBRARIES, Line, Refusal, users_line
+from mlxpool.fusion.refusals import LIBRARIES, Line, Refusal, Unfusable, users_line
 
 # The positions of the inputs that no guard finds, while they are traced. They count down.
 KEY, FIRST_LIFTED = -1, -2
 _LONGEST_CONTAINER = 4096
+_CELL = {"cell_contents": CellType.cell_contents}
 _COMPILED = type(mx.compile(abs))
 _BOUND_IN_C = (BuiltinMethodType, MethodWrapperType, type(mx.array(0).sum))
 # What is made again from its fields.
@@ -55,16 +64,16 @@ class _Opaque(Exception):
 
 
 class Mirror:
-    def __init__(self, ledger: Ledger, lists: Collection[int]) -> None:
-        """`lists` are the identities of the lists of integers that are to become inputs."""
+    def __init__(self, ledger: Ledger, spared: Collection[int]) -> None:
+        """`spared` identifies containers whose Python values the function is tried without."""
         self.refusal: Refusal | None = None
         self.fault: BaseException | None = None  # of our own
         self.arrays: list[tuple[Source, mx.array]] = []  # the graph's inputs, and their copies
         self.lifted: list[tuple[Source, Callable[[Any], mx.array], mx.array]] = []
         self.holders: list[Holder] = []
         self.sources: dict[int, Source] = {}  # by the identity of a copy
-        self.decoys: list[str] = []
-        self._ledger, self._lists = ledger, lists
+        self.decoys: dict[int, tuple[str, Decoy]] = {}  # by the identity of the real object
+        self._ledger, self._spared = ledger, spared
         self._copies: dict[int, Any] = {}  # by the identity of the real object
         self._namespaces: dict[int, Globals] = {}
         self._closed = False
@@ -88,6 +97,8 @@ class Mirror:
             return self._copy(source, label)
         except _Opaque:
             self._refuse_use(label)
+        except Unfusable as reason:
+            self.refuse(str(reason))
         except Exception as error:  # the function must not take it for an answer, such as "absent"
             self.fault = error
             self.refuse(str(error))
@@ -107,8 +118,11 @@ class Mirror:
         try:
             return self._copy(source, label)
         except _Opaque:
-            self.decoys.append(label)
-            return Decoy(partial(self._refuse_use, label))
+            return self._decoy(source, label)
+
+    def _decoy(self, source: Source, label: str) -> Decoy:
+        source.varies, decoy = True, decoy_for(type(source.value), partial(self._refuse_use, label))
+        return self.decoys.setdefault(id(source.value), (label, decoy))[1]
 
     def _copy(self, source: Source, label: str) -> Any:
         value = source.value
@@ -117,7 +131,7 @@ class Mirror:
         if constant_key(value) or trust.is_pure(value):
             return value
         if stand_in := calls.stand_in(value):
-            return self._copies.setdefault(id(value), stand_in)
+            return self._copies.setdefault(id(value), self._substitute(stand_in, value, label))
         source.varies = not issubclass(type(value), type | mx.custom_function)
         if id(value) not in self._copies:
             self._keep(source, self._make(source, label))
@@ -132,14 +146,16 @@ class Mirror:
         value, kind = source.value, type(source.value)
         if kind is mx.array:
             return self._array(source)
-        if id(value) in self._lists:
+        if kind is list and id(value) in self._spared:
             self._ledger.read(source, reading.integers)
-            self.decoys.append(label)
-            return Integers(partial(self._refuse_use, label), partial(self._lift, source))
+            decoy = Integers(partial(self._refuse_use, label), partial(self._lift, source))
+            return self.decoys.setdefault(id(value), (label, decoy))[1]
+        if issubclass(kind, reading.Overlay):
+            return self._copy(self._ledger.read(source, reading.fields, ("beneath",))[0], label)
         if kind is FunctionType:
             return self._function(source)
         if kind is CellType:
-            return self._fields(source, self._keep(source, CellType()), ("cell_contents",), label)
+            return self._slots(source, self._keep(source, CellType()), lambda _: _CELL, label)
         if kind is ModuleType:
             (namespace,) = self._ledger.read(source, reading.fields, ("__dict__",))
             return namespaces.module_showing(self._globals(namespace, self._builtins), self.refuse)
@@ -177,9 +193,14 @@ class Mirror:
             raise _Opaque
         function = self._copy(inner, label)
         if type(source.value) is mx.custom_function:
-            return calls.recording(source.value, trial=function)
-        # The class that holds a compiled function does not bind it.
-        return partial(function) if type(source.value) is _COMPILED else function
+            function = calls.recording(source.value, trial=function)
+        elif type(source.value) is _COMPILED:
+            function = calls.as_if_compiled(function)
+        return self._substitute(function, source.value, label)
+
+    def _substitute(self, call: Callable[..., Any], real: Any, label: str) -> Substitute:
+        kind = SubstituteMethod if reading.binds(real) else Substitute
+        return kind(partial(self._refuse_use, f"an attribute of {label}"), call, real)
 
     def _function(self, source: Source) -> FunctionType:
         code, scope, defaults, named, attributes, *cells = self._ledger.read(
@@ -229,6 +250,8 @@ class Mirror:
         bases = tuple(self._copy(base, "") for base in self._ledger.read(source, reading.bases)[1:])
         copy = self._keep(source, classes.blank(kind, bases))
         members = dict(classes.members_of(kind))
+        if type(kind) is type:  # an abstract class needs the answer for itself
+            copy.__subclasses__ = Decoy(partial(self._refuse_use, "`__subclasses__`"))
         self._lazily(source, vars, members, partial(vars, copy), partial(setattr, copy), setattr)
         return copy
 
@@ -254,14 +277,22 @@ class Mirror:
         else:
             copy = self._keep(source, layout.__new__(copied))
             self._fill(source, copy, layout, label)
-        if slots := classes.slots_of(kind):
-            self._fields(source, copy, slots, label)
+        if layout in (set, frozenset) and not self._iterates_alike(copy, value):
+            del self._copies[id(value)]
+            raise _Opaque
+        if classes.slots_of(kind):
+            self._slots(source, copy, classes.slots_of, label)
         if kind.__dictoffset__ and kind is not OrderedDict:
             self._attributes(source, reading.attributes(copy), label)
         return copy
 
+    def _iterates_alike(self, copy: Iterable[Any], real: Iterable[Any]) -> bool:
+        """The order of a set depends on its history, and on the identity of its elements."""
+        pairs = zip(copy, real, strict=True)
+        return all(ours is self._copies.get(id(theirs), theirs) for ours, theirs in pairs)
+
     def _attributes(self, source: Source, own: dict[str, Any], label: str) -> None:
-        if type(source.value) is SimpleNamespace:  # whose class cannot fetch them on demand
+        if not classes.fetches_on_demand(type(source.value)):
             (real,) = self._ledger.read(source, reading.fields, ("__dict__",))
             real.varies = True
             self._fill(real, own, dict, label)
@@ -282,9 +313,12 @@ class Mirror:
                 write,
             )
         elif issubclass(layout, dict):
-            flat = self._elements(source, layout, label)
+            _, *flat = self._ledger.read(source, reading.contents, layout)
             for key, item in zip(flat[::2], flat[1::2], strict=True):
-                write(copy, key, item)
+                is_spared = id(source.value) in self._spared and id(item.value) not in self._spared
+                is_idle = is_spared and type(item.value) in (float, int, list, str)
+                stand_in = (self._decoy if is_idle else self._part)(item, label)
+                write(copy, self._part(key, label), stand_in)
             self._hold(source, source.value, label, partial(reading.in_order, layout, copy), write)
         elif layout in (list, set):
             layout.__init__(copy, self._elements(source, layout, label))
@@ -295,17 +329,20 @@ class Mirror:
             self._part(x, label) for x in self._ledger.read(source, reading.contents, layout)[1:]
         ]
 
-    def _fields(self, source: Source, copy: Any, names: tuple[str, ...], label: str) -> Any:
-        for name, field in zip(
-            names, self._ledger.read(source, reading.fields, names), strict=True
-        ):
+    def _slots(self, source: Source, copy: Any, of: Callable[[type], Any], label: str) -> Any:
+        """`of` gives a class's slots by name."""
+        real, own = of(type(source.value)), of(type(copy))
+        values = self._ledger.read(source, reading.slots, tuple(real.values()))
+        for name, field in zip(real, values, strict=True):
             if field.value is not MISSING:
-                object.__setattr__(copy, name, self._part(field, label))
+                own[name].__set__(copy, self._part(field, label))
 
         def contents() -> dict[str, Any]:
-            return dict(zip(names, reading.fields(copy, names), strict=True))
+            return dict(zip(own, reading.slots(copy, own.values()), strict=True))
 
-        self._hold(source, source.value, label, contents, object.__setattr__)
+        self._hold(
+            source, source.value, label, contents, lambda x, name, y: real[name].__set__(x, y)
+        )
         return copy
 
     def _lazily(
@@ -332,7 +369,9 @@ class Mirror:
         for name, value in entries.items():
             stand_in = PendingProperty if hasattr(type(value), "__set__") else Pending
             pending[name] = stand_in(partial(self._refuse_use, f"`{name}`"), partial(fetch, name))
-            put(name, pending[name])
+            # Code that gets past the stand-ins' hooks could test for these with `is`.
+            is_singleton = value is None or type(value) is bool
+            put(name, names.read(name).value if is_singleton else pending[name])
         real = namespace(source.value) if namespace is reading.attributes else source.value
         holder = self._hold(source, real, None, contents, write)
 

@@ -2,8 +2,9 @@
 
 import gc
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import mlx.core as mx
@@ -16,6 +17,19 @@ class Transparent:
     """A wrapper that a trace leaves out, as it does `mx.compile`."""
 
     __wrapped__: Callable[..., Any]
+
+
+class Overlay:
+    """A member of a class that a trace looks through, to what was there before it, if anything."""
+
+    beneath: Any
+
+
+def binds(function: Any) -> bool:
+    """Whether a class that holds `function` passes it the instance."""
+    inner = function.__wrapped__ if isinstance(function, Transparent) else function
+    is_bound = isinstance(inner, MethodType | partial | staticmethod)
+    return hasattr(type(inner), "__get__") and not is_bound
 
 
 def itself(namespace: dict[str, Any]) -> dict[str, Any]:
@@ -51,9 +65,13 @@ def contents(container: Any, layout: Any) -> Iterable[Any]:
 
 
 def fields(owner: Any, names: Iterable[str]) -> Iterable[Any]:
-    for name in names:
+    return [object.__getattribute__(owner, name) for name in names]
+
+
+def slots(owner: Any, descriptors: Iterable[Any]) -> Iterable[Any]:
+    for descriptor in descriptors:
         try:
-            yield object.__getattribute__(owner, name)
+            yield descriptor.__get__(owner)
         except (AttributeError, ValueError):  # an empty cell raises ValueError
             yield MISSING
 

@@ -1,7 +1,8 @@
 """What stands in a copy for a value that is not copied yet, or cannot be, and what was changed."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any, NoReturn
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ from mlxpool.fusion.capture.guards import MISSING, Source
 from mlxpool.fusion.refusals import Line, users_line
 
 _own = object.__getattribute__
+_NAMES = ("__doc__", "__isabstractmethod__", "__module__", "__name__", "__qualname__")
 _UNARY = "abs bool bytes complex contains delattr delitem dir enter eq float format ge getitem gt"
 _MORE = "hash index int invert iter le len lt ne neg next pos repr setattr setitem str"
 _BINARY = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor"
@@ -32,6 +34,56 @@ class Decoy:
 
 for _name in f"{_UNARY} {_MORE} {_BINARY} {' '.join('r' + x for x in _BINARY.split())}".split():
     setattr(Decoy, f"__{_name}__", Decoy.__getattribute__)
+
+
+# A `match` statement goes by these marks, and only then looks at a value.
+@Sequence.register
+class SequenceDecoy(Decoy):
+    __slots__ = ()
+
+
+@Mapping.register
+class MappingDecoy(Decoy):
+    __slots__ = ()
+
+
+def decoy_for(kind: type, refuse: Callable[[], NoReturn]) -> Decoy:
+    sequence = SequenceDecoy if issubclass(kind, Sequence) else Decoy
+    return (MappingDecoy if issubclass(kind, Mapping) else sequence)(refuse)
+
+
+class Substitute(Decoy):
+    """Calls another function than the real one, and answers to the real one's name and class."""
+
+    __slots__ = ("call", "names")
+
+    def __init__(self, refuse: Callable[[], NoReturn], call: Callable[..., Any], real: Any) -> None:
+        Decoy.__init__(self, refuse)
+        names = {name: getattr(real, name, MISSING) for name in _NAMES}
+        object.__setattr__(self, "call", call)
+        object.__setattr__(self, "names", {**names, "__class__": type(real)})
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in _own(self, "names"):
+            _own(self, "refuse")()
+        if (value := _own(self, "names")[name]) is MISSING:
+            raise AttributeError(name)
+        return value
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _own(self, "call")(*args, **kwargs)
+
+    def __bool__(self) -> bool:
+        return True
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+
+class SubstituteMethod(Substitute):
+    __slots__ = ()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
 
 class Pending(Decoy):
@@ -65,7 +117,7 @@ class PendingProperty(Pending):
         fetched(self).__delete__(instance)
 
 
-class Integers(Decoy, Later):
+class Integers(SequenceDecoy, Later):
     """A list whose values the trace does without, as long as it only hands them to a pool."""
 
     def __init__(self, refuse: Callable[[], NoReturn], lift: Callable[..., mx.array]) -> None:

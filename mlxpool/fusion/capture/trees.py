@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -12,7 +12,6 @@ import numpy as np
 _COMPARED = {type(None), type(NotImplemented), type(...), bool, int, str, bytes, range, mx.Dtype}
 # Their text tells -0.0 from 0.0, and makes a NaN, or a stream, equal to itself.
 _SPELLED = {float, complex, mx.Device, mx.DeviceType, mx.Stream, mx.DtypeCategory}
-_ENUM_PACKAGES = ("enum", "builtins")
 
 
 class NotATree(Exception):
@@ -32,14 +31,8 @@ def constant_key(value: Any) -> tuple[type, Any] | None:
 
 
 def is_plain_enum(kind: type) -> bool:
-    """Whether it has nothing but constants: a method of its own could read anything."""
-    if not issubclass(kind, enum.Enum):
-        return False
-    members = (member for base in kind.__mro__ for member in vars(base).values())
-    functions = (getattr(x, "fget", getattr(x, "__func__", x)) for x in members)
-    return all(constant_key(each.value) for each in kind) and not any(
-        isinstance(x, FunctionType) and x.__module__ not in _ENUM_PACKAGES for x in functions
-    )
+    """Whether its members are constants. A trace ends if one of its own methods runs."""
+    return issubclass(kind, enum.Enum) and all(constant_key(each._value_) for each in kind)
 
 
 @dataclass(frozen=True)
@@ -81,14 +74,14 @@ def describe(
             mutable.add(id(value))
             if kind is list or kind is dict:
                 return branch(kind, value.items() if kind is dict else value)
-            if kind is SimpleNamespace or (real and _has_only_attributes(real)):
+            if kind is SimpleNamespace or (real and has_only_attributes(real)):
                 return branch(real or kind, vars(value).items())
         raise NotATree(value)
 
     return visit(value)
 
 
-def _has_only_attributes(kind: type) -> bool:
+def has_only_attributes(kind: type) -> bool:
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     return kind.__new__ is object.__new__ and bool(kind.__dictoffset__) and not has_slots
 

@@ -54,7 +54,6 @@ _IMPURE_NAMES = _words(
 _NAMED = (type, FunctionType, BuiltinFunctionType, type(np.sum))
 _STATELESS = (
     ClassMethodDescriptorType,
-    GenericAlias,
     MethodDescriptorType,
     Trusted,
     UnionType,
@@ -69,7 +68,7 @@ _FROM_MLX = {
     for member in [
         *_members(mx, "array Device DeviceType Dtype DtypeCategory Stream finfo iinfo asarray"),
         *_members(mx, "broadcast_shapes can_cast isdtype issubdtype result_type"),
-        *_members(mx, "default_device default_stream grad jvp value_and_grad vjp vmap"),
+        *_members(mx, "default_device grad jvp value_and_grad vjp vmap"),
         *(mx.metal.is_available, mx.cuda.is_available, mx.random.key),
         # These show in a graph as what they are. mlx.nn's pools are known by the first two.
         *(mx.max, mx.mean, *(op.function for op in ELEMENTWISE.values())),
@@ -84,7 +83,9 @@ _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # bits of a class's __flags__
 
 def is_pure(value: Any) -> bool:
     kind = type(value)
-    if id(value) in _FROM_MLX or kind in _STATELESS or kind.__module__ == "typing":
+    if kind is GenericAlias or kind.__module__ == "typing":  # an alias leads to its class
+        return is_pure(getattr(value, "__origin__", object))
+    if id(value) in _FROM_MLX or kind in _STATELESS:
         return True
     if not issubclass(kind, _NAMED):
         return False
