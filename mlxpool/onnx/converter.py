@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -14,10 +14,16 @@ from .values import ChannelsLast, Value, in_channels_last, in_onnx_order, on_dev
 OLDEST_OPSET = 1
 NEWEST_OPSET = 29
 
-# Keyword arguments that the importer supplies to a function that asks for them.
+# Keyword arguments that the importer supplies to a function that asks for them. A node may have an
+# attribute of such a name only if the converter lists its choices.
 _CONTEXT = ("opset", "output_count", "channels_last")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def fields_only(value: Any) -> dict[str, Any]:
+    """A dataclass's `__getstate__`, so that a pickle holds nothing that was only cached."""
+    return {each.name: getattr(value, each.name) for each in fields(value)}
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class Converter:
         outputs = self.apply(values, attributes, opset, output_count)
         return [in_onnx_order(on_device(output)) for output in outputs]
 
+    __getstate__ = fields_only
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Many built-in functions are closures, which pickle cannot name.
         return (
@@ -107,7 +115,7 @@ class Converter:
             yield f"it has {output_count} outputs, and at most {self.max_outputs} are supported"
         for name in attributes:
             accepted = name in self._parameters or inspect.Parameter.VAR_KEYWORD in kinds
-            if not accepted or name in _CONTEXT or name in given:
+            if not accepted or name in given or (name in _CONTEXT and name not in self.choices):
                 yield f"attribute {name!r} is not supported"
         for name in self._required:
             if name not in given and name not in attributes:
@@ -141,7 +149,7 @@ class Converter:
         context = zip(_CONTEXT, (opset, output_count, ndim is not None), strict=True)
         wanted = {name: value for name, value in context if name in self._parameters}
         with np.errstate(all="ignore"):
-            result = self.function(*arguments, **attributes, **wanted)
+            result = self.function(*arguments, **{**wanted, **attributes})
 
         outputs: list[Value] = []
         for output in result if isinstance(result, list | tuple) else [result]:

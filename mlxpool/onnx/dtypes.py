@@ -1,5 +1,8 @@
 """Element types, and moving tensors between NumPy and MLX without changing them."""
 
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
 import mlx.core as mx
 import numpy as np
 from onnx import TensorProto, helper
@@ -31,6 +34,17 @@ def onnx_type_name(code: int) -> str:
     """ONNX's name for an element type, such as ``FLOAT8E5M2``."""
     known = code in TensorProto.DataType.values()
     return TensorProto.DataType.Name(code) if known else f"number {code}"
+
+
+def check_types(*names: str) -> Callable[[Mapping[str, Any]], Iterator[str]]:
+    """A converter's `check` of the attributes that name an element type."""
+
+    def check(attributes: Mapping[str, Any]) -> Iterator[str]:
+        for code in filter(None, map(attributes.get, names)):
+            if code not in MLX_DTYPES:
+                yield f"type {onnx_type_name(code)} is not supported"
+
+    return check
 
 
 def is_floating(dtype: mx.Dtype | np.dtype) -> bool:

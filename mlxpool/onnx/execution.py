@@ -2,11 +2,10 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 from .graph import Node, Subgraph
-from .values import Value
+from .values import Tensor, Value, in_onnx_order
 
 Values = MutableMapping[str, Value]
 Runner = Callable[[Node, Mapping[str, Value]], dict[str, Value]]
@@ -17,7 +16,7 @@ def run_node(node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
     inputs = [values.get(name) for name in node.inputs]
     try:
         outputs = node.converter.apply(inputs, node.attributes, node.opset, len(node.outputs))
-    except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+    except (ValueError, TypeError, IndexError, ArithmeticError, AttributeError) as error:
         shapes = ", ".join(
             str(shape) for x in inputs if (shape := getattr(x, "shape", None)) is not None
         )
@@ -25,6 +24,13 @@ def run_node(node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
         cause = " ".join(str(error).split())
         raise kind(f"{node}, with inputs of shape {shapes}: {cause}") from error
     return {name: output for name, output in zip(node.outputs, outputs, strict=False) if name}
+
+
+def run_as_written(node: Node, values: Mapping[str, Value]) -> dict[str, Tensor]:
+    """`run_node` on tensors in ONNX's order, so that MLX's own errors show the file's shapes."""
+    return run_node(
+        node, {name: in_onnx_order(values[name]) for name in node.inputs if name in values}
+    )
 
 
 def run_nodes(
@@ -54,14 +60,22 @@ def find_last_reads(nodes: Sequence[Node], outputs: Iterable[str]) -> dict[Node,
     return last_reads
 
 
+@dataclass(frozen=True)
+class Body:
+    """A subgraph as the op that holds it gets it: a function from its inputs to its outputs."""
+
+    subgraph: Subgraph
+    outer: Values
+    runner: Runner
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        values = ChainMap(dict(zip(self.subgraph.inputs, inputs, strict=True)), self.outer)
+        run_nodes(self.subgraph.nodes, values, self.runner)
+        return [values[name] for name in self.subgraph.outputs]
+
+
 def _with_callable_subgraphs(node: Node, values: Values, runner: Runner) -> Node:
     if not node.subgraphs:
         return node
-    calls = {name: partial(_call, x, values, runner) for name, x in node.subgraphs.items()}
-    return replace(node, attributes={**node.attributes, **calls})
-
-
-def _call(subgraph: Subgraph, outer: Values, runner: Runner, *inputs: Value) -> list[Value]:
-    values = ChainMap(dict(zip(subgraph.inputs, inputs, strict=True)), outer)
-    run_nodes(subgraph.nodes, values, runner)
-    return [values[name] for name in subgraph.outputs]
+    bodies = {name: Body(x, values, runner) for name, x in node.subgraphs.items()}
+    return replace(node, attributes={**node.attributes, **bodies})

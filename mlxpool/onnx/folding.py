@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from .budget import Budget
 from .dtypes import MLX_DTYPE_OF, is_floating
 from .execution import run_node
 from .graph import Graph, Node, Subgraph, needed_for
@@ -18,10 +19,14 @@ _CONVOLUTIONS_AND_PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
 
 
 def fold(graph: Graph) -> list[Node]:
-    """Turn what nodes compute from constants into constants. Returns those nodes, in order."""
+    """Turn what nodes compute from constants into constants. Returns those nodes, in order.
+
+    What the budget does not allow stays a node, and is computed in each call.
+    """
     folded: list[Node] = []
-    graph.nodes = _fold_constants(graph.nodes, graph.constants, folded)
-    folded += _fold_batch_norms(graph)
+    budget = Budget(graph)
+    graph.nodes = _fold_constants(graph.nodes, graph.constants, folded, budget)
+    folded += _fold_batch_norms(graph, budget)
     graph.substitute({})
     return folded
 
@@ -93,34 +98,37 @@ def separate_blanks(graph: Graph) -> dict[str, str]:
 
 
 def _fold_constants(
-    nodes: Sequence[Node], constants: dict[str, np.ndarray], folded: list[Node]
+    nodes: Sequence[Node], constants: dict[str, np.ndarray], folded: list[Node], budget: Budget
 ) -> list[Node]:
     """The nodes that remain."""
     remaining = []
     for node in nodes:
-        if node.converter.folds and all(name in constants for name in node.reads):
+        is_constant = node.converter.folds and all(name in constants for name in node.reads)
+        if is_constant and budget.allows(node, constants):
             outputs = run_node(node, constants)
             constants.update({name: np.asarray(value) for name, value in outputs.items()})
             folded.append(node)
             continue
-        subgraphs = {name: _fold_branch(x, constants, folded) for name, x in node.subgraphs.items()}
+        subgraphs = {
+            name: _fold_branch(x, constants, folded, budget) for name, x in node.subgraphs.items()
+        }
         remaining.append(replace(node, attributes={**node.attributes, **subgraphs}))
     return remaining
 
 
 def _fold_branch(
-    branch: Subgraph, constants: dict[str, np.ndarray], folded: list[Node]
+    branch: Subgraph, constants: dict[str, np.ndarray], folded: list[Node], budget: Budget
 ) -> Subgraph:
     remaining: list[Node] = []
     for node in branch.nodes:
         try:
-            remaining += _fold_constants([node], constants, folded)
+            remaining += _fold_constants([node], constants, folded, budget)
         except ValueError:  # A branch that is never taken need not make sense.
             remaining.append(node)
     return replace(branch, nodes=tuple(remaining))
 
 
-def _fold_batch_norms(graph: Graph) -> list[Node]:
+def _fold_batch_norms(graph: Graph, budget: Budget) -> list[Node]:
     """Merge a BatchNormalization into the weights of the Conv that feeds only it."""
     producers, uses = graph.producers(), graph.use_counts()
     folded: list[Node] = []
@@ -136,7 +144,8 @@ def _fold_batch_norms(graph: Graph) -> list[Node]:
         names = [graph.fresh_name(f"{name}_folded") for name in (conv.inputs[1], norm.inputs[2])]
         epsilon = norm.attributes.get("epsilon", DEFAULT_EPSILON)
         merge = norm.becomes("FoldedBatchNormalization", operands, names, epsilon=epsilon)
-        _fold_constants([merge], graph.constants, folded)
+        if _fold_constants([merge], graph.constants, folded, budget):
+            continue
         merged = replace(conv, inputs=(conv.inputs[0], *names), outputs=norm.outputs)
         graph.nodes[index] = producers[norm.outputs[0]] = merged
     return folded
@@ -156,7 +165,7 @@ def _weights_in_several_forms(graph: Graph, folded: Sequence[Node]) -> set[str]:
         name
         for name, ends in forms.items()
         if len(ends) > 1
-        and (name not in makers or makers[name].op_type == "DequantizeLinear")
+        and (name not in makers or makers[name].op_type.endswith("DequantizeLinear"))
         and graph.constants[name].ndim > 0
         and not _is_blank(graph.constants[name])
     }
@@ -164,7 +173,7 @@ def _weights_in_several_forms(graph: Graph, folded: Sequence[Node]) -> set[str]:
 
 def _float_operands(node: Node, graph: Graph) -> list[str]:
     """What a gradient could flow back to."""
-    if node.op_type == "DequantizeLinear" or not _is_float(node.outputs[0], graph):
+    if node.op_type.endswith("DequantizeLinear") or not _is_float(node.outputs[0], graph):
         return []
     inputs = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
     slots = node.converter.host_slots

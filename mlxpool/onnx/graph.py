@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .converter import BUILTINS, Converter
+from .converter import BUILTINS, Converter, fields_only
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,8 @@ class Node:
     attributes: Mapping[str, Any]
     opset: int
     was_adaptive: bool = False
+
+    __getstate__ = fields_only
 
     @property
     def op_type(self) -> str:
@@ -75,11 +77,15 @@ class Node:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A branch or a loop body. No tensor of it shares a name with one outside."""
+    """A branch or a loop body. No tensor of it shares a name with one outside.
+
+    `declared` has the type and shape of its inputs and outputs, as far as they are known.
+    """
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     nodes: tuple[Node, ...]
+    declared: tuple["Input", ...]
 
     def captures(self) -> list[str]:
         own = {*self.inputs, *(name for node in self.nodes for name in node.outputs)}

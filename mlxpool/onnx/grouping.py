@@ -15,9 +15,9 @@ _MOST_NODES = 10
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 
 
-def group(graph: Graph, parameters: Collection[str]) -> None:
+def group(graph: Graph, parameters: Collection[str], precise: Collection[str]) -> None:
     """Each block grows back from its last node, over nodes that nothing else reads."""
-    grouper, replacements = _Grouper(graph, parameters), dict[Node, Sequence[Node]]()
+    grouper, replacements = _Grouper(graph, parameters, precise), dict[Node, Sequence[Node]]()
     for last in reversed(graph.nodes):
         if last not in replacements and grouper.role(last):
             members = grouper.grown_from(last)
@@ -27,7 +27,8 @@ def group(graph: Graph, parameters: Collection[str]) -> None:
 
 
 class _Grouper:
-    def __init__(self, graph: Graph, parameters: Collection[str]) -> None:
+    def __init__(self, graph: Graph, parameters: Collection[str], precise: Collection[str]) -> None:
+        self.precise = precise
         self.graph, self.producers, self.uses = graph, graph.producers(), graph.use_counts()
         self.order = {node: index for index, node in enumerate(graph.nodes)}
         self.fixed = fixed_tensors(graph)
@@ -44,7 +45,7 @@ class _Grouper:
         if node.kind in _POOLS or self._is_global_pool(node):
             return "pool"
         fits = node.kind in FORMULAS and len(node.inputs) <= 3
-        return "elementwise" if fits and not any(map(self._holds_a_batch, node.inputs)) else None
+        return "elementwise" if fits and not any(map(self._is_a_table, node.inputs)) else None
 
     def _is_global_pool(self, node: Node) -> bool:
         if node.kind not in ("ReduceMean", "ReduceMax"):
@@ -52,8 +53,8 @@ class _Grouper:
         axes = self.graph.constants.get(node.inputs[-1], node.attributes.get("axes", ()))
         return sorted(axes) in ([2, 3], [-2, -1])
 
-    def _holds_a_batch(self, name: str) -> bool:
-        """With free sizes, such a constant is adjusted for the node that reads it."""
+    def _is_a_table(self, name: str) -> bool:
+        """Such a constant seldom broadcasts as a kernel's operand has to."""
         shape = self.graph.constants[name].shape if name in self.graph.constants else ()
         return len(shape) > 1 and shape[0] > 1 and max(shape[1:]) > 1
 
@@ -71,6 +72,9 @@ class _Grouper:
     def _may_take(self, members: Sequence[Node], node: Node) -> bool:
         role, roles = self.role(node), {self.role(member) for member in members}
         if node in members or role is None:
+            return False
+        # A block computes in one type.
+        if (node.outputs[0] in self.precise) != (members[0].outputs[0] in self.precise):
             return False
         is_part = any(x.kind == "Concat" and node.outputs[0] in x.inputs for x in members)
         if "join" in roles and role == "pool":

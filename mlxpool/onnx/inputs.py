@@ -52,7 +52,8 @@ def checked_input(
 ) -> np.ndarray | mx.array:
     """The argument as a NumPy array if `on_host`, else as an MLX array.
 
-    Its type must be the declared one, or the one that `casts` puts in its place.
+    Its type must be the declared one, the one that `casts` puts in its place, or an integer type
+    that fits.
     """
     label = f"input {declared.name!r}"
     if isinstance(argument, np.generic):
@@ -61,6 +62,8 @@ def checked_input(
         raise TypeError(f"{label} must be an MLX or NumPy array, got {type(argument).__name__}")
 
     dtype = MLX_DTYPES[declared.element_type]
+    if _fits_integer_type(argument, dtype):
+        argument = argument.astype(dtype if isinstance(argument, mx.array) else dtype_name(dtype))  # type: ignore[arg-type]
     if dtype_name(argument.dtype) not in map(dtype_name, (dtype, casts.get(dtype, dtype))):
         raise TypeError(
             f"{label} has type {dtype_name(argument.dtype)}, "
@@ -79,6 +82,19 @@ def checked_input(
             f"{label} decides a shape, so mx.compile and mx.vmap cannot trace it: "
             "give the model a NumPy array from outside the traced function"
         ) from error
+
+
+def _fits_integer_type(argument: np.ndarray | mx.array, dtype: mx.Dtype) -> bool:
+    """A NumPy array goes by its values. An MLX array goes by its type, to avoid a wait."""
+    given, wanted = dtype_name(argument.dtype), dtype_name(dtype)
+    if given == wanted or "int" not in given or "int" not in wanted:
+        return False
+    if np.can_cast(given, wanted):
+        return True
+    if isinstance(argument, mx.array):
+        return False
+    limits = np.iinfo(wanted)
+    return limits.min <= int(argument.min(initial=0)) and int(argument.max(initial=0)) <= limits.max
 
 
 def format_shape(shape: Sequence[int | str]) -> str:

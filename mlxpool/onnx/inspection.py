@@ -105,16 +105,26 @@ def _run_and_report(node: Node, values: Mapping[str, Value]) -> tuple[dict[str, 
 
 def _pools_of_a_call(model: Model, shapes: Shapes) -> list[PoolReport]:
     """Also a reduction counts, if it runs as a pool at these shapes."""
-    program, reports = model.program, dict[tuple[str, ...], PoolReport]()
+    arguments = model.checked_inputs(**placeholders(model.program.inputs, shapes))
+    program, mapped = model.program.for_call(arguments)
+    arguments = mapped.samples(arguments)[0] if mapped else arguments
+    reports: dict[tuple[str, ...], PoolReport] = {}
+
+    def traced(steps: Steps, runner: Runner) -> Trace:
+        values, runner = model.prepared(steps, runner, arguments)
+        # The values of an input that decides a shape are not known here.
+        for name in program.placement.on_host.intersection(shapes):
+            values.pop(name, None)
+        return trace(steps.nodes, values, runner)
 
     def watch(node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
         outputs, reports[node.outputs] = _run_and_report(node, values)
         return outputs
 
-    for error in _traced(model, program.plain, shapes, watch).failures.values():
-        raise error
+    for error in traced(program.plain, watch).failures.values():
+        raise model.error_as_written(program, arguments) or error
     if backends.choose().has_kernels:
-        for block, explanation in _fused_pools(model, shapes):
+        for block, explanation in _fused_pools(traced(program.fused, run_node)):
             for key in reports.keys() & {node.outputs for node in block.nodes}:
                 if reports[key].explanation:
                     reports[key] = replace(reports[key], explanation=explanation, block=str(block))
@@ -122,21 +132,12 @@ def _pools_of_a_call(model: Model, shapes: Shapes) -> list[PoolReport]:
     return [pool for pool in found if pool.explanation or pool.node.op_type in _POOLS]
 
 
-def _fused_pools(model: Model, shapes: Shapes) -> Iterator[tuple[Block, Explanation]]:
-    run = _traced(model, model.program.fused, shapes, run_node)
+def _fused_pools(run: Trace) -> Iterator[tuple[Block, Explanation]]:
     for node in (node for node in run.nodes if node.kind == "FusedPool"):
         block = node.attributes["block"]
         report = explain_block(block, [run.values[name] for name in node.inputs])
         if len(report.kernels) == 1:
             yield block, report.kernels[0].how
-
-
-def _traced(model: Model, steps: Steps, shapes: Shapes, runner: Runner) -> Trace:
-    values, runner = model.prepared(steps, runner, **placeholders(model.program.inputs, shapes))
-    # The values of an input that decides a shape are not known here.
-    for name in model.program.placement.on_host.intersection(shapes):
-        values.pop(name, None)
-    return trace(steps.nodes, values, runner)
 
 
 def _pools_one_by_one(

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -11,20 +10,20 @@ import numpy as np
 
 from mlxpool.runtime import backends
 
-from .batches import run_adjusted
 from .dtypes import MLX_DTYPE_OF, to_mlx
-from .execution import Runner, run_node, run_nodes
-from .graph import Input, Node
+from .execution import Runner, run_as_written, run_node, run_nodes
+from .graph import Input
 from .inputs import bind_inputs, checked_input
 from .parameters import Parameter
 from .parsing import parse_graph
+from .precision import Caster, Casts, precise_tensors
 from .program import Program, Steps, build_program
 from .reading import ModelSource, read_model
 from .support import UnsupportedModelError, find_problems
-from .values import ChannelsLast, Value, cast_floats, in_onnx_order, on_device, stored_arrays
-from .weights import FrozenKeys, Weights
+from .tracing import unobserved
+from .values import ChannelsLast, Value, in_onnx_order, on_device, stored_arrays
+from .weights import FrozenKeys, Weights, matrix_uses
 
-Casts = Mapping[mx.Dtype, mx.Dtype]
 Keys = str | list[str] | None
 
 
@@ -44,7 +43,8 @@ def load(
     Raises:
         UnsupportedModelError: Lists every op, attribute, mode and type that is not implemented.
         FileNotFoundError: The model file or one of its weight files is missing.
-        ValueError: A file is damaged, or a weight file lies outside the model's folder.
+        ValueError: A file is damaged, a weight file lies outside the model's folder, or the graph
+            has a cycle or asks for a constant of more than 2**32 values.
     """
     if outputs is not None:
         outputs = [outputs] if isinstance(outputs, str) else list(outputs)
@@ -77,11 +77,13 @@ class Model(nn.Module):
         for name, entry in entries.items():
             stored = np.moveaxis(values[name], 1, -1) if entry.channels_last else values[name]
             arrays[entry.group][entry.key] = to_mlx(stored)
+        matrices = matrix_uses(program.graph(), (name for name in values if values[name].ndim == 2))
         self.weights = Weights(
             arrays["weights"],
             [entry.key for entry in entries.values() if entry.buffer and entry.group == "weights"],
-            {entries[name].key: use for name, use in program.matrices.items()},
+            {entries[name].key: use for name, use in matrices.items()},
         )
+        self._mark_precise_weights()
         self.statistics = arrays["statistics"]
         self._no_grad = FrozenKeys.always(["statistics"])
         if backends.on_gpu() and backends.gpu_name() == "cuda":
@@ -117,27 +119,40 @@ class Model(nn.Module):
 
     def run_with(self, runner: Runner, /, *inputs: Any, **named_inputs: Any) -> list[mx.array]:
         """Call the model with `runner` in charge of each node, to watch the nodes as they run."""
-        program = self.program
+        arguments = self.checked_inputs(*inputs, **named_inputs)
+        program, mapped = self.program.for_call(arguments)
+        if mapped is None:
+            return self._run(program, runner, arguments)
+        return mapped.joined([self._run(program, runner, x) for x in mapped.samples(arguments)])
+
+    def _run(self, program: Program, runner: Runner, arguments: dict[str, Value]) -> list[mx.array]:
         steps = program.fused if backends.choose().has_kernels else program.plain
-        values, runner = self.prepared(steps, runner, *inputs, **named_inputs)
-        run_nodes(steps.nodes, values, runner, steps.last_reads)
+        try:
+            values, runner = self.prepared(steps, runner, arguments)
+            run_nodes(steps.nodes, values, runner, steps.last_reads)
+        except (ValueError, TypeError) as error:
+            raise self.error_as_written(program, arguments) or error from error.__cause__
         return [in_onnx_order(on_device(values[name])) for name in program.outputs]
 
+    def error_as_written(self, program: Program, arguments: dict[str, Value]) -> Exception | None:
+        """Rewrites move, join and transpose nodes. An error should name the file's own."""
+        values = {**program.constants, **self._parameter_values(), **arguments}
+        try:
+            unobserved(run_nodes, program.nodes, values, run_as_written)
+        except (ValueError, TypeError) as error:
+            return error
+        return None
+
     def prepared(
-        self, steps: Steps, runner: Runner, /, *inputs: Any, **named_inputs: Any
+        self, steps: Steps, runner: Runner, arguments: dict[str, Value]
     ) -> tuple[dict[str, Value], Runner]:
         """The tensors that a call starts from, and `runner` as it has to run the nodes."""
-        program, casts = self.program, self._casts()
-        arguments = self.checked_inputs(*inputs, **named_inputs)
-        if casts:
-            runner = partial(_run_and_recast, runner, casts)
-        values: dict[str, Value] = dict(program.constants)
-        for name, entry in self.held_parameters().items():
-            array = self[entry.group][entry.key]
-            values[name] = ChannelsLast(array) if entry.channels_last else array
-        values.update({name: _recast(x, casts) for name, x in arguments.items()})
-        if program.free_sizes and (adjustments := program.free_sizes.adjustments(values)):
-            runner = partial(run_adjusted, adjustments, runner)
+        if casts := self._casts():
+            runner = caster = Caster(casts, steps.precise, runner)
+            arguments = {
+                name: caster.cast(x, name in steps.precise) for name, x in arguments.items()
+            }
+        values = {**steps.constants, **self._parameter_values(), **arguments}
         run_nodes(steps.preparation, values, runner)
         # Once evaluated, these are constants to mx.compile, which would otherwise repeat their
         # making in every call. MLX refuses if a transformation is tracing the parameters.
@@ -194,24 +209,36 @@ class Model(nn.Module):
         entries = self.program.parameters.items()
         return {name: entry for name, entry in entries if entry.key in self[entry.group]}
 
+    def _parameter_values(self) -> dict[str, Value]:
+        arrays = ((name, x, self[x.group][x.key]) for name, x in self.held_parameters().items())
+        return {
+            name: ChannelsLast(array) if x.channels_last else array for name, x, array in arrays
+        }
+
     def _casts(self) -> Casts:
         """The type that `set_dtype` has put in place of each type of the file."""
-        pairs = ((x.dtype, self[x.group].get(x.key)) for x in self.program.parameters.values())
-        types = {dtype: array.dtype for dtype, array in pairs if isinstance(array, mx.array)}
-        return {MLX_DTYPE_OF[old]: new for old, new in types.items() if MLX_DTYPE_OF[old] != new}
+        types, kept = {}, {}
+        for x in self.program.parameters.values():
+            if not isinstance(array := self[x.group].get(x.key), mx.array):
+                continue
+            if x.group == "weights" and (given := self.weights.given_type(x.key)):
+                kept[x.dtype] = given
+            else:
+                types[x.dtype] = array.dtype
+        pairs = ((MLX_DTYPE_OF[old], new) for old, new in (kept | types).items())
+        return {old: new for old, new in pairs if old != new}
+
+    def _mark_precise_weights(self) -> None:
+        precise, entries = precise_tensors(self.program.graph()), self.program.parameters.items()
+        kept = (x for name, x in entries if name in precise and x.group == "weights")
+        self.weights.keep_precise({x.key: x.dtype.name for x in kept})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # pickle has put the weights in by now. A copy gets them later, marked as they are.
+        if "weights" in self:
+            self._mark_precise_weights()
 
     def _extra_repr(self) -> str:
-        nodes = len(self.program.plain.nodes)
+        nodes = len(self.program.nodes)
         return f"inputs={self.input_names}, outputs={self.output_names}, nodes={nodes}"
-
-
-def _run_and_recast(
-    runner: Runner, casts: Casts, node: Node, values: Mapping[str, Value]
-) -> dict[str, Value]:
-    return {name: _recast(output, casts) for name, output in runner(node, values).items()}
-
-
-def _recast(value: Value, casts: Casts) -> Value:
-    """After `set_dtype`, keep activations in the type of the weights."""
-    is_cast = isinstance(value, mx.array | ChannelsLast) and value.dtype in casts
-    return cast_floats(value, casts[value.dtype]) if is_cast else value  # type: ignore[index]

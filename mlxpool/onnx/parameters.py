@@ -9,21 +9,18 @@ import numpy as np
 
 from .dtypes import is_floating
 from .graph import Graph, walk
+from .ops.onnxruntime_quantized import SCALES
 from .placement import place
 
-_FILTERS = {"Conv": [1], "ConvTranspose": [1], "FoldedBatchNormalization": [0]}
+_CONVOLUTIONS = ("Conv", "ConvTranspose", "com.microsoft.FusedConv")
+_FILTERS = {**{name: [1] for name in _CONVOLUTIONS}, "FoldedBatchNormalization": [0]}
 _STATISTICS = {"BatchNormalization": [3, 4], "FoldedBatchNormalization": [3, 4]}
-_BUFFERS = {
+_BUFFERS: dict[str, Mapping[str, Collection[int]]] = {
     "batch norm statistic": _STATISTICS,
-    "quantisation scale": {
-        "QuantizeLinear": [1],
-        "DequantizeLinear": [1],
-        "QLinearConv": [1, 4, 6],
-        "QLinearMatMul": [1, 4, 6],
-    },
+    "quantisation scale": SCALES,
     "initial state": {"LSTM": [5, 6], "GRU": [5], "RNN": [5]},
 }
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN")
+_LAYERS = (*_CONVOLUTIONS, "Gemm", "com.microsoft.FusedGemm", "MatMul", "LSTM", "GRU", "RNN")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
@@ -50,6 +47,11 @@ class Parameter:
     def path(self) -> str:
         """The name in `tree_flatten(model.parameters())` and in saved weights."""
         return f"{self.group}.{self.key}"
+
+    def blank(self) -> np.ndarray:
+        """Zeros of its type, and of the shape that ONNX sees. They take no memory."""
+        zeros = np.broadcast_to(np.zeros((), self.dtype), self.shape)
+        return np.moveaxis(zeros, -1, 1) if self.channels_last else zeros
 
 
 def name_parameters(graph: Graph, named: Mapping[str, Parameter]) -> dict[str, Parameter]:
@@ -109,7 +111,7 @@ def _input_normalisers(graph: Graph) -> Iterator[str]:
 def _fixed_filters(graph: Graph) -> Iterator[str]:
     """Depthwise filters that are the same for every channel, as a blur is."""
     for node in walk(graph.nodes):
-        if node.op_type in ("Conv", "ConvTranspose") and node.inputs[1] in graph.constants:
+        if node.op_type in _CONVOLUTIONS and node.inputs[1] in graph.constants:
             weight = graph.constants[node.inputs[1]]
             if node.attributes.get("group", 1) == len(weight) > 1 and (weight == weight[0]).all():
                 yield node.inputs[1]

@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import EncodeError
 from onnx import helper, inliner, numpy_helper
 
+from .budget import MOST_NODES_FROM_FUNCTIONS
 from .converter import CONVERTERS, converter_for, decode_text
 from .dtypes import onnx_type_name
 from .graph import Graph, Input, Node, Subgraph, printable
+from .ordering import in_running_order, subgraphs_of
 from .upgrading import upgrade
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
@@ -40,9 +43,11 @@ def op_type_of(domain: str, name: str) -> str:
 def parse_graph(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Graph:
     """The model's graph, cut at `outputs` if they are given.
 
-    Raises `ValueError` if a tensor is damaged or never produced.
+    Raises `ValueError` if a tensor is damaged or never produced, or if the graph has a cycle.
     """
-    return _Parser(_inlined(model) if model.functions else model).parse(outputs)
+    model = in_running_order(model)
+    model = _inlined(model) if model.functions else model
+    return _Parser(_with_inferred_shapes(model) if _scans(model.graph) else model).parse(outputs)
 
 
 def parse_input(value: onnx.ValueInfoProto) -> Input:
@@ -63,10 +68,47 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     names = ((function.domain, function.name) for function in model.functions)
     kept = [name for name in names if op_type_of(*name) in CONVERTERS]
     try:
+        if (count := _nodes_written_out(model, kept)) > MOST_NODES_FROM_FUNCTIONS:
+            raise RuntimeError(
+                f"{count:,} nodes are above the limit of {MOST_NODES_FROM_FUNCTIONS:,}"
+            )
         return inliner.inline_selected_functions(model, kept, exclude=True)
     except (RuntimeError, onnx.checker.ValidationError) as error:
         cause = printable(" ".join(str(error).split()))
         raise ValueError(f"the model's functions cannot be written out: {cause}") from None
+
+
+def _nodes_written_out(model: onnx.ModelProto, kept: Sequence[tuple[str, str]]) -> int:
+    """Functions that each call the next twice double the count with every few bytes."""
+    bodies = {
+        (x.domain, x.name, x.overload): x for x in model.functions if (x.domain, x.name) not in kept
+    }
+    counts: dict[tuple[str, str, str], int] = {}
+
+    def count(node: onnx.NodeProto) -> int:
+        key = node.domain, node.op_type, node.overload
+        if key in bodies and key not in counts:
+            counts[key] = 0  # The inliner refuses a function that calls itself.
+            counts[key] = sum(map(count, bodies[key].node))
+        return counts.get(key, 1) + sum(count(x) for each in subgraphs_of(node) for x in each.node)
+
+    return sum(map(count, model.graph.node))
+
+
+def _scans(graph: onnx.GraphProto) -> bool:
+    """Whether a Loop has scan outputs. With no trip, only inference can tell their shapes."""
+    return any(
+        (node.op_type == "Loop" and len(node.output) > max(len(node.input) - 2, 0))
+        or any(map(_scans, subgraphs_of(node)))
+        for node in graph.node
+    )
+
+
+def _with_inferred_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.shape_inference.infer_shapes(model)
+    except (onnx.shape_inference.InferenceError, EncodeError, ValueError):
+        return model  # It is inconsistent or over 2 GB, and what it declares has to do.
 
 
 class _Parser:
@@ -123,7 +165,7 @@ class _Parser:
             self.was_adaptive(source, attributes),
         )
         if missing:
-            raise ValueError(f"{node} reads {missing[0]!r}, which nothing before it produces")
+            raise ValueError(f"{node} reads {missing[0]!r}, which nothing produces")
         return node
 
     def was_adaptive(self, source: onnx.NodeProto, attributes: Mapping[str, Any]) -> bool:
@@ -141,7 +183,9 @@ class _Parser:
             inner = scope.new_child()
             inputs = self.define([declared.name for declared in value.input], inner)
             nodes = tuple(self.nodes(value, inner))
-            return Subgraph(inputs, tuple(_outputs([y.name for y in value.output], inner)), nodes)
+            outputs = tuple(_outputs([y.name for y in value.output], inner))
+            declared = tuple(map(parse_input, [*value.input, *value.output]))
+            return Subgraph(inputs, outputs, nodes, declared)
         return _parse_tensor(value) if isinstance(value, onnx.TensorProto) else decode_text(value)
 
 

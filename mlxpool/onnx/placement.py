@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from .graph import Graph, Node, Subgraph, walk
+from .ops.randomness import RANDOM_OPS
 
 # These read a tensor's shape, or whether it was given, and never its values.
-_SHAPE_READERS = ("Shape", "Size", "SequenceLength", "OptionalHasElement")
+SHAPE_READERS = ("Shape", "Size", "SequenceLength", "OptionalHasElement")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ def place(graph: Graph) -> Placement:
     nodes, known = list(walk(graph.nodes)), known_on_host(graph)
     on_host: set[str] = set()
     for node in reversed(nodes):
-        if node.op_type not in _SHAPE_READERS and on_host.intersection(node.outputs):
+        if node.op_type not in SHAPE_READERS and on_host.intersection(node.outputs):
             on_host.update(known.intersection(_operands(node)))
         on_host.update(known.intersection(_host_reads(node)))
     syncs: dict[str, Node] = {}
@@ -42,8 +43,8 @@ def fixed_tensors(graph: Graph) -> set[str]:
     """The tensors that follow from parameters and constants alone."""
     fixed = set(graph.constants)
     for node in graph.nodes:
-        # A user's op may draw random numbers.
-        if node.kind and fixed.issuperset(node.reads):
+        # A user's op may draw random numbers too.
+        if node.kind and node.kind not in RANDOM_OPS and fixed.issuperset(node.reads):
             fixed.update(node.outputs)
     return fixed
 
@@ -56,7 +57,7 @@ def known_on_host(graph: Graph) -> set[str]:
     known.update(name for node in nodes if node.kind == "Loop" for name in _body(node).inputs[:2])
     for node in nodes:
         folds = node.converter.folds or node.kind == "If"
-        if node.op_type in _SHAPE_READERS or (folds and known.issuperset(_operands(node))):
+        if node.op_type in SHAPE_READERS or (folds and known.issuperset(_operands(node))):
             known.update(node.outputs)
     return known
 
@@ -72,10 +73,10 @@ def _operands(node: Node) -> list[str]:
 def _host_reads(node: Node) -> list[str]:
     slots = node.converter.host_slots
     reads = [name for index, name in enumerate(node.inputs) if name and index in slots]
-    if node.kind == "Loop" and any(node.inputs[1:2]):
+    if node.kind == "Loop":
         reads += _body(node).outputs[:1]
     return reads
 
 
 def _body(loop: Node) -> Subgraph:
-    return loop.subgraphs.get("body", Subgraph((), (), ()))
+    return loop.subgraphs.get("body", Subgraph((), (), (), ()))

@@ -1,63 +1,158 @@
 """From a parsed graph to the program that a model runs."""
 
-from collections.abc import Collection
+import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
-from . import folding, grouping, rewrites
+from . import folding, grouping, rewrites, stored
+from .converter import fields_only
+from .dtypes import MLX_DTYPE_OF
 from .execution import find_last_reads
-from .free_sizes import FreeSizes, with_free_axes
-from .graph import Graph, Input, Node
+from .graph import Graph, Input, Node, walk
 from .parameters import Parameter, mark_buffers, name_parameters
 from .placement import Placement, fixed_tensors, place
+from .precision import precise_tensors
 from .recognition import recognise_pools
-from .weights import MatrixUse, matrix_uses
+from .sizes import free
+from .values import Value
+
+_REMEMBERED_SHAPES = 64
 
 
 @dataclass(frozen=True)
 class Steps:
     """One way to run a graph. `preparation` reads only parameters and constants."""
 
+    constants: dict[str, np.ndarray]
     preparation: list[Node]
     nodes: list[Node]
     last_reads: dict[Node, list[str]]
-
-    @classmethod
-    def of(cls, graph: Graph) -> "Steps":
-        fixed = fixed_tensors(graph)
-        preparation = [node for node in graph.nodes if fixed.intersection(node.outputs)]
-        nodes = [node for node in graph.nodes if not fixed.intersection(node.outputs)]
-        return cls(preparation, nodes, find_last_reads(nodes, graph.outputs))
+    precise: frozenset[str]
 
 
 @dataclass(frozen=True)
 class Program:
-    """All of a model but its parameters' values.
+    """All of a model but its parameters' values. A pickle holds the fields, and nothing derived.
 
     Attributes:
         named_inputs: Constants that the file lists as inputs, and that a call may replace.
-        plain: For plain MLX operations.
-        fused: For a back end with kernels, where a node may be a block of the file's.
+        nodes: The file's, but for what was folded into constants and parameters.
         parameters: By tensor name. One that a node produces is a tied weight in another form. It
             has a value of its own only after loading weights that were saved untied.
+        exported_inputs: With free sizes, the inputs as the file declares them.
+        uniform: With free sizes, stand-ins for parameters that are the same for every sample.
     """
 
     inputs: list[Input]
     named_inputs: list[Input]
     outputs: list[str]
+    nodes: list[Node]
     constants: dict[str, np.ndarray]
-    plain: Steps
-    fused: Steps
     parameters: dict[str, Parameter]
-    matrices: dict[str, MatrixUse]
-    placement: Placement
-    free_sizes: FreeSizes | None
+    exported_inputs: list[Input] | None
+    uniform: dict[str, np.ndarray]
+
+    def graph(self) -> Graph:
+        """A new graph of the nodes, in which parameters have their shapes but not their values."""
+        made = {name for node in walk(self.nodes) for name in node.outputs}
+        blanks = {name: x.blank() for name, x in self.parameters.items() if name not in made}
+        constants, inputs = {**self.constants, **blanks}, list(self.inputs)
+        inner = (name for x in walk(self.nodes) for y in x.subgraphs.values() for name in y.inputs)
+        names = {*made, *constants, *inner, *(x.name for x in inputs)}
+        return Graph(inputs, self.outputs, list(self.nodes), constants, self.named_inputs, names)
+
+    @cached_property
+    def placement(self) -> Placement:
+        return place(self.graph())
+
+    @cached_property
+    def plain(self) -> Steps:
+        """For plain MLX operations."""
+        graph = self._rewritten
+        return self._steps(graph, precise_tensors(graph))
+
+    @cached_property
+    def fused(self) -> Steps:
+        """For a back end with kernels, where a node may be a block of the file's."""
+        graph = replace(self._rewritten)
+        rewrites.activate_after_concat(graph)
+        rewrites.share_concats(graph)
+        rewrites.spell_out_affines(graph)
+        precise = precise_tensors(graph)
+        grouping.group(graph, self.parameters, precise)
+        return self._steps(graph, precise)
+
+    def for_call(self, arguments: dict[str, Value]) -> tuple["Program", free.Mapped | None]:
+        """The program for these sizes, and how to run it on each sample if it has to be so."""
+        if self.exported_inputs is None:
+            return self, None
+        key = tuple(
+            (name, x.shape, x.tobytes() if isinstance(x, np.ndarray) else None)
+            for name, x in arguments.items()
+        )
+        if (known := self._findings.get(key)) is None:
+            if len(self._findings) >= _REMEMBERED_SHAPES:
+                self._findings.clear()
+            known = self._findings[key] = self._compare(arguments)
+        program, mapped, warning = known
+        if warning:
+            warnings.warn(warning, stacklevel=4)
+        return program or self, mapped
+
+    def _compare(self, arguments: dict[str, Value]) -> "_Finding":
+        graph = replace(self.graph(), inputs=self.exported_inputs or [])
+        blanks = {
+            name: mx.zeros(x.shape, MLX_DTYPE_OF[x.dtype])
+            for name, x in graph.constants.items()
+            if name in self.parameters
+        }
+        found = free.compare(graph, {**self.constants, **blanks, **self.uniform}, arguments)
+        program = None
+        if found.graph:
+            constants = self._constants_of(found.graph)
+            program = replace(self, nodes=found.graph.nodes, constants=constants)
+        return program, found.mapped, found.warning
+
+    @cached_property
+    def _findings(self) -> dict[tuple, "_Finding"]:
+        return {}
+
+    @cached_property
+    def _rewritten(self) -> Graph:
+        """These only rearrange work: the parameters keep their names and shapes."""
+        graph = self.graph()
+        folding.fold_shapes(graph, self.parameters)
+        rewrites.phase_of_empty_bins(graph)
+        rewrites.pool_before_relu(graph)
+        rewrites.pool_before_pointwise_conv(graph)
+        graph.drop_unused()
+        return graph
+
+    def _steps(self, graph: Graph, precise: frozenset[str]) -> Steps:
+        fixed = fixed_tensors(graph)
+        preparation = [node for node in graph.nodes if fixed.intersection(node.outputs)]
+        nodes = [node for node in graph.nodes if not fixed.intersection(node.outputs)]
+        last_reads = find_last_reads(nodes, graph.outputs)
+        return Steps(self._constants_of(graph), preparation, nodes, last_reads, precise)
+
+    def _constants_of(self, graph: Graph) -> dict[str, np.ndarray]:
+        return {name: x for name, x in graph.constants.items() if name not in self.parameters}
+
+    __getstate__ = fields_only
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(stored.upgraded_program(state))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
         # Nothing here changes after loading, so copies of a model share it.
         return self
+
+
+_Finding = tuple[Program | None, free.Mapped | None, str]
 
 
 def build_program(graph: Graph, free_sizes: bool) -> tuple[Program, dict[str, np.ndarray]]:
@@ -66,32 +161,17 @@ def build_program(graph: Graph, free_sizes: bool) -> tuple[Program, dict[str, np
     uses_in_file = graph.use_counts()
     parameters = _settle_parameters(graph)
     uses = graph.use_counts()
-    named_inputs = [x for x in graph.overridable if uses[x.name] == uses_in_file[x.name]]
     inputs = [replace(x, optional=x.optional or x.name not in uses) for x in graph.inputs]
     values = {name: x for name, x in graph.constants.items() if name in parameters}
-
-    if free_sizes:
-        inputs = list(map(with_free_axes, inputs))
-    else:
-        folding.fold_shapes(graph, parameters)
-    sizes = FreeSizes.of(graph) if free_sizes else None
-
-    # From here on, rewrites only rearrange work: the parameters keep their names and shapes.
-    rewrites.pool_before_relu(graph)
-    rewrites.pool_before_pointwise_conv(graph)
-    graph.drop_unused()
-
     program = Program(
-        inputs=inputs,
-        named_inputs=named_inputs,
+        inputs=list(map(free.with_free_axes, inputs)) if free_sizes else inputs,
+        named_inputs=[x for x in graph.overridable if uses[x.name] == uses_in_file[x.name]],
         outputs=graph.outputs,
+        nodes=graph.nodes,
         constants={name: x for name, x in graph.constants.items() if name not in values},
-        plain=Steps.of(graph),
-        fused=Steps.of(_fused(graph, parameters)),
         parameters=parameters,
-        matrices=matrix_uses(graph, (name for name, x in values.items() if x.ndim == 2)),
-        placement=place(graph),
-        free_sizes=sizes,
+        exported_inputs=graph.inputs if free_sizes else None,
+        uniform=free.uniform_among(values) if free_sizes else {},
     )
     return program, values
 
@@ -110,12 +190,3 @@ def _settle_parameters(graph: Graph) -> dict[str, Parameter]:
         copy_of = original.path if original else None
         parameters[name] = replace(parameters[name], copy_of=copy_of, only_if_tied=not original)
     return parameters
-
-
-def _fused(graph: Graph, parameters: Collection[str]) -> Graph:
-    graph = replace(graph)
-    rewrites.activate_after_concat(graph)
-    rewrites.share_concats(graph)
-    rewrites.spell_out_affines(graph)
-    grouping.group(graph, parameters)
-    return graph

@@ -16,7 +16,7 @@ import numpy as np
 
 from .bilinear import accelerated
 from .dtypes import is_floating, to_mlx
-from .values import along
+from .values import along, equal_parts
 
 # The gathered tensor is this many times the output at most; beyond that, axes go one at a time.
 _MAX_JOINT_TAPS = 4
@@ -130,7 +130,7 @@ def _resample_run(x: mx.array, first: int, run: tuple[Sampling, ...]) -> mx.arra
     gathered = mx.take(mx.flatten(x, first, last), sources, axis=first)
     if run[0].mode == "nearest":
         return gathered
-    terms = list(mx.split(gathered, math.prod(axis.tap_count for axis in run), axis=first))
+    terms = equal_parts(gathered, math.prod(axis.tap_count for axis in run), first)
     for axis_weights in reversed(weights):
         count = len(axis_weights)
         terms = [

@@ -1,4 +1,7 @@
-"""Rewrites that make a graph cheaper to run and leave its outputs as they are."""
+"""Rewrites that make a graph cheaper or safer to run, and leave its outputs as they are.
+
+A tensor that keeps its name keeps its value, so that it can be compared with another runtime's.
+"""
 
 from dataclasses import replace
 
@@ -6,6 +9,36 @@ from mlxpool.core.rows import MOST_PARTS
 
 from .graph import Graph, Node
 from .ops.normalization import DEFAULT_EPSILON
+
+# These pick or rearrange the cells of their first input.
+_MOVES = (
+    "Cast",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
+
+
+def phase_of_empty_bins(graph: Graph) -> None:
+    """Exporters write a spectrum's phase as Atan(imaginary / real), which is NaN in an empty bin.
+
+    Such files work only as long as the transform leaves rounding noise in every bin. MLX's gives
+    exact zeros where onnxruntime's does not.
+    """
+    readers, spectra, replacements = graph.sole_readers(), set[str](), dict[Node, list[Node]]()
+    for node in graph.nodes:
+        if node.kind in ("DFT", "STFT") or (node.kind in _MOVES and node.inputs[0] in spectra):
+            spectra.update(node.outputs)
+        elif node.kind == "Div" and spectra.issuperset(node.inputs):
+            reader = readers.get(node.outputs[0])
+            if reader and reader.kind == "Atan":
+                replacements[node] = [node.becomes("Slope", node.inputs)]
+    graph.substitute(replacements)
 
 
 def pool_before_relu(graph: Graph) -> None:
@@ -20,12 +53,15 @@ def pool_before_relu(graph: Graph) -> None:
         pool = readers.get(relu.outputs[0])
         if pool is None or pool.kind != "MaxPool" or not _commutes_with_relu(pool):
             continue
-        nodes = [replace(pool, inputs=relu.inputs, outputs=relu.outputs)]
+        pooled, plain, biased = (
+            graph.fresh_name(f"{relu.name}_{x}") for x in ("max", "raw", "sum")
+        )
+        nodes = [replace(pool, inputs=relu.inputs, outputs=(pooled,))]
         conv = producers.get(relu.inputs[0]) if relu.inputs[0] in readers else None
         if conv is not None and conv.kind == "Conv" and len(conv.inputs) == 3:
-            replacements[conv] = [replace(conv, inputs=conv.inputs[:2])]
-            biased = graph.fresh_name(f"{relu.name}_biased")
-            nodes.append(conv.becomes("Bias", [*relu.outputs, conv.inputs[2]], [biased]))
+            replacements[conv] = [replace(conv, inputs=conv.inputs[:2], outputs=(plain,))]
+            bias = conv.becomes("Bias", [pooled, conv.inputs[2]], [biased])
+            nodes = [replace(nodes[0], inputs=(plain,)), bias]
         replacements[relu] = []
         replacements[pool] = [*nodes, replace(relu, inputs=nodes[-1].outputs, outputs=pool.outputs)]
     graph.substitute(replacements)
@@ -51,8 +87,9 @@ def pool_before_pointwise_conv(graph: Graph) -> None:
         is_pointwise = max(*weight.shape[2:], *conv.attributes.get("strides", [1])) == 1
         shrinks = max(pool.attributes.get("strides", [1])) > 1
         if is_pointwise and shrinks and not (_is_padded(conv) or _is_padded(pool)):
-            first = replace(pool, inputs=conv.inputs[:1], outputs=conv.outputs)
-            second = replace(conv, inputs=(*conv.outputs, *conv.inputs[1:]), outputs=pool.outputs)
+            pooled = graph.fresh_name(f"{conv.name}_pooled")
+            first = replace(pool, inputs=conv.inputs[:1], outputs=(pooled,))
+            second = replace(conv, inputs=(pooled, *conv.inputs[1:]), outputs=pool.outputs)
             replacements.update({conv: [], pool: [first, second]})
     graph.substitute(replacements)
 
@@ -77,10 +114,12 @@ def activate_after_concat(graph: Graph) -> None:
         if len(convs) < len(relus):
             continue
         bias, joined, biased = (graph.fresh_name(f"{join.name}_{x}") for x in ("b", "raw", "sum"))
-        replacements.update({conv: [replace(conv, inputs=conv.inputs[:2])] for conv in convs})
+        parts = tuple(graph.fresh_name(f"{conv.name}_unbiased") for conv in convs)
+        for conv, part in zip(convs, parts, strict=True):
+            replacements[conv] = [replace(conv, inputs=conv.inputs[:2], outputs=(part,))]
         replacements[join] = [
             join.becomes("Concat", [conv.inputs[2] for conv in convs], [bias], axis=0),
-            replace(join, inputs=tuple(conv.outputs[0] for conv in convs), outputs=(joined,)),
+            replace(join, inputs=parts, outputs=(joined,)),
             join.becomes("Bias", [joined, bias], [biased]),
             join.becomes("Relu", [biased]),
         ]

@@ -13,6 +13,8 @@ from .graph import Graph, Node, Subgraph, printable, walk
 from .parsing import default_opset
 from .placement import place
 
+_WRITTEN_BY_ONNXRUNTIME = ("com.microsoft.", "com.ms.", "SimplifiedLayerNormalization")
+
 _AttributeType = onnx.defs.OpSchema.AttrType
 _PYTHON_TYPES: dict[object, tuple[type | tuple[type, ...], str]] = {
     _AttributeType.INT: (int, "an integer"),
@@ -59,6 +61,8 @@ def _describe(nodes: Sequence[Node], reason: str) -> str:
     line = f"{first}: {reason}" if count == 1 else f"{printable(first.op_type)}: {reason}"
     if count > 1 or first.converter.is_missing:
         line += f" ({count} node{'s' * (count > 1)})"
+    if first.op_type.startswith(_WRITTEN_BY_ONNXRUNTIME) and first.converter.is_missing:
+        return f"{line}; onnxruntime's tools wrote it, so use the model's plain export"
     return f"{line}; add it with mlxpool.onnx.register" if first.converter.is_missing else line
 
 

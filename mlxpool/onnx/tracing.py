@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import Context
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -10,9 +11,11 @@ import numpy as np
 from mlxpool import use_backend
 
 from .dtypes import MLX_DTYPES
-from .execution import Runner, run_node, run_nodes
+from .execution import Body, Runner, run_node, run_nodes
 from .graph import Input, Node
 from .values import Value
+
+T = TypeVar("T")
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -45,9 +48,9 @@ def trace(nodes: Iterable[Node], values: Mapping[str, Value], runner: Runner = r
         given = node.kind.startswith("Optional") or all(x in known for x in node.inputs if x)
         if given and not waits and unknown.isdisjoint(node.reads):
             try:
-                outputs = runner(node, known)
+                outputs = runner(_without_waits(node), known)
                 result.nodes.append(node)
-            except KeyError:  # a subgraph's output is unknown
+            except KeyError:  # a subgraph's output, or whether a loop goes on, is unknown
                 pass
             except (ValueError, TypeError) as error:
                 result.failures[node] = error
@@ -59,10 +62,25 @@ def trace(nodes: Iterable[Node], values: Mapping[str, Value], runner: Runner = r
     return result
 
 
-def unobserved(function: Callable[..., Trace], *arguments: object) -> Trace:
+class _BodyWithoutWaits(Body):
+    def __call__(self, *inputs: Value) -> list[Value]:
+        outputs = super().__call__(*inputs)
+        if not isinstance(outputs[0], np.ndarray):
+            raise KeyError(self.subgraph.outputs[0])
+        return outputs
+
+
+def _without_waits(node: Node) -> Node:
+    """How many trips a loop makes on placeholders says nothing, and it may never stop."""
+    if node.kind != "Loop":
+        return node
+    return replace(node, attributes={"body": _BodyWithoutWaits(**vars(node.attributes["body"]))})
+
+
+def unobserved(function: Callable[..., T], *arguments: object) -> T:
     """Trace without compiling a kernel, and without showing in `explain`."""
 
-    def plain() -> Trace:
+    def plain() -> T:
         with use_backend("mlx"):
             return function(*arguments)
 

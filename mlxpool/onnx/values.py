@@ -136,6 +136,21 @@ def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
     return vector.reshape([vector.size if index == axis else 1 for index in range(ndim)])
 
 
+def pieces(x: Tensor, length: int, axis: int = 0) -> list[Tensor]:
+    """Runs of `length` cells along an axis, of which the last may be shorter.
+
+    Not `mx.split`: mx.compile raises IndexError when it merges two that split equal tensors.
+    """
+    leading, starts = (slice(None),) * (axis % x.ndim), range(0, x.shape[axis] or 1, length)
+    return [x[(*leading, slice(start, start + length))] for start in starts]
+
+
+def equal_parts(x: Tensor, count: int, axis: int = 0) -> list[Tensor]:
+    if not x.shape[axis] or x.shape[axis] % count:
+        raise ValueError(f"an axis of size {x.shape[axis]} does not divide into {count} parts")
+    return pieces(x, x.shape[axis] // count, axis)
+
+
 def cast_floats(value: Value, dtype: mx.Dtype) -> Value:
     """A floating-point value on the device in another such type, and any other value as it is."""
     if isinstance(value, np.ndarray) or value.dtype == dtype:

@@ -2,10 +2,13 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, Literal
 
 import mlx.core as mx
 import mlx.nn as nn
+
+from mlxpool.core.dtypes import dtype_name
 
 from .graph import Graph, Node, walk
 
@@ -17,6 +20,10 @@ MatrixUse = Literal["embedding", "outputs_first", "outputs_last"]
 class Weights(nn.Module):
     """Arrays by key. Being a module, it is reached by `freeze`, `unfreeze` and `nn.quantize`."""
 
+    # The file's type of each array that is a position or a scale, and the type last given to one.
+    _precise: Mapping[str, str] = MappingProxyType({})
+    _given_type = ""
+
     def __init__(
         self,
         arrays: Mapping[str, mx.array],
@@ -27,6 +34,24 @@ class Weights(nn.Module):
         dict.update(self, arrays)
         self._no_grad = FrozenKeys.always(buffers)
         self._matrices = frozenset(matrices.items())
+
+    def keep_precise(self, types: Mapping[str, str]) -> None:
+        vars(self)["_precise"] = dict(types)  # Module would file a dict among the parameters.
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        """`set_dtype` on any module above this one ends here. It rounds no position or scale."""
+        held = self.get(key)
+        if key in self._precise and isinstance(held, mx.array) and isinstance(value, mx.array):
+            self._given_type, dtype = dtype_name(value.dtype), getattr(mx, self._precise[key])
+            if value.itemsize == 2 and value.dtype != dtype and value.shape == held.shape:
+                value = mx.where(held.astype(value.dtype) == value, held, value).astype(dtype)
+        super().__setitem__(key, value)
+
+    def given_type(self, key: str) -> mx.Dtype | None:
+        """For an array that is kept precise, the type that it would have otherwise."""
+        if key not in self._precise:
+            return None
+        return getattr(mx, self._given_type) if self._given_type else self[key].dtype
 
     def to_quantized(self, **options: Any) -> "Weights":
         """Replace each matrix whose rows divide into groups by MLX's quantized layer."""

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import mlxpool
 from mlxpool.onnx import CONVERTERS, Converter
 from mlxpool.onnx.crosscheck import largest_error, run_onnxruntime
+from mlxpool.onnx.ops import convolution
 from mlxpool.tools.cli.onnx_commands import inspect_command, run_command
 
 from .support import floats, ints, make_model, node, noise, small_cnn
@@ -129,3 +130,51 @@ def test_largest_error_sees_shapes_and_nans():
 def test_errors_are_one_line(command, line, cause):
     [message] = invoke(command, line, status=1).splitlines()
     assert cause in message
+
+
+def test_check_names_the_first_node_that_departs(monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "Mul", Converter("Mul", lambda a, b: a * b + 1))
+    output = invoke(run_command, "cnn.onnx x.npy --check --no-compile", status=1)
+    assert "the first to depart is Mul node 'halved'" in output
+
+
+def test_check_also_names_the_node_that_makes_nan_of_a_small_error(monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "Abs", Converter("Abs", lambda x: mx.abs(x) - 0.01))
+    nodes = [node("Abs", "x", "a"), node("Sqrt", "a", "root"), node("Neg", "root")]
+    onnx.save(make_model(nodes, {"x": floats(0)}), "root.onnx")
+    np.save("zero.npy", floats(0))
+    output = invoke(run_command, "root.onnx zero.npy --check --no-compile", status=1)
+    assert "first to depart is Abs node 'a'" in output and "is Sqrt node 'root', by inf" in output
+
+
+def test_check_names_every_node_of_those_that_were_reordered(monkeypatch):
+    monkeypatch.setattr(convolution, "_in_groups", lambda convolve, x, w, _: -convolve(x, w))
+    output = invoke(run_command, "cnn.onnx x.npy --check --no-compile", status=1)
+    assert "depart is Conv node 'features' with MaxPool node 'pooled' with Relu node" in output
+
+
+def test_check_takes_over_random_numbers():
+    nodes = [node("RandomNormalLike", "x", "noise"), node("Add", "x,noise")]
+    onnx.save(make_model(nodes, {"x": noise(2, 3)}), "noisy.onnx")
+    output = invoke(run_command, "noisy.onnx --check --no-compile")
+    assert "matches onnxruntime, given its 6 random numbers" in output
+
+
+@pytest.mark.parametrize(("nudge", "status"), [(1e-6, 0), (0.1, 1)])
+def test_check_takes_over_a_tie_that_rounding_decides_and_no_more(monkeypatch, nudge, status):
+    monkeypatch.setitem(CONVERTERS, "Abs", Converter("Abs", lambda x: mx.abs(x) + nudge))
+    nodes = [
+        node("Abs", "x", "a"),
+        node("QuantizeLinear", "a,scale", "b"),
+        node("DequantizeLinear", "b,scale"),
+    ]
+    onnx.save(make_model(nodes, {"x": floats(0, 0)}, {"scale": np.float32(1)}), "tie.onnx")
+    np.save("tie.npy", floats(0.5, 1))
+    output = invoke(run_command, "tie.onnx tie.npy --check --no-compile", status)
+    assert ("depart is Abs node 'a'" if status else "given 1 quantised value") in output
+
+
+def test_run_takes_a_narrower_integer_type():
+    onnx.save(make_model([node("Neg", "x")], {"x": ints(0)}), "ids.onnx")
+    np.save("ids.npy", np.array([3], np.int32))
+    assert "matches onnxruntime" in invoke(run_command, "ids.onnx ids.npy --check")

@@ -7,6 +7,7 @@ import pytest
 from onnx import TensorProto
 
 from mlxpool.onnx import UnsupportedModelError, load
+from mlxpool.onnx.inspection import inspect_model
 
 from .support import floats, ints, make_model, node, noise, small_cnn
 
@@ -176,3 +177,30 @@ def test_opset_out_of_range(opset):
 def test_control_characters_in_a_name_are_escaped():
     proto = make_model([node("Ce\nlu", "x", name="a\n\x1b[2Jb")], {"x": X})
     assert one_line(UnsupportedModelError, load, proto).isprintable()
+
+
+LARGE = {"kernel_shape": [7, 2], "strides": [2, 2], "name": "culprit"}
+IN_THE_FILES_TERMS = [
+    ([node("Relu", "map", "a"), node("MaxPool", "a", **LARGE)], "spans 7 cells on axis 2"),
+    ([node("AveragePool", "map", **LARGE)], "which has 6"),
+    ([node("LpPool", "map", **LARGE | {"pads": [0, 1, 0, 1]})], "kernel_shape=[7, 2]"),
+    ([node("Add", "map,x", "a", name="culprit"), node("Relu", "a")], "(1,3,6,6) and (1,2,6,6)"),
+    ([node("Conv", "map,w", name="culprit")], "has 3 channels, and the weight takes 2"),
+    ([node("DepthToSpace", "map", blocksize=2, name="culprit")], "blocksize=2 needs"),
+]
+
+
+@pytest.mark.parametrize(
+    "how", ["plain", pytest.param("kernels", marks=pytest.mark.emulated), "inspect"]
+)
+@pytest.mark.parametrize(("nodes", "cause"), IN_THE_FILES_TERMS)
+def test_an_error_has_the_files_nodes_and_shapes(nodes, cause, how, request):
+    constants = {"w": noise(3, 2, 1, 1), "b": noise(3)}
+    proto = make_model([node("Conv", "x,w,b", "map"), *nodes], {"x": X}, constants)
+    if how == "kernels":
+        request.getfixturevalue("emulated_metal")
+    call = (inspect_model, proto, {}) if how == "inspect" else (load(proto), X)
+    message = one_line(ValueError, *call)
+    [op_type] = (each.op_type for each in nodes if each.name == "culprit")
+    assert message.startswith(f"{op_type} node 'culprit', with inputs of shape (1, 3, 6, 6)")
+    assert cause in message and "layout" not in message and "6,6,3" not in message.replace(" ", "")

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mlxpool.onnx import load
+from mlxpool.onnx import CONVERTERS, Converter, load
+from mlxpool.onnx.crosscheck import run_onnxruntime
 
 from .exports import exported, outputs_of
 from .support import assert_outputs, ints, make_model, node, noise
@@ -119,6 +120,84 @@ def test_a_graph_that_follows_the_image_gives_no_warning():
 
     model, x = load(exported(network, noise(1, 2, 8, 8)), free_sizes=True), noise(1, 2, 12, 10)
     assert_outputs(model(x), outputs_of(network, x))
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        lambda y: y.transpose(0, 1).reshape(2, -1).mean(1),
+        lambda y: y.transpose(0, 1).reshape(2, 16 * int(y.shape[0])).mean(1),
+        lambda y: y - y.transpose(0, 1).reshape(2, -1).mean(1).view(1, 2, 1, 1),
+        lambda y: y - y.mean(0, keepdim=True),
+        lambda y: y / y.amax(),
+        lambda y: y[:1],
+    ],
+)
+def test_mixing_is_seen_also_in_a_batch_of_one(network):
+    model = load(exported(network, noise(1, 2, 4, 4)), free_sizes=True)
+    with pytest.raises(ValueError, match="takes only the batch of 1"):
+        model(noise(3, 2, 4, 4))
+
+
+def assert_right_for_each_sample(proto, x, **others):
+    alone = (run_onnxruntime(proto, {"x": sample[None], **others}) for sample in x)
+    expected = list(map(np.concatenate, zip(*alone, strict=True)))
+    assert_outputs(load(proto, free_sizes=True)(x, **others), expected)
+
+
+def test_a_scatter_with_constant_indices_updates_every_sample():
+    constants = {"cells": ints(0, 2)[None], "new": noise(1, 2)}
+    nodes = [node("ScatterElements", "x,cells,new", axis=1)]
+    assert_right_for_each_sample(make_model(nodes, {"x": noise(1, 4)}, constants), noise(3, 4))
+
+
+def test_a_pools_indices_serve_only_to_unpool():
+    pool = node("MaxPool", "x", "peaks,places", kernel_shape=[2], strides=[2])
+    unpool = node("MaxUnpool", "peaks,places,shape", kernel_shape=[2], strides=[2])
+    first, x = {"x": noise(1, 2, 4)}, noise(3, 2, 4)
+    assert_right_for_each_sample(make_model([pool, unpool], first, {"shape": ints(1, 2, 4)}), x)
+    with pytest.raises(ValueError, match="count through the whole batch"):
+        load(make_model([pool, node("Neg", "places")], first), free_sizes=True)(x)
+
+
+def test_the_size_of_the_batch_may_shape_a_tensor_but_not_enter_a_sum():
+    size = node("Shape", "x", "size", end=1)
+    first, x = {"x": noise(1, 4)}, noise(3, 4)
+    tokens = [
+        node("Concat", "size,one", "shape", axis=0),
+        node("Expand", "token,shape", "tokens"),
+        node("Concat", "tokens,x", axis=1),
+    ]
+    constants = {"one": ints(1), "token": noise(1, 2)}
+    assert_right_for_each_sample(make_model([size, *tokens], first, constants), x)
+    divided = [size, node("CastLike", "size,x", "count"), node("Div", "x,count")]
+    with pytest.raises(ValueError, match="computes with the size of the batch"):
+        load(make_model(divided, first), free_sizes=True)(x)
+
+
+def test_each_value_of_an_input_that_decides_a_shape_is_followed():
+    inputs = {"x": noise(1, 6), "shape": ints(1, 2, 3)}
+    model = load(make_model([node("Reshape", "x,shape")], inputs), free_sizes=True)
+    for shape in [(2, 3), (3, 2)]:
+        assert model(noise(4, 6), ints(1, *shape))[0].shape == (4, *shape)
+
+
+def test_an_unknown_op_runs_on_each_sample_or_is_refused(monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "Share", Converter("Share", lambda x: x / x.sum()))
+    one, two = (
+        load(make_model([node("Share", "x")], {"x": noise(batch, 4)}), free_sizes=True)
+        for batch in (1, 2)
+    )
+    x = noise(3, 4) ** 2
+    assert_outputs(one(x), [x / x.sum(1, keepdims=True)])
+    with pytest.raises(ValueError, match="Share node 'y' is not known to keep the samples"):
+        two(x)
+
+
+def test_noise_of_a_fixed_shape_is_not_shared_between_samples():
+    nodes = [node("RandomNormal", "", "noise", shape=[1, 4]), node("Add", "x,noise")]
+    with pytest.raises(ValueError, match="same numbers for every sample"):
+        load(make_model(nodes, {"x": noise(1, 4)}), free_sizes=True)(noise(3, 4))
 
 
 def test_inputs_must_agree_on_the_new_batch():

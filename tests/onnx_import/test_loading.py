@@ -102,6 +102,17 @@ def test_a_function_that_calls_itself_is_refused():
         load(with_functions("Down"))
 
 
+def test_functions_that_multiply_are_refused():
+    proto = with_functions("Relu")
+    for n in range(40):
+        calls = [node(f"F{n - 1}" if n else "Act", x, y, domain="own") for x, y in ("ab", "bc")]
+        function = helper.make_function("own", f"F{n}", ["a"], ["c"], calls, proto.opset_import)
+        proto.functions.append(function)
+    proto.graph.node[0].CopyFrom(node("F39", "x", domain="own"))
+    with pytest.raises(ValueError, match="1,099,511,627,776 nodes are above the limit"):
+        load(proto)
+
+
 def test_a_missing_op_is_named_once_with_a_count_also_from_subgraphs():
     branches = {f"{x}_branch": branch([node("Celu", "a", x)]) for x in ("then", "else")}
     nodes = [node("Celu", "x", "a"), node("If", "flag", "b", **branches), node("Det", "b")]
@@ -235,8 +246,8 @@ def chain(blocks):
 def test_the_work_of_loading_grows_as_the_node_count():
     def work(blocks):
         proto, profile = chain(blocks), cProfile.Profile()
-        program = profile.runcall(load, proto).program
-        names = (name for step in program.fused.preparation for name in step.outputs)
+        steps = profile.runcall(lambda: load(proto).program.fused)
+        names = (name for step in steps.preparation for name in step.outputs)
         return pstats.Stats(profile).total_calls + sum(map(len, names))
 
     assert work(200) < 11 * work(20)

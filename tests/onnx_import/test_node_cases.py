@@ -15,6 +15,7 @@ from onnx.backend.test.case.node import collect_testcases
 import mlxpool.onnx
 from mlxpool.onnx import CONVERTERS, UnsupportedModelError
 from mlxpool.onnx.ops.pooling import POOLING_OPS
+from mlxpool.onnx.ops.randomness import RANDOM_OPS
 
 from .support import assert_outputs, pools_on_kernels, through_hook, through_load
 
@@ -67,7 +68,8 @@ def cases_of(cases, op_types):
     for case in cases:
         used = set(ops_in(case.model.graph))
         outdated = case.name in CORRECTED and ONNX_VERSION < (1, 24)
-        if used & op_types and used <= CONVERTERS.keys() and not outdated:
+        is_random = not used.isdisjoint(RANDOM_OPS)
+        if used & op_types and used <= CONVERTERS.keys() and not outdated and not is_random:
             yield case
 
 

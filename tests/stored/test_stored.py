@@ -1,6 +1,7 @@
 """What users stored with an earlier release opens whole. `write.py` made the files."""
 
 import copy
+import io
 import pickle
 from pathlib import Path
 
@@ -61,6 +62,32 @@ def test_a_patched_layer_is_still_patched(name):
 def test_a_fused_module_is_still_fused(name, kernels):
     [(arguments, _)] = CASES[name][1]
     assert len(mlxpool.explain(opened(name), *arguments).kernels) == 1
+
+
+def test_new_pickles_of_models_name_only_what_they_have_to():
+    """Each path that a pickle names has to stay open for good."""
+    paths = set()
+
+    class Watcher(pickle.Unpickler):
+        def find_class(self, module, name):
+            paths.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    for name in (name for name in CASES if name.startswith("models")):
+        assert_gives_its_outputs(model := opened(name), name)
+        Watcher(io.BytesIO(pickle.dumps(model))).load()
+    assert {path.removeprefix("mlxpool.onnx.") for path in paths if "mlxpool" in path} == {
+        *("model.Model", "weights.Weights", "weights.FrozenKeys", "program.Program"),
+        *("parameters.Parameter", "graph.Node", "graph.Subgraph", "graph.Input"),
+        *("converter.Converter", "converter._builtin_named"),
+    }
+
+
+def test_a_pickled_model_gains_what_loading_now_works_out():
+    model = opened("models/resampling")
+    boxes = model.weights["boxes"]
+    model.set_dtype(mx.float16)
+    assert mx.array_equal(model.weights["boxes"], boxes)
 
 
 def test_a_pickled_model_keeps_what_is_frozen():

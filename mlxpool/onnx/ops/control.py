@@ -1,6 +1,5 @@
 """Branches, loops, sequences and optional inputs. A subgraph arrives as a function."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import count
 
@@ -8,10 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 from ..converter import builtin
+from ..dtypes import NUMPY_DTYPES
+from ..execution import Body
+from ..graph import Input, Subgraph
 from ..values import Tensor, TensorSequence, Value, in_onnx_order, on_device, on_host
 from .indexing import split as split_tensor
-
-Body = Callable[..., list[Value]]
+from .randomness import RANDOM_OPS
 
 structural = partial(builtin, layout="own")
 
@@ -27,23 +28,40 @@ def loop(
     condition: np.ndarray | None = None,
     *initial: Value,
     body: Body,
-    output_count: int,
 ) -> list[Value]:
-    if trips is None and condition is None:
-        raise ValueError("with neither a trip count nor a condition it would never end")
+    """As in onnxruntime, the body's condition counts even if the node is given none."""
+    declared = body.subgraph.declared
+    trip_shape, going_shape = ((1,) * len(x.shape or ()) for x in declared[:2])
     carried, scanned = list(initial), []
     going = np.array(True) if condition is None else condition
     for trip in count() if trips is None else range(trips.item()):
         if not going.item():
             break
-        still_going, *results = body(np.array(trip, np.int64), going, *carried)
-        carried = results[: len(carried)]
+        if trip == 2 and trips is None and _never_stops(body.subgraph):
+            raise ValueError("it has no trip count and its condition stays true, so it never ends")
+        counter = np.full(trip_shape, trip, np.int64)
+        still_going, *results = body(counter, going.reshape(going_shape), *carried)
+        carried, going = results[: len(carried)], on_host(still_going)
         scanned.append(results[len(carried) :])
-        going = going if condition is None else on_host(still_going)
-    if not scanned and output_count > len(carried):
-        raise ValueError("it made no trip, so the shapes of its scan outputs are unknown")
+    if not scanned:
+        return [*carried, *map(_no_steps, declared[2 * len(carried) + 3 :])]
     columns = (TensorSequence(column) for column in zip(*scanned, strict=True))
     return [*carried, *(concat_from_sequence(column, axis=0, new_axis=1) for column in columns)]
+
+
+def _never_stops(body: Subgraph) -> bool:
+    """Whether its condition follows from nothing that changes between trips."""
+    changing = {body.inputs[0], *body.inputs[2:]}
+    for node in body.nodes:
+        if not node.kind or node.kind in RANDOM_OPS or changing.intersection(node.reads):
+            changing.update(node.outputs)
+    return body.outputs[0] not in changing
+
+
+def _no_steps(step: Input) -> np.ndarray:
+    """A scan output after no trip. As in onnxruntime, a size that is not known is 0."""
+    sizes = (size if isinstance(size, int) else 0 for size in step.shape or ())
+    return np.zeros((0, *sizes), NUMPY_DTYPES.get(step.element_type, np.float32))
 
 
 @structural("SequenceEmpty")

@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlxpool.core.windows import sliding_axis
 
 from ..converter import builtin
+from ..values import equal_parts
 from .indexing import crop
 from .windows import (
     AUTO_PADS,
@@ -49,6 +50,7 @@ def conv(
     strides: Sequence[int] | None = None,
 ) -> mx.array:
     rank = _spatial_rank(x, weight, kernel_shape)
+    _check_channels(x, weight, bias, group, weight.shape[-1] * group, len(weight))
     strides, dilations = per_axis(strides, rank), per_axis(dilations, rank)
     padding = pad_pairs(pads, rank)
     for axis, span in enumerate(_spans(weight, dilations)):
@@ -109,6 +111,7 @@ def conv_transpose(
     strides: Sequence[int] | None = None,
 ) -> mx.array:
     rank = _spatial_rank(x, weight, kernel_shape)
+    _check_channels(x, weight, bias, group, len(weight), weight.shape[-1] * group)
     strides, dilations = per_axis(strides, rank), per_axis(dilations, rank)
     spans, extras = _spans(weight, dilations), per_axis(output_padding, rank, default=0)
     # From (inputs, ..., outputs per group) to (outputs, ..., inputs per group).
@@ -146,6 +149,18 @@ def _spatial_rank(x: mx.array, weight: mx.array, kernel_shape: Sequence[int] | N
     return x.ndim - 2
 
 
+def _check_channels(
+    x: mx.array, weight: mx.array, bias: mx.array | None, group: int, inputs: int, outputs: int
+) -> None:
+    """MLX's own errors would show the shapes channels-last."""
+    if x.shape[-1] != inputs:
+        raise ValueError(f"the input has {x.shape[-1]} channels, and the weight takes {inputs}")
+    if len(weight) % group:
+        raise ValueError(f"the weight's {len(weight)} filters do not divide by group={group}")
+    if bias is not None and bias.size not in (1, outputs):
+        raise ValueError(f"the bias has {bias.size} values for {outputs} channels")
+
+
 def _spans(weight: mx.array, dilations: Sequence[int]) -> list[int]:
     kernel = weight.shape[1:-1]
     return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
@@ -163,5 +178,5 @@ def _in_groups(
     """MLX has grouped convolutions in 1-D and 2-D only."""
     if groups == 1 or x.ndim < 5:
         return convolve(x, weight, groups=groups)
-    pairs = zip(mx.split(x, groups, axis=-1), mx.split(weight, groups), strict=True)
+    pairs = zip(equal_parts(x, groups, axis=-1), equal_parts(weight, groups), strict=True)
     return mx.concatenate([convolve(part, filters) for part, filters in pairs], axis=-1)

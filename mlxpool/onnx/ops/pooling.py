@@ -10,7 +10,7 @@ import numpy as np
 
 from mlxpool.api import functional, pooling
 from mlxpool.core.arguments import layout_name
-from mlxpool.core.windows import sliding_axis
+from mlxpool.core.axes import Sliding, sliding_axis
 
 from ..converter import builtin
 from ..dtypes import is_floating
@@ -59,11 +59,12 @@ def max_pool(
     channels_last: bool,
 ) -> list[mx.array]:
     window = _window(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    axes = fitted_axes(x, channels_last, **window)
     result = pooling.max_pool(
         x.ndim - 2, x, **window, return_indices=output_count == 2, layout=layout_name(channels_last)
     )
     y, indices = result if output_count == 2 else (result, None)
-    empty = _empty_windows(x, window, channels_last)
+    empty = _empty_windows(x, axes, channels_last)
     if empty is not None and is_floating(y.dtype):
         # Not a scalar: mx.compile prints those to seven digits, which is not the lowest float32.
         y = mx.where(empty, mx.full(empty.shape, mx.finfo(y.dtype).min, y.dtype), y)
@@ -87,6 +88,7 @@ def average_pool(
     channels_last: bool,
 ) -> mx.array:
     window = _window(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    fitted_axes(x, channels_last, **window)
     window["count_include_pad"] = bool(count_include_pad)
     return pooling.avg_pool(x.ndim - 2, x, **window, layout=layout_name(channels_last))
 
@@ -105,6 +107,7 @@ def lp_pool(
     channels_last: bool,
 ) -> mx.array:
     window = _window(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    fitted_axes(x, channels_last, **window)
     return pooling.norm_pool(x.ndim - 2, x, p, **window, layout=layout_name(channels_last))
 
 
@@ -189,19 +192,40 @@ def _window(
     }
 
 
-def _empty_windows(x: mx.array, window: Mapping[str, Any], channels_last: bool) -> mx.array | None:
+def fitted_axes(
+    x: mx.array,
+    channels_last: bool,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+) -> list[Sliding]:
+    """The windows along each axis. If none fits, this says so in ONNX's terms."""
+    sizes, axes = _map_sizes(x, channels_last), []
+    pads: Sequence[Any] = [padding] * len(sizes) if isinstance(padding, str) else padding
+    for index, window in enumerate(zip(sizes, kernel_size, stride, dilation, pads, strict=True)):
+        axes.append(axis := sliding_axis(*window, ceil_mode))
+        if axis.out < 1:
+            span, padded = (axis.kernel - 1) * axis.dilation + 1, axis.before + axis.after
+            raise ValueError(
+                f"kernel_shape={list(kernel_size)} does not fit: it spans {span} cells on axis "
+                f"{index + 2}, which has {sizes[index] + padded}{' with its pads' * bool(padded)}"
+            )
+    return axes
+
+
+def _map_sizes(x: mx.array, channels_last: bool) -> tuple[int, ...]:
+    sizes = onnx_shape(x, channels_last)[2:]
+    if not sizes or 0 in sizes:
+        raise ValueError("a pool needs a batch, channels and spatial axes that are not empty")
+    return sizes
+
+
+def _empty_windows(x: mx.array, axes: Sequence[Sliding], channels_last: bool) -> mx.array | None:
     """A mask of the outputs whose windows lie wholly in padding, or None if there are none."""
     masks = []
-    for index, size in enumerate(onnx_shape(x, channels_last)[2:]):
-        padding = window["padding"]
-        axis = sliding_axis(
-            size,
-            window["kernel_size"][index],
-            window["stride"][index],
-            window["dilation"][index],
-            padding if isinstance(padding, str) else padding[index],
-            window["ceil_mode"],
-        )
+    for index, axis in enumerate(axes):
         if (axis.before or axis.after) and (empty := axis.empty_windows()).any():
             masks.append(along(empty, stored_axis(index + 2, x.ndim, channels_last), x.ndim))
     return mx.array(reduce(np.logical_or, masks)) if masks else None
@@ -225,7 +249,7 @@ def _whole_tensor_indices(
 
 def _pool_globally(function: Callable[..., mx.array], x: mx.array, channels_last: bool) -> mx.array:
     """Pool all spatial axes, merging them into one if there are more than mlxpool takes."""
-    if x.ndim - 2 <= MAX_SPATIAL_AXES:
+    if len(_map_sizes(x, channels_last)) <= MAX_SPATIAL_AXES:
         return function(x, layout=layout_name(channels_last))
     merged = mx.flatten(x, 1, -2) if channels_last else mx.flatten(x, 2, -1)
     shape = [*onnx_shape(x, channels_last)[:2], *(1,) * (x.ndim - 2)]

@@ -21,7 +21,7 @@ from ..values import (
     on_device,
     onnx_shape,
 )
-from .pooling import max_unpool
+from .pooling import fitted_axes, max_unpool
 from .shapes import reshaped_sizes
 
 PYTORCH_POOLS = ("torch.lp_pool", "torch.max_pool", "torch.max_unpool", "torch.adaptive_avg_pool")
@@ -43,7 +43,11 @@ def lp_pool(
     ceil_mode: int,
     channels_last: bool,
 ) -> mx.array:
-    function, layout = _function("lp_pool", len(kernel_shape)), layout_name(channels_last)
+    rank = len(kernel_shape)
+    fitted_axes(
+        x, channels_last, kernel_shape, strides, [(0, 0)] * rank, [1] * rank, bool(ceil_mode)
+    )
+    function, layout = _function("lp_pool", rank), layout_name(channels_last)
     return function(x, p, kernel_shape, strides, ceil_mode=bool(ceil_mode), layout=layout)
 
 
@@ -59,6 +63,7 @@ def max_pool(
     channels_last: bool,
 ) -> list[mx.array]:
     """The indices count within each plane."""
+    fitted_axes(x, channels_last, kernel_shape, strides, pads, dilations, bool(ceil_mode))
     y, indices = _function("max_pool", len(kernel_shape))(
         x,
         kernel_shape,

@@ -1,6 +1,5 @@
 """Quantisation as files spell it out. The arithmetic between these ops stays in floating point."""
 
-from collections.abc import Iterator, Mapping
 from functools import reduce
 from typing import Any
 
@@ -8,8 +7,8 @@ import mlx.core as mx
 from onnx import TensorProto
 
 from ..converter import builtin
-from ..dtypes import MLX_DTYPES, onnx_type_name
-from ..values import Tensor, along, library_of, stored_axis
+from ..dtypes import check_types
+from ..values import Tensor, along, library_of, pieces, stored_axis
 from .arithmetic import cast
 from .convolution import conv, convolution
 
@@ -17,10 +16,7 @@ from .convolution import conv, convolution
 _EXACT_TERMS = 256
 
 
-def _check_types(attributes: Mapping[str, Any]) -> Iterator[str]:
-    for code in filter(None, (attributes.get("output_dtype"), attributes.get("precision"))):
-        if code not in MLX_DTYPES:
-            yield f"type {onnx_type_name(code)} is not supported"
+_check_types = check_types("output_dtype", "precision")
 
 
 @builtin("QuantizeLinear", layout="first_input", folds=True, check=_check_types)
@@ -84,12 +80,22 @@ def matmul_integer(
     """MLX multiplies only floats, so this sums runs that are short enough to be exact."""
     a, b = a.astype(mx.float32), b.astype(mx.float32)
     if a_zero_point is not None:
-        a = a - (a_zero_point[:, None] if a_zero_point.ndim == 1 else a_zero_point)
+        a = a - _by_row(a_zero_point)
     if b_zero_point is not None:
-        b = b - b_zero_point
-    cuts = list(range(_EXACT_TERMS, a.shape[-1], _EXACT_TERMS))
-    pairs = zip(mx.split(a, cuts, -1), mx.split(b, cuts, max(b.ndim - 2, 0)), strict=True)
-    return reduce(mx.add, ((rows @ columns).astype(mx.int32) for rows, columns in pairs))
+        b = b - _by_column(b_zero_point)
+    if a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
+        raise ValueError("the rows of the first matrix are not as long as the second's columns")
+    runs = pieces(a, _EXACT_TERMS, -1), pieces(b, _EXACT_TERMS, max(b.ndim - 2, 0))
+    return reduce(mx.add, (product.astype(mx.int32) for product in map(mx.matmul, *runs)))
+
+
+def _by_column(values: mx.array) -> mx.array:
+    """One number for a whole operand adds no axis to it, however it is shaped."""
+    return values.reshape(()) if values.size == 1 else values
+
+
+def _by_row(values: mx.array) -> mx.array:
+    return values[:, None] if values.ndim == 1 < values.size else _by_column(values)
 
 
 @builtin("QLinearMatMul")
@@ -103,8 +109,7 @@ def quantized_matmul(
     y_scale: mx.array,
     y_zero_point: mx.array,
 ) -> mx.array:
-    row_scale = a_scale[:, None] if a_scale.ndim == 1 else a_scale
-    scale = row_scale.astype(mx.float32) * b_scale / y_scale
+    scale = _by_row(a_scale).astype(mx.float32) * _by_column(b_scale) / _by_column(y_scale)
     return _requantized(matmul_integer(a, b, a_zero_point, b_zero_point), scale, y_zero_point)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..converter import builtin
+from ..values import equal_parts
 from .activation import relu
 
 Activation = Callable[[mx.array], mx.array]
@@ -39,7 +40,7 @@ def _gru_step(cell: _Cell, projected: mx.array, hidden: mx.array) -> State:
     gate, squash = cell.activations
     width = 2 * hidden.shape[-1]
     gates, rest = slice(width), slice(width, None)
-    update, reset = mx.split(gate(projected[:, gates] + cell.recur(hidden, gates)), 2, axis=-1)
+    update, reset = equal_parts(gate(projected[:, gates] + cell.recur(hidden, gates)), 2, axis=-1)
     if cell.linear_before_reset:
         candidate = squash(projected[:, rest] + reset * cell.recur(hidden, rest))
     else:
@@ -49,8 +50,8 @@ def _gru_step(cell: _Cell, projected: mx.array, hidden: mx.array) -> State:
 
 def _lstm_step(cell: _Cell, projected: mx.array, hidden: mx.array, memory: mx.array) -> State:
     gate, squash_input, squash_output = cell.activations
-    write, show, forget, candidate = mx.split(projected + cell.recur(hidden), 4, axis=-1)
-    peeps = None if cell.peepholes is None else mx.split(cell.peepholes, 3)
+    write, show, forget, candidate = equal_parts(projected + cell.recur(hidden), 4, axis=-1)
+    peeps = None if cell.peepholes is None else equal_parts(cell.peepholes, 3)
     if peeps:
         write, forget = write + peeps[0] * memory, forget + peeps[2] * memory
     memory = gate(forget) * memory + gate(write) * squash_input(candidate)
@@ -93,7 +94,7 @@ def _recurrent(op_type: str, step: Callable[..., State], states: int, *defaults:
         results = []
         for index, backward in enumerate(_DIRECTIONS[direction]):
             biases = mx.zeros(2 * r.shape[1], x.dtype) if b is None else b[index]
-            input_bias, bias = mx.split(biases, 2)
+            input_bias, bias = equal_parts(biases, 2)
             own = [_ACTIVATIONS[name] for name in names[index * len(defaults) :][: len(defaults)]]
             cell = _Cell(
                 r[index], bias, None if p is None else p[index], own, bool(linear_before_reset)

@@ -94,6 +94,8 @@ def expand(x: Tensor, shape: np.ndarray) -> Tensor:
 
 @builtin("DepthToSpace", layout="channels_last", choices={"mode": ["DCR", "CRD"]})
 def depth_to_space(x: mx.array, *, blocksize: int, mode: str = "DCR") -> mx.array:
+    if x.ndim != 4 or blocksize < 1 or x.shape[-1] % blocksize**2:
+        raise ValueError(f"blocksize={blocksize} needs images whose channels divide by its square")
     batch, height, width, _ = x.shape
     if mode == "DCR":
         blocks = mx.unflatten(x, -1, (blocksize, blocksize, -1))
@@ -104,8 +106,19 @@ def depth_to_space(x: mx.array, *, blocksize: int, mode: str = "DCR") -> mx.arra
 
 @builtin("SpaceToDepth", layout="channels_last", choices={"mode": ["DCR", "CRD"]})
 def space_to_depth(x: mx.array, *, blocksize: int, mode: str = "DCR") -> mx.array:
+    if x.ndim != 4 or blocksize < 1 or any(size % blocksize for size in x.shape[1:3]):
+        raise ValueError(f"blocksize={blocksize} needs images whose height and width divide by it")
     blocks = mx.unflatten(mx.unflatten(x, 2, (-1, blocksize)), 1, (-1, blocksize)).swapaxes(2, 3)
     return mx.flatten(blocks if mode == "DCR" else mx.moveaxis(blocks, -1, 3), 3)
+
+
+@builtin("Rebatch", internal=True, folds=True)
+def rebatch(x: Tensor, *, axis: int, outer: int, old: int, new: int) -> Tensor:
+    """An axis of (outer, old, ...) cells as one of (outer, new, ...), from its first sample."""
+    before, after, inner = x.shape[:axis], x.shape[axis + 1 :], x.shape[axis] // (outer * old)
+    samples = x.reshape(math.prod(before) * outer, old, inner * math.prod(after))
+    repeated = library_of(x).broadcast_to(samples[:, :1], (len(samples), new, samples.shape[2]))
+    return repeated.reshape(*before, outer * new * inner, *after)
 
 
 @builtin("Align", internal=True, layout="own")

@@ -45,6 +45,12 @@ def stft(
     return _spectrum(frames, length, 2, False, bool(onesided))
 
 
+@builtin("Slope", internal=True, layout="broadcast")
+def slope(imaginary: mx.array, real: mx.array) -> mx.array:
+    """The tangent of a phase. An empty bin has the phase 0, as in PyTorch."""
+    return imaginary / mx.where((imaginary == 0) & (real == 0), 1, real)
+
+
 def _complex(x: mx.array) -> mx.array:
     wide = x.astype(mx.float32)
     return wide[..., 0] if x.shape[-1] == 1 else wide[..., 0] + 1j * wide[..., 1]

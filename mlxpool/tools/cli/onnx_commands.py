@@ -21,6 +21,10 @@ from mlxpool.core.dtypes import dtype_name, to_numpy
 from mlxpool.tools.cli.errors import one_line_errors
 
 if TYPE_CHECKING:
+    import numpy as np
+    import onnx
+
+    from mlxpool.onnx import Model
     from mlxpool.onnx.inspection import PoolReport
     from mlxpool.onnx.parameters import Parameter
     from mlxpool.onnx.profiling import OpTime
@@ -141,7 +145,6 @@ def run_command(
     shape. A missing batch axis is added.
     """
     from mlxpool.onnx import array_files, load
-    from mlxpool.onnx.crosscheck import largest_error, run_onnxruntime
     from mlxpool.onnx.dtypes import MLX_DTYPES
     from mlxpool.onnx.inputs import format_shape
     from mlxpool.onnx.inspection import example_input
@@ -159,7 +162,7 @@ def run_command(
         inputs = array_files.read_inputs(input_files, model.declared_inputs, sizes)
     else:
         click.echo("No input files given: using random inputs.")
-        as_in_file = (model.program.free_sizes or model.program).inputs
+        as_in_file = model.program.exported_inputs or model.program.inputs
         inputs = {
             x.name: example_input(x, seed, sizes.get(x.name))
             for seed, x in enumerate(as_in_file)
@@ -189,9 +192,7 @@ def run_command(
         _report_profile(profile(model, arguments))
 
     if check:
-        expected = run_onnxruntime(with_free_sizes(proto) if free_sizes else proto, inputs, cut)
-        errors = list(map(largest_error, results, expected))
-        _report_check(dict(zip(model.output_names, errors, strict=True)), tolerance)
+        _check(model, with_free_sizes(proto) if free_sizes else proto, inputs, results, tolerance)
 
 
 def _describe_pool(pool: PoolReport) -> str:
@@ -264,12 +265,47 @@ def _notes_while_slow(activity: str) -> Iterator[None]:
         reporter.join()
 
 
-def _report_check(errors: Mapping[str, float], tolerance: float) -> None:
+def _check(
+    model: Model,
+    proto: onnx.ModelProto,
+    given: Mapping[str, np.ndarray],
+    results: Sequence[np.ndarray],
+    tolerance: float,
+) -> None:
+    from mlxpool.onnx.crosscheck import largest_error, run_onnxruntime
+    from mlxpool.onnx.departures import compare_nodes
+    from mlxpool.onnx.values import on_host
+
+    # onnxruntime takes only the declared types.
+    inputs = {**given, **{name: on_host(x) for name, x in model.checked_inputs(**given).items()}}
+    expected = run_onnxruntime(proto, inputs, model.output_names, optimised=False)
+    errors = dict(zip(model.output_names, map(largest_error, results, expected), strict=True))
     name, worst = max(errors.items(), key=lambda item: item[1])
     if worst <= tolerance:
         click.echo(f"matches onnxruntime: largest error {worst:.1e}, tolerance {tolerance:g}")
         return
+
+    with _notes_while_slow("Still comparing node by node"):
+        nodes = compare_nodes(model, proto, inputs, tolerance)
+    taken = [f"its {nodes.drawn:,} random numbers"] * bool(nodes.drawn)
+    taken += [f"{nodes.rounded:,} quantised values that it rounds the other way"] * bool(
+        nodes.rounded
+    )
+    if taken and (left := max(nodes.errors.values())) <= tolerance:
+        click.echo(
+            f"matches onnxruntime, given {' and '.join(taken)}: largest error {left:.1e}, "
+            f"tolerance {tolerance:g} ({worst:.1e} without them)"
+        )
+        return
+    where = "no node departs when each is evaluated alone"
+    if nodes.records:
+        where = "the first to depart is {}, by {:.1e}".format(*nodes.records[0])
+        # Rounding may pass the tolerance long before the node that does the harm.
+        large = next((x for x in nodes.records if x[1] >= worst / 2), nodes.records[0])
+        if large != nodes.records[0]:
+            where += ", and the first by as much as the output is {}, by {:.1e}".format(*large)
     hint = "; set MLX_ENABLE_TF32=0 for full float32" if mx.cuda.is_available() else ""
     raise click.ClickException(
-        f"output {name!r} differs from onnxruntime by {worst:.1e}, above {tolerance:g}{hint}"
+        f"output {name!r} differs from onnxruntime by {worst:.1e}, above {tolerance:g}; "
+        f"{where}{hint}"
     )
