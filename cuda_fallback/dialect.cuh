@@ -1,5 +1,6 @@
 // Lets NVRTC compile the Metal kernels: Metal's types and address spaces, and the names that
-// metal/dialect.metal defines. It includes nothing, so no CUDA toolkit is needed.
+// metal/dialect.metal defines, but for pool_is_wary(), which is the launcher's. It includes
+// nothing, so no CUDA toolkit is needed.
 #pragma once
 
 #define device
@@ -11,7 +12,6 @@
 #define POOL_FN inline __attribute__((always_inline))
 #define POOL_UNROLL _Pragma("unroll")
 #define POOL_ROLLED _Pragma("unroll 1")
-#define POOL_SHARED __shared__
 #define POOL_CONSTANT static constexpr
 
 typedef signed char int8_t;
@@ -88,7 +88,7 @@ POOL_FN void pool_set(pool_vec<E, N>& v, int i, E value) {
 }
 
 template <int N, typename E>
-POOL_FN pool_vec<E, N> pool_load(const E* from) {
+POOL_FN pool_vec<E, N> pool_load_aligned(const E* from) {
   return *(const pool_vec<E, N>*)from;
 }
 
@@ -97,7 +97,6 @@ POOL_FN void pool_store(E* to, pool_vec<E, N> v) {
   *(pool_vec<E, N>*)to = v;
 }
 
-// A misaligned wide load kills the CUDA context, and only the kernel can see the address.
 template <int N, typename E>
 POOL_FN int pool_misalignment(const E* data) {
   return int(uint64_t(data) % alignof(pool_vec<E, N>) / sizeof(E));

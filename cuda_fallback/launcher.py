@@ -13,6 +13,7 @@ from mlxpool.metal import source
 
 _THREAD = ("blockIdx.x", "blockIdx.y", "gridDim.x", "gridDim.y", "threadIdx.x", "blockDim.x")
 _REGISTER_FILE = 2**16
+_IS_WARY = "constexpr bool pool_is_wary() { return %s; }\n"
 # Metal has no __device__, so functions without it must count as device code.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 
@@ -31,14 +32,36 @@ def _entry(gpu: int) -> str:
     return f"mlxpool_kernel_{gpu}"
 
 
+def _wary_copy(header: str, body: str, pointers: dict[str, str], arguments: list[str]) -> str:
+    """It has types of its own, so pointers reach it untyped."""
+    given = [*(f"const void* given_{x}" for x in pointers), *(f"int {x}" for x in arguments)]
+    casts = "".join(f"  {kind} {x} = ({kind})given_{x};\n" for x, kind in pointers.items())
+    return (
+        f"namespace wary {{\n{_IS_WARY % 'true'}{header}\n"
+        f"POOL_FN void run({', '.join(given)}) {{\n{casts}{body}}}\n}}\n"
+    )
+
+
 def program(kernel: Kernel, gpu: int = 0) -> str:
+    """A misaligned load kills the context, and only the kernel can see where a slice starts.
+
+    Loads that trust their addresses exist only behind the entry's test of every input. If that
+    fails, a second copy of the whole text runs, in which each load tests its own.
+    """
     arguments = [f"argument_{i}" for i in range(len(kernel.arguments))]
-    parameters = [
-        f"{qualifier}{type_name(dtype)}* __restrict__ {source.parameter(name)}"
-        for qualifier, pointers in (("const ", kernel.inputs), ("", kernel.outputs))
-        for name, dtype in pointers
-    ]
+    pointers = {
+        source.parameter(name): f"{qualifier}{type_name(dtype)}*"
+        for qualifier, fields in (("const ", kernel.inputs), ("", kernel.outputs))
+        for name, dtype in fields
+    }
+    parameters = [f"{kind} __restrict__ {name}" for name, kind in pointers.items()]
     parameters += [f"int {name}" for name in arguments]
+    header, body = source.header(kernel, _kernel_file), source.body(kernel, arguments, _THREAD)
+    wary = ""
+    if kernel.trusted_lanes > 1:
+        wary = _wary_copy(header, body, pointers, arguments)
+        call = f"wary::run({', '.join([*pointers, *arguments])})"
+        body = f"  if ({source.must_be_wary(kernel)}) return {call};\n{body}"
     # 256 threads always fit, and given a bound ptxas spills registers to raise occupancy.
     bounds = f"__launch_bounds__({kernel.max_threads})" if kernel.max_threads > 256 else ""
     if kernel.registers:
@@ -46,9 +69,10 @@ def program(kernel: Kernel, gpu: int = 0) -> str:
         groups = max(_REGISTER_FILE // (kernel.max_threads * kernel.registers), 1)
         bounds = f"__launch_bounds__({kernel.max_threads}, {groups})"
     return (
-        f"{source.header(kernel, _kernel_file)}\n"
+        f"{source.memory(kernel, '__shared__')}"
+        f"{wary}{_IS_WARY % 'false'}{header}\n"
         f'extern "C" __global__ void {bounds}\n'
-        f"{_entry(gpu)}({', '.join(parameters)}) {{\n{source.body(kernel, arguments, _THREAD)}}}\n"
+        f"{_entry(gpu)}({', '.join(parameters)}) {{\n{body}}}\n"
     )
 
 

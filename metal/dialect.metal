@@ -4,7 +4,6 @@
 #define POOL_FN inline __attribute__((always_inline))
 #define POOL_UNROLL _Pragma("clang loop unroll(full)")
 #define POOL_ROLLED _Pragma("clang loop unroll(disable)")
-#define POOL_SHARED threadgroup
 #define POOL_CONSTANT static constant constexpr
 
 typedef long pool_long;
@@ -25,11 +24,12 @@ POOL_FN void pool_set(thread pool_vec<E, N>& v, int i, E value) {
   v.lane[i] = value;
 }
 
-// Elements from the last N-element boundary to `data`. Packed loads need no boundary.
+// Packed loads need no boundary, so on Metal no kernel is wary: see pool_load. The emulator can give
+// these three CUDA's meaning. The first counts elements from the last N-element boundary to `data`.
 template <int N, typename E>
-POOL_FN int pool_misalignment(const device E* data) {
-  return 0;
-}
+POOL_FN int pool_misalignment(const device E* data) { return 0; }
+POOL_FN void pool_set_wary(bool wary) {}
+POOL_FN bool pool_is_wary() { return false; }
 
 // Metal's vector of WIDTH words of BYTES bytes, and the packed form that it has in memory.
 template <int BYTES, int WIDTH>
@@ -82,7 +82,7 @@ struct PoolMover<V, BYTES, 1> {
 };
 
 template <int N, typename E>
-POOL_FN pool_vec<E, N> pool_load(const device E* from) {
+POOL_FN pool_vec<E, N> pool_load_aligned(const device E* from) {
   return PoolMover<pool_vec<E, N>>::load((const device pool_vec<E, N>*)from);
 }
 
@@ -91,11 +91,11 @@ POOL_FN void pool_store(device E* to, pool_vec<E, N> v) {
   PoolMover<pool_vec<E, N>>::store((device pool_vec<E, N>*)to, v);
 }
 
-// Copies 16 bytes, which other threads may read after pool_barrier().
+// Copies 16 bytes from one boundary to another. Other threads may read them after pool_barrier().
 template <typename E>
 POOL_FN void pool_copy_chunk(threadgroup E* to, const device E* from) {
   constexpr int N = 16 / sizeof(E);
-  *(threadgroup pool_vec<E, N>*)to = pool_load<N>(from);
+  *(threadgroup pool_vec<E, N>*)to = pool_load_aligned<N>(from);
 }
 
 POOL_FN void pool_barrier() {

@@ -68,11 +68,14 @@ def definition(kernel: Kernel, shuffles: Callable[[], bool] = has_shuffles) -> d
         header = f"#define POOL_NO_SHUFFLES\n{header}"
     if kernel.view_strides:
         header = f"#define POOL_VIEW_STRIDES\n{header}"
+    opening = source.memory(kernel, "threadgroup")
+    if kernel.trusted_lanes > 1:
+        opening += f"  pool_set_wary({source.must_be_wary(kernel)});\n"
     return {
         "name": kernel.entry,
         "input_names": [*(source.parameter(name) for name, _ in kernel.inputs), *buffers],
         "output_names": [source.parameter(name) for name, _ in kernel.outputs],
-        "source": source.body(kernel, arguments, _THREAD, view_strides=True),
+        "source": opening + source.body(kernel, arguments, _THREAD, view_strides=True),
         "header": header,
         "ensure_row_contiguous": not kernel.view_strides,
     }

@@ -32,14 +32,26 @@ def header(kernel: Kernel, read: Callable[[str], str]) -> str:
     """`read` gives the text of a file, such as "schedules/direct" or "dialect"."""
     seen: set[str] = set()
     lines = [line for name in ("dialect", *kernel.files) for line in _lines(name, read, seen)]
-    return "\n".join(
-        ["#define POOL_WIDE_INDEX"] * kernel.wide_index + [*lines, kernel.declarations]
-    )
+    settings = [f"#define POOL_TRUSTED_LANES {kernel.trusted_lanes}"]
+    settings += ["#define POOL_WIDE_INDEX"] * kernel.wide_index
+    return "\n".join([*settings, *lines, kernel.declarations])
 
 
 def parameter(pointer: str) -> str:
     """The entry function's name for the buffer behind a field such as "b.load.scale"."""
     return re.sub(r"\W+", "_", pointer.removeprefix("b.")).rstrip("_")
+
+
+def memory(kernel: Kernel, space: str) -> str:
+    """Declares the threadgroup memory that `body` uses."""
+    chunks = -(-kernel.shared_bytes // 16)
+    return f"  {space} uint4 memory[{chunks}];\n" if chunks else ""
+
+
+def must_be_wary(kernel: Kernel) -> str:
+    """The one test of alignment, of every input. Outputs are new arrays, which are aligned."""
+    names = (parameter(name) for name, _ in kernel.inputs)
+    return " | ".join(["0", *(f"pool_misalignment<POOL_TRUSTED_LANES>({x})" for x in names)])
 
 
 def body(
@@ -66,8 +78,7 @@ def body(
         f"t.group_size = int({size});",
     ]
     if kernel.shared_bytes:
-        chunks = -(-kernel.shared_bytes // 16)
-        lines += [f"POOL_SHARED uint4 memory[{chunks}];", "t.memory = memory;"]
+        lines.append("t.memory = memory;")
     if kernel.detour:
         lines.append(f"if ({kernel.detour}(p, b, t)) return;")
     return "".join(f"  {line}\n" for line in [*lines, f"{kernel.entry}<PoolKernel>(p, b, t);"])

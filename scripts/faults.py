@@ -16,6 +16,7 @@ class Fault(NamedTuple):
 
 
 _BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
+_ALIGNMENT = "tests/metal/test_alignment.py"
 _HUGE = "tests/metal/test_huge_arrays.py"
 _UNPOOLING = "tests/test_unpooling.py"
 
@@ -73,6 +74,21 @@ FAULTS = {
     ),
     "an aligned vector": Fault(
         "alignment", "typedef packed_##Word##WIDTH Packed;", "typedef Word##WIDTH Packed;"
+    ),
+    "an entry that forgets an operand": Fault(
+        "alignment",
+        " | pool_misalignment<POOL_TRUSTED_LANES>(load_operand1)",
+        "",
+        "",
+        tests=_ALIGNMENT,
+    ),
+    "a wary load that trusts": Fault("alignment", " && !pool_is_wary()", "", "", tests=_ALIGNMENT),
+    "a mask read where its tokens are aligned": Fault(
+        "alignment",
+        "pool_load_anywhere<N>(in.weights",
+        "pool_load_aligned<N>(in.weights",
+        "",
+        tests=_ALIGNMENT,
     ),
     "over 32 KB": Fault("threadgroup memory", "uint4 memory[", "uint4 memory[2048 + ", "reduce"),
     "too little": Fault(

@@ -12,7 +12,6 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import click
@@ -27,8 +26,9 @@ from scripts.faults import FAULTS, Fault
 from tests import emulator
 from tests.mac import as_a_mac
 from tests.spy import launches
-from tests.test_variants import check_without_nan, misaligned
+from tests.test_variants import check_without_nan
 from tests.variant_cases import variant_case
+from tests.views import misaligned
 
 _PLANTED = "MLXPOOL_PLANTED_FAULT"
 # For each of a fault's pools: its kind, its type, and the test of a variant.
@@ -86,8 +86,7 @@ def tests_fail(name: str, selections: Sequence[str]) -> bool:
 def outcome(fault: Fault, checked: bool) -> str:
     """What becomes of a user's call on a GPU that reports nothing, with or without the check."""
     case, forced = variant_case(fault.variant, *_POOLS[fault.pool][:2])
-    prove = partial(first_use.prove, misaligned=True)
-    check = mock.patch.object(first_use, "check", prove if checked else None)
+    check = mock.patch.object(first_use, "check", first_use.prove if checked else None)
     silent = emulator.emulating(emulator.Device(reports_faults=False))
     with check, silent, planted(fault), as_a_mac() as backend, launches(backend, forced):
         try:
@@ -121,7 +120,7 @@ def main(texts: Sequence[str]) -> None:
     rows, escaped = [], 0
     for name, fault in faults.items():
         caught = tests_fail(name, [_selection(fault)])
-        effect = outcome(fault, checked=False) if fault.variant else "none on small arrays"
+        effect = outcome(fault, checked=False) if fault.variant else "none on a Mac's small arrays"
         guarded = not effect.startswith("none") and outcome(fault, checked=True) == "caught"
         escaped += not (caught and (guarded or effect.startswith("none")))
         verdict = "" if effect.startswith("none") else "caught" if guarded else "MISSED"

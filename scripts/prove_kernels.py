@@ -58,8 +58,8 @@ def main(
         plans = _every_kernel(backend.table, shared_only)
         if count:
             plans = _random_plans(count, seed, emulated=not gpu)
-        # CUDA takes another path for misaligned arrays. Metal takes the same.
-        alignments = [True] if backend.name == "metal" else [False] if count else [False, True]
+        # CUDA takes another path for misaligned arrays. The emulator tries that one too.
+        runs = [first_use.each_in_turn] if backend.name == "cuda" else []
         for planned in itertools.islice(plans, part[0] - 1, None, part[1]):
             if seconds and time.monotonic() - start > seconds:
                 click.echo("Out of time.")
@@ -68,8 +68,7 @@ def main(
             largest = max(largest, elements(miniature(*planned)[0]))
             kernels.update(launch.kernel for launch in planned.plan.launches)
             try:
-                for misaligned in alignments:
-                    first_use.prove(*planned, backend.launcher, misaligned)
+                first_use.prove(*planned, backend.launcher, *runs)
             except (RuntimeError, ValueError) as error:
                 rejected += 1
                 click.echo(f"Rejected {planned}\n    {error}")

@@ -11,11 +11,7 @@ from mlxpool.schedules.direct import Direct
 from tests.cases import Case
 from tests.spy import launches
 from tests.variant_cases import EVEN, FIRST, LAST, VARIANTS, variant_case
-
-
-def misaligned(x, elements=1):
-    padded = mx.concatenate([mx.zeros(elements, x.dtype), x.reshape(-1)])
-    return padded[elements:].reshape(x.shape)
+from tests.views import misaligned
 
 
 def check_without_nan(case):

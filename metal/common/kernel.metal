@@ -46,7 +46,7 @@ POOL_FN typename K::Source pool_padding(PoolBuffers<K>) {
 
 template <int N, typename K>
 POOL_FN pool_vec<typename K::Twin, N> pool_twin(PoolBuffers<K> b, pool_index offset) {
-  return K::has_twin ? pool_load_any<N>(b.twin, offset) : pool_splat<N>(typename K::Twin(0.0f));
+  return K::has_twin ? pool_load<N>(b.twin + offset) : pool_splat<N>(typename K::Twin(0.0f));
 }
 
 // The store transform, for a place that may hang over the target's edge.

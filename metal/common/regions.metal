@@ -129,9 +129,9 @@ template <int TAGS, int N, typename E>
 POOL_FN PoolBin<N> pool_bin(PoolBins<E> bins, int row, int column) {
   const pool_index offset = bins.first + pool_index(row * bins.columns + column) * bins.channels;
   PoolBin<N> bin = {};
-  bin.values = pool_convert(pool_load_any<N>(bins.cotangents, offset), 0.0f);
+  bin.values = pool_convert(pool_load<N>(bins.cotangents + offset), 0.0f);
   POOL_UNROLL
   for (int i = 0; i < TAGS; i++)
-    bin.tags[i] = pool_load_any<N>(bins.tags, i * bins.tag_plane + offset);
+    bin.tags[i] = pool_load<N>(bins.tags + (i * bins.tag_plane + offset));
   return bin;
 }

@@ -150,17 +150,6 @@ POOL_FN pool_index pool_result_offset(thread const PoolRunParams& p, PoolRunInpu
   return (run.number + skipped) * p.channels + channel;
 }
 
-template <bool ALIGNED, int N, typename E>
-POOL_FN pool_vec<E, N> pool_fetch(const device E* array, pool_index offset) {
-  return ALIGNED ? pool_load<N>(array + offset) : pool_load_any<N>(array, offset);
-}
-
-template <int N, typename K>
-POOL_FN bool pool_tokens_aligned(PoolRunInputs<K> in) {
-  const bool weights = K::weights != POOL_CELL_WEIGHTS || pool_misalignment<N>(in.weights) == 0;
-  return weights && pool_misalignment<N>(in.source) == 0;
-}
-
 // N channels of one token.
 template <typename K, int N>
 struct PoolTokens {
@@ -169,7 +158,7 @@ struct PoolTokens {
   float weight;
 };
 
-template <bool ALIGNED, int N, typename K>
+template <int N, typename K>
 POOL_FN PoolTokens<K, N> pool_read_token(thread const PoolRunParams& p, PoolRunInputs<K> in,
                                          PoolRun run, int token, int channel) {
   typedef typename K::CellWeight CellWeight;
@@ -177,9 +166,9 @@ POOL_FN PoolTokens<K, N> pool_read_token(thread const PoolRunParams& p, PoolRunI
                            pool_token_weight(p, in, run, token)};
   if (read.weight == 0.0f) return read;
   const pool_index offset = pool_token_offset(p, run, token, channel);
-  if (K::has_source) read.values = pool_fetch<ALIGNED, N>(in.source, offset);
+  if (K::has_source) read.values = pool_load<N>(in.source + offset);
   if (K::weights == POOL_CELL_WEIGHTS) {
-    read.weights = pool_fetch<ALIGNED, N>((const device CellWeight*)in.weights, offset);
+    read.weights = pool_load<N>((const device CellWeight*)in.weights + offset);
   }
   return read;
 }
@@ -197,12 +186,8 @@ POOL_FN pool_vec<typename K::Weight, N> pool_chunk_weights(thread const PoolRunP
                                                            PoolRunInputs<K> in, PoolRun run,
                                                            int token) {
   typedef typename K::Weight Weight;
-  pool_vec<Weight, N> weights = pool_splat<N>(Weight(1.0f));
-  if (K::weights == POOL_UNWEIGHTED) return weights;
+  if (K::weights == POOL_UNWEIGHTED) return pool_splat<N>(Weight(1.0f));
   const pool_index row = K::weights == POOL_CELL_WEIGHTS ? run.row : run.sequence;
-  const device Weight* first = in.weights + (row * p.length + token);
-  if (pool_misalignment<N>(first) == 0) return pool_load<N>(first);
-  POOL_UNROLL
-  for (int i = 0; i < N; i++) pool_set(weights, i, first[i]);
-  return weights;
+  // The chunks are those of the source, whose row may start elsewhere within one.
+  return pool_load_anywhere<N>(in.weights + (row * p.length + token));
 }

@@ -57,12 +57,21 @@ POOL_FN pool_vec<bfloat16_t, N> pool_convert(pool_vec<float, N> v, bfloat16_t) {
   return pool_round<bfloat16_t>(v);
 }
 
-// pool_load for an array that may start between vector boundaries.
+// N lanes from any element of any array.
 template <int N, typename E>
-POOL_FN pool_vec<E, N> pool_load_any(const device E* array, pool_long offset) {
-  if (pool_misalignment<N>(array) == 0) return pool_load<N>(array + offset);
+POOL_FN pool_vec<E, N> pool_load_anywhere(const device E* from) {
+  if (N == 1 || pool_misalignment<N>(from) == 0) return pool_load_aligned<N>(from);
   pool_vec<E, N> v;
   POOL_UNROLL
-  for (int i = 0; i < N; i++) pool_set(v, i, array[offset + i]);
+  for (int i = 0; i < N; i++) pool_set(v, i, from[i]);
   return v;
+}
+
+// N lanes from a multiple of N elements into an array, which may be a slice that starts anywhere.
+// The address is tested unless the entry found every input aligned for so many lanes. If it found
+// one that is not, the kernel is wary. A schedule may then take a smaller form, but need not.
+template <int N, typename E>
+POOL_FN pool_vec<E, N> pool_load(const device E* from) {
+  const bool trusted = POOL_TRUSTED_LANES % N == 0 && !pool_is_wary();
+  return trusted ? pool_load_aligned<N>(from) : pool_load_anywhere<N>(from);
 }

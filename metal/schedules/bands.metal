@@ -6,7 +6,7 @@
 
 template <typename K>
 POOL_FN void pool_bands(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
-  if (pool_handled_misaligned<K::lanes, 1>(p, b, t)) return;
+  if (pool_is_wary()) return pool_elements(p, b, t);
   PoolPlace at = pool_place<K::lanes>(p, pool_thread_item(t));
   if (at.sample >= p.samples) return;
   const int first = pool_taps(p.h, at.h).begin;

@@ -237,8 +237,7 @@ POOL_FN void pool_blur(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, Poo
   at.column = pool_take_digit(at.sample, p.by_columns) * (K::along ? K::lanes : 1);
   at.row = pool_take_digit(at.sample, p.by_strips) * K::rows;
   if (at.sample >= p.samples) return;
-  constexpr int WIDE = PoolAcross<typename K::W, K::backward, K::lanes, K::along>::wide;
-  if (pool_misalignment<WIDE>(b.source) == 0) return pool_blur_lanes<K::lanes>(p, b, at);
+  if (!pool_is_wary()) return pool_blur_lanes<K::lanes>(p, b, at);
   POOL_ROLLED
   for (int c = 0; c < K::lanes; c++) {
     pool_blur_lanes<1>(p, b, at);

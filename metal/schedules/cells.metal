@@ -53,7 +53,7 @@ POOL_FN typename K::Target pool_cell_run(thread const PoolParams& p, PoolCellBuf
   typedef typename K::Target Target;
   constexpr int LANES = N < K::lanes ? N : K::lanes;
   const pool_vec<typename K::Key, N> keys =
-      K::has_key ? pool_load_any<N>(b.key, offset) : pool_splat<N>(typename K::Key(0));
+      K::has_key ? pool_load<N>(b.key + offset) : pool_splat<N>(typename K::Key(0));
   pool_vec<Target, N> results;
   Target greatest = Target(0.0f);
   PoolPlace first = pool_place<K::lanes>(p, offset / K::lanes);

@@ -167,20 +167,7 @@ template <typename K>
 POOL_FN pool_vec<typename K::Source, K::lanes> pool_chain_read(thread const PoolChainParams& p,
                                                                PoolChainBuffers<K> b, PoolPlace at,
                                                                int h) {
-  return pool_load_any<K::lanes>(b.source, pool_source_offset(p.pool, pool_chain_place(p, at, h)));
-}
-
-template <typename K>
-POOL_FN PoolChainValue<K> pool_chain_loaded(thread const PoolChainParams& p, PoolChainBuffers<K> b,
-                                            PoolPlace at,
-                                            pool_vec<typename K::Source, K::lanes> cells) {
-  if (K::Load::aligned(b.load)) return K::Load::apply(b.load, p.pool, at, cells);
-  PoolChainValue<K> value;
-  POOL_UNROLL
-  for (int i = 0; i < K::lanes; i++, at.channel++) {
-    pool_set_part(value, i, K::Load::apply(b.load, p.pool, at, pool_part<1>(cells, i)));
-  }
-  return value;
+  return pool_load<K::lanes>(b.source + pool_source_offset(p.pool, pool_chain_place(p, at, h)));
 }
 
 // K::Links is generated: its `step` hands a row of the source to pool_link, link after link.
@@ -195,7 +182,8 @@ POOL_FN void pool_chain(thread const PoolChainParams& p, PoolChainBuffers<K> b, 
   auto cells = pool_chain_read(p, b, me.at, first), next = pool_chain_read(p, b, me.at, first + 1);
   POOL_ROLLED
   for (int h = first; h < end; h++) {
-    const PoolChainValue<K> value = pool_chain_loaded(p, b, pool_chain_place(p, me.at, h), cells);
+    const PoolChainValue<K> value =
+        K::Load::apply(b.load, p.pool, pool_chain_place(p, me.at, h), cells);
     cells = next;
     next = pool_chain_read(p, b, me.at, h + 2);
     Links::step(p, b, t, me, above, h, value);

@@ -20,7 +20,6 @@ struct PoolFilter {
                                           pool_vec<E, N> cells) {
     return After::apply(self.after, p, at, cells);
   }
-  static POOL_FN bool aligned(PoolFilter self) { return After::aligned(self.after); }
 };
 
 // K::Down and K::Across describe the convolution, and an output reads K::depth channels.
@@ -112,13 +111,7 @@ POOL_FN void pool_convolved(thread const PoolParams& p, PoolBuffers<K> b, PoolTh
   PoolPlace window = pool_place<K::lanes>(p, pool_thread_item(t));
   if (window.sample >= p.samples) return;
   window.w *= K::tile;
-  const int skew = pool_misalignment<K::lanes>(b.load.weights) |
-                   (K::depthwise ? pool_misalignment<K::lanes>(b.source) : 0);
-  if (skew == 0 && K::Load::aligned(b.load) && K::Store::aligned(b.store)) {
-    pool_convolved_tile<K, K::lanes>(p, b, window);
-    return;
-  }
-  // An operand starts between vector boundaries.
+  if (!pool_is_wary()) return pool_convolved_tile<K, K::lanes>(p, b, window);
   POOL_ROLLED
   for (int lane = 0; lane < K::lanes; lane++, window.channel++) {
     pool_convolved_tile<K, 1>(p, b, window);

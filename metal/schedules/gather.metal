@@ -2,7 +2,7 @@
 // atomics and a fixed order, the result repeats bit for bit.
 #pragma once
 #include "common/backward.metal"
-#include "common/misaligned.metal"
+#include "common/elements.metal"
 
 template <int N, typename K>
 POOL_FN pool_vec<typename K::Store::Value, N> pool_gather_cell(thread const PoolParams& p,
@@ -62,7 +62,7 @@ POOL_FN void pool_gather_run(thread const PoolParams& p, PoolBuffers<K> b, pool_
 
 template <typename K>
 POOL_FN void pool_gather(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
-  if (pool_handled_misaligned<K::lanes, 1>(p, b, t)) return;
+  if (pool_is_wary()) return pool_elements(p, b, t);
   // A single store is too little work to pay for starting a thread.
   POOL_ROLLED
   for (int turn = 0; turn < K::turns; turn++) {

@@ -35,34 +35,36 @@ POOL_FN PoolStates<K, N> pool_lift_run(thread const PoolParams& p, PoolBuffers<K
 
 // Adds the runs that lie `step` columns apart. Loads go in batches so that several are in flight,
 // and so that a long sum loses less to rounding.
-template <bool ALIGNED, typename K, typename Rows, int N>
-POOL_FN void pool_accumulate(thread const PoolParams& p, PoolBuffers<K> b, PoolWindowRow<Rows> row,
-                             PoolRange columns, int step, thread PoolStates<K, N>& s) {
+template <int BATCH, typename K, typename Rows, int N>
+POOL_FN void pool_add_batches(thread const PoolParams& p, PoolBuffers<K> b, PoolWindowRow<Rows> row,
+                              PoolRange columns, int step, thread PoolStates<K, N>& s) {
   typedef typename Rows::Index Index;
   POOL_ROLLED
-  for (int w = columns.begin; w < columns.end; w += K::batch * step) {
-    pool_vec<typename K::Source, N> cells[K::batch];
+  for (int w = columns.begin; w < columns.end; w += BATCH * step) {
+    pool_vec<typename K::Source, N> cells[BATCH];
     POOL_UNROLL
-    for (int i = 0; i < K::batch; i++) {
+    for (int i = 0; i < BATCH; i++) {
       const int column = w + i * step;
       const Index index = row.index + Index(column) * p.channels;
       cells[i] = pool_splat<N>(pool_padding(b));
-      if (column >= columns.end) continue;
-      if (ALIGNED) cells[i] = pool_read<N>(row.rows, index);
-      POOL_UNROLL
-      for (int lane = 0; lane < (ALIGNED ? 0 : N); lane++) {
-        pool_set_part(cells[i], lane, pool_read<1>(row.rows, index + lane));
-      }
+      if (column < columns.end) cells[i] = pool_read<N>(row.rows, index);
     }
     PoolStates<K, N> batch = pool_lift_run(p, b, row, w, cells[0], true);
     POOL_UNROLL
-    for (int i = 1; i < K::batch; i++) {
+    for (int i = 1; i < BATCH; i++) {
       const int column = w + i * step;
       batch = pool_combine(b.reducer, batch,
                            pool_lift_run(p, b, row, column, cells[i], column < columns.end));
     }
     s = pool_combine(b.reducer, s, batch);
   }
+}
+
+template <typename K, typename Rows, int N>
+POOL_FN void pool_accumulate(thread const PoolParams& p, PoolBuffers<K> b, PoolWindowRow<Rows> row,
+                             PoolRange columns, int step, thread PoolStates<K, N>& s) {
+  if (pool_is_wary()) return pool_add_batches<1>(p, b, row, columns, step, s);
+  pool_add_batches<K::batch>(p, b, row, columns, step, s);
 }
 
 // Whole chunks by address, and the cells before and after them one by one.
@@ -77,7 +79,7 @@ POOL_FN void pool_accumulate_chunks(thread const PoolParams& p, PoolBuffers<K> b
   const int head = pool_lesser(columns.begin + skew, columns.end);
   const int tail = columns.end - ((columns.end - head) & (WIDTH - 1));
   const PoolRange body = {head + lane * WIDTH, tail};
-  pool_accumulate<true>(p, b, row, body, lanes * WIDTH, chunks);
+  pool_accumulate(p, b, row, body, lanes * WIDTH, chunks);
   POOL_ROLLED
   for (int w = columns.begin + lane; w < columns.end - (tail - head); w += lanes) {
     const int column = w < head ? w : w + (tail - head);
@@ -106,10 +108,8 @@ POOL_FN PoolStates<K, K::lanes> pool_lane_total(thread const PoolParams& p, Pool
           pool_moved(at, d, h, 0), pool_tap(p, d - corner.d, h - corner.h, -corner.w)};
       if (K::chunked) {
         pool_accumulate_chunks(p, b, row, columns, column_lane, chunks, total);
-      } else if (pool_misalignment<K::lanes>(b.source) == 0) {
-        pool_accumulate<true>(p, b, row, mine, step, total);
       } else {
-        pool_accumulate<false>(p, b, row, mine, step, total);
+        pool_accumulate(p, b, row, mine, step, total);
       }
     }
   }

@@ -50,12 +50,11 @@ POOL_FN void pool_regions(thread const PoolRegionParams& p, PoolRegionBuffers<K>
   PoolImage<typename K::Element> image = {b.maps[0], region.w.size, 1};
   POOL_UNROLL
   for (int i = 1; i < K::levels; i++) image.cells = region.level == i ? b.maps[i] : image.cells;
-  const bool aligned = pool_misalignment<K::lanes>(image.cells) == 0;
   const pool_index plane = pool_index(region.h.size) * region.w.size;
   image.cells += region.image * plane * p.channels + (K::channels_last ? channel : channel * plane);
   if (K::channels_last) image.row_step *= p.channels, image.column_step = p.channels;
 
-  if (aligned) return pool_store_bin<K::lanes>(p, b, image, region, bin, item * K::lanes);
+  if (!pool_is_wary()) return pool_store_bin<K::lanes>(p, b, image, region, bin, item * K::lanes);
   POOL_ROLLED
   for (int c = 0; c < K::lanes; c++, image.cells++) {
     pool_store_bin<1>(p, b, image, region, bin, item * K::lanes + c);

@@ -50,7 +50,7 @@ POOL_FN void pool_rows(thread const PoolRowParams<K::parts>& p, PoolRowBuffers<K
   }
   const PoolRowOffsets at = {item * K::width, sample * p.ends[K::parts - 1] + channel, channel};
   const pool_vec<float, K::width> joined =
-      pool_convert(pool_load_any<K::width>(part, row * (end - begin) + channel - begin), 0.0f);
+      pool_convert(pool_load<K::width>(part + (row * (end - begin) + channel - begin)), 0.0f);
   const pool_vec<float, K::width> result = K::Formula::apply(b.formula, at, joined);
   pool_store(b.target + at.cell, pool_convert(result, typename K::Element(0.0f)));
 }

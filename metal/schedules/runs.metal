@@ -27,7 +27,7 @@ struct PoolRunTotals {
   typename K::Reducer::State lane[K::lanes];
 };
 
-template <int BATCH, bool ALIGNED, typename K>
+template <int BATCH, typename K>
 POOL_FN void pool_add_tokens(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
                              int channel, int lane, int team, thread PoolRunTotals<K>& totals) {
   PoolSettings settings[K::lanes];
@@ -38,7 +38,7 @@ POOL_FN void pool_add_tokens(thread const PoolRunParams& p, PoolRunInputs<K> in,
     PoolTokens<K, K::lanes> read[BATCH];
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
-      read[i] = pool_read_token<ALIGNED, K::lanes>(p, in, run, first + i * team, channel);
+      read[i] = pool_read_token<K::lanes>(p, in, run, first + i * team, channel);
     }
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
@@ -66,7 +66,7 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in,
   const int tail = all.end - ((all.end - head) & (WIDTH - 1)), step = team * WIDTH;
   const PoolSettings settings = pool_settings(p, in, run, 0);
   run.tokens = PoolRange{all.begin, head};
-  pool_add_tokens<1, true>(p, in, run, 0, lane, team, totals);
+  pool_add_tokens<1>(p, in, run, 0, lane, team, totals);
   POOL_ROLLED
   for (int first = head + lane * WIDTH; first < tail; first += K::batch * step) {
     pool_vec<typename K::Source, WIDTH> values[K::batch] = {};
@@ -83,7 +83,7 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in,
       POOL_UNROLL
       for (int c = 0; c < WIDTH; c++) any |= float(pool_get(weights[i], c)) != 0.0f;
       wanted[i] = any && first + i * step < tail;
-      if (wanted[i]) values[i] = pool_load<WIDTH>(row + first + i * step);
+      if (wanted[i]) values[i] = pool_load_aligned<WIDTH>(row + first + i * step);
     }
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
@@ -99,7 +99,7 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in,
     }
   }
   run.tokens = PoolRange{tail, all.end};
-  pool_add_tokens<1, true>(p, in, run, 0, lane, team, totals);
+  pool_add_tokens<1>(p, in, run, 0, lane, team, totals);
 }
 
 // An item's run, narrowed to the tokens that this launch reads, and the blocks that it merges.
@@ -168,10 +168,10 @@ POOL_FN PoolRunTotals<K> pool_lane_totals(thread const PoolRunParams& p, PoolRun
   for (int c = 0; c < K::lanes; c++) totals.lane[c] = K::Reducer::start();
   if (K::chunk > 1) {
     pool_add_chunks(p, b.in, item.run, lane, team, totals);
-  } else if (pool_tokens_aligned<K::lanes>(b.in)) {
-    pool_add_tokens<K::batch, true>(p, b.in, item.run, channel, lane, team, totals);
+  } else if (pool_is_wary()) {
+    pool_add_tokens<1>(p, b.in, item.run, channel, lane, team, totals);
   } else {
-    pool_add_tokens<1, false>(p, b.in, item.run, channel, lane, team, totals);
+    pool_add_tokens<K::batch>(p, b.in, item.run, channel, lane, team, totals);
   }
   if (K::merging) pool_add_blocks(p, b, item, channel, lane, team, totals);
   return totals;

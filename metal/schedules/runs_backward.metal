@@ -27,17 +27,17 @@ POOL_FN PoolRunShares<K, N> pool_run_shares(thread const PoolRunParams& p, PoolS
   PoolOutcome outcomes[N] = {};
   POOL_UNROLL
   for (int i = 0; i < K::results; i++) {
-    const auto results = pool_load_any<N>(b.results, pool_result_offset(p, b.in, run, i, channel));
+    const auto results = pool_load<N>(b.results + pool_result_offset(p, b.in, run, i, channel));
     POOL_UNROLL
     for (int c = 0; c < N; c++) outcomes[c].result[i] = float(pool_get(results, c));
   }
   POOL_UNROLL
   for (int i = 0; i < K::notes; i++) {
-    const auto notes = pool_load_any<N>(b.notes, pool_note_offset(p, run, i, channel));
+    const auto notes = pool_load<N>(b.notes + pool_note_offset(p, run, i, channel));
     POOL_UNROLL
     for (int c = 0; c < N; c++) outcomes[c].note[i] = pool_get(notes, c);
   }
-  const auto tags = K::has_tags ? pool_load_any<N>(b.tags, pool_note_offset(p, run, 0, channel))
+  const auto tags = K::has_tags ? pool_load<N>(b.tags + pool_note_offset(p, run, 0, channel))
                                 : pool_splat<N>(0);
   PoolRunShares<K, N> shares;
   POOL_UNROLL
@@ -50,7 +50,7 @@ POOL_FN PoolRunShares<K, N> pool_run_shares(thread const PoolRunParams& p, PoolS
 }
 
 // Writes every by_team-th token of a range, and returns the next one after it.
-template <int BATCH, bool ALIGNED, typename K>
+template <int BATCH, typename K>
 POOL_FN int pool_spread_tokens(thread const PoolRunParams& p, PoolSpreadBuffers<K> b, PoolRun run,
                                thread const PoolRunShares<K, K::lanes>& shares, PoolRange tokens,
                                int channel) {
@@ -61,7 +61,7 @@ POOL_FN int pool_spread_tokens(thread const PoolRunParams& p, PoolSpreadBuffers<
     PoolTokens<K, K::lanes> read[BATCH];
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
-      read[i] = pool_read_token<ALIGNED, K::lanes>(p, b.in, run, token + i * step, channel);
+      read[i] = pool_read_token<K::lanes>(p, b.in, run, token + i * step, channel);
     }
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
@@ -97,10 +97,17 @@ POOL_FN void pool_spread_runs(thread const PoolRunParams& p, PoolSpreadBuffers<K
       if (next <= p.by_segments.value) tokens.end = pool_lesser(end, b.in.bounds[next]);
     }
     const PoolRun run = pool_run_before(p, b.in, row, next);
-    const auto shares = pool_run_shares<K::lanes>(p, b, run, channel);
-    token = pool_tokens_aligned<K::lanes>(b.in)
-                ? pool_spread_tokens<K::batch, true>(p, b, run, shares, tokens, channel)
-                : pool_spread_tokens<1, false>(p, b, run, shares, tokens, channel);
+    PoolRunShares<K, K::lanes> shares;
+    if (pool_is_wary()) {
+      POOL_UNROLL
+      for (int c = 0; c < K::lanes; c++) {
+        shares.lane[c] = pool_run_shares<1>(p, b, run, channel + c).lane[0];
+      }
+      token = pool_spread_tokens<1>(p, b, run, shares, tokens, channel);
+    } else {
+      shares = pool_run_shares<K::lanes>(p, b, run, channel);
+      token = pool_spread_tokens<K::batch>(p, b, run, shares, tokens, channel);
+    }
   }
 }
 
@@ -116,7 +123,7 @@ POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolSpreadBuffers
   pool_vec<typename K::Source, WIDTH> values[K::batch] = {};
   POOL_UNROLL
   for (int i = 0; i < (K::has_source ? K::batch : 0); i++) {
-    values[i] = pool_load_any<WIDTH>(b.in.source, pool_lesser(first + i * step, elements - WIDTH));
+    values[i] = pool_load<WIDTH>(b.in.source + pool_lesser(first + i * step, elements - WIDTH));
   }
   POOL_UNROLL
   for (int i = 0; i < K::batch; i++) {

@@ -156,6 +156,5 @@ POOL_FN void pool_both_passes(thread const PoolParams& p, PoolBuffers<K> b, Pool
 
 template <typename K>
 POOL_FN void pool_separable(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
-  if (pool_handled_misaligned<K::lanes, 1>(p, b, t)) return;
   pool_both_passes(p, b, t, pool_nothing(typename K::Direction(), b));
 }

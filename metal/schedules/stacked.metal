@@ -141,7 +141,7 @@ POOL_FN void pool_stacked_place(PoolBackward, thread const PoolParams& p, PoolBu
 
 template <typename K>
 POOL_FN void pool_stacked(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
-  if (pool_handled_misaligned<K::lanes, 1>(p, b, t)) return;
+  if (pool_is_wary()) return pool_elements(p, b, t);
   const PoolPlace at = pool_place<K::lanes>(p, pool_thread_item(t));
   if (at.sample < p.box_samples) pool_stacked_place(typename K::Direction(), p, b, at);
 }

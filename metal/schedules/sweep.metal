@@ -44,11 +44,6 @@ POOL_FN pool_index pool_sweep_offset(thread const PoolSweepParams<AXES>& p,
   return offset;
 }
 
-template <int N, bool ALIGNED, typename E>
-POOL_FN pool_vec<E, N> pool_sweep_read(const device E* array, pool_index offset) {
-  return ALIGNED ? pool_load<N>(array + offset) : pool_load_any<N>(array, offset);
-}
-
 template <typename K, int N>
 struct PoolTallies {
   PoolWord<N> word[K::words > 0 ? K::words : 1];
@@ -87,7 +82,7 @@ POOL_FN PoolSweepPlace<K::axes> pool_sweep_to(thread const PoolSweepParams<K::ax
 
 // Tallies the steps from `step` on that lie a team apart, in whole batches so that several loads are
 // in flight. Returns the first step that is left.
-template <typename K, int BATCH, bool ALIGNED>
+template <typename K, int BATCH>
 POOL_FN pool_index pool_sweep_steps(thread const PoolSweepParams<K::axes>& p, typename K::Body body,
                                     PoolSweepPlace<K::axes> item, pool_index step, pool_index end,
                                     thread PoolTallies<K, K::lanes>& tallies) {
@@ -100,7 +95,7 @@ POOL_FN pool_index pool_sweep_steps(thread const PoolSweepParams<K::axes>& p, ty
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
       places[i] = pool_sweep_to<K, true>(p, item, step + i * team);
-      cells[i] = Body::template read<K::lanes, ALIGNED>(body, p, places[i]);
+      cells[i] = Body::template read<K::lanes>(body, p, places[i]);
     }
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) Body::add(body, p, places[i], cells[i], tallies.word);
@@ -191,10 +186,8 @@ POOL_FN void pool_sweep(thread const PoolSweepParams<K::axes>& p, PoolSweepBuffe
     const pool_index begin = pool_index(part) * p.part_steps;
     const pool_index end = pool_lesser(begin + p.part_steps, pool_sweep_count<K, true>(p));
     pool_index step = begin + me.lane;
-    if (K::Body::template aligned<K::lanes>(b.body)) {
-      step = pool_sweep_steps<K, K::batch, true>(p, b.body, item, step, end, tallies);
-    }
-    pool_sweep_steps<K, 1, false>(p, b.body, item, step, end, tallies);
+    if (!pool_is_wary()) step = pool_sweep_steps<K, K::batch>(p, b.body, item, step, end, tallies);
+    pool_sweep_steps<K, 1>(p, b.body, item, step, end, tallies);
   }
   if (K::words > 0) pool_store_tallies(p, b, t, me, pool_item_tallies(tallies));
 }

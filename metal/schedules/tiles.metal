@@ -1,6 +1,6 @@
 // One tile for each thread, straight from and to device memory.
 #pragma once
-#include "common/misaligned.metal"
+#include "common/elements.metal"
 #include "schedules/tile.metal"
 
 template <typename K>
@@ -17,7 +17,7 @@ struct PoolDeviceViews {
 // pool_tile comes from tile_forward.metal or tile_backward.metal.
 template <typename K>
 POOL_FN void pool_tiles(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
-  if (pool_handled_misaligned<K::read_width, K::write_width>(p, b, t)) return;
+  if (pool_is_wary()) return pool_elements(p, b, t);
   const PoolPlace tile = pool_place<K::lanes>(p, pool_thread_item(t));
   if (tile.sample >= p.samples) return;
   const PoolDeviceViews<K> views = {pool_device_rows(b.source, p.w.source, p.channels),

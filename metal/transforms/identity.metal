@@ -10,9 +10,6 @@ struct PoolIdentity {
   typedef E Value;  // what `apply` returns
   POOL_CONSTANT bool identity = true;
 
-  // Whether its operands start on vector boundaries. If not, some schedules pass it one lane at a time.
-  static POOL_FN bool aligned(PoolIdentity) { return true; }
-
   // As a load: from the source's cells to the reducer's values.
   template <int N>
   static POOL_FN pool_vec<E, N> apply(PoolIdentity, thread const PoolParams&, PoolPlace,

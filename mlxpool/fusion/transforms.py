@@ -12,7 +12,6 @@ from mlxpool.fusion.formulas import Lowering, Operand, operand_name
 from mlxpool.fusion.graph import Node, Shape
 
 RESULT = "result"  # a store's name for what the pool gave
-_MOST_LANES = 8
 
 
 class Transform(NamedTuple):
@@ -84,11 +83,6 @@ class Transform(NamedTuple):
             return None
         lines, (value,) = writing.statements([self.formula])
         reads = [_read(*other, side, windows, len(shape)) for other in self.others]
-        wide = [
-            f"pool_misalignment<{_MOST_LANES}>(self.{array})"
-            for array, operand in self.others
-            if _has_lanes(operand, windows)
-        ]
         result = writing.vector(self.formula.dtype)
         signature = (
             f"{result} apply({name} self, thread const PoolParams& p, PoolPlace at, {given})"
@@ -100,10 +94,6 @@ class Transform(NamedTuple):
             "POOL_CONSTANT bool identity = false;",
             *(f"const device {type_name(o.dtype)}* {array};" for array, o in self.others),
             *([f"int leading[{len(sizes)}];"] if sizes else []),
-            *writing.block(
-                f"static POOL_FN bool aligned({name} self)",
-                [f"return ({' | '.join(wide) or 0}) == 0;"],
-            ),
             *writing.method(signature, [*opening, *reads, *lines, f"return {value};"], types),
         ]
         return Part(

@@ -56,9 +56,3 @@ def method(signature: str, lines: Iterable[str], parameters: str = "int N") -> l
 
 def struct(name: str, lines: Iterable[str]) -> str:
     return "\n".join(block(f"struct {name}", lines, "};\n"))
-
-
-def alignment_test(name: str, arrays: Iterable[str]) -> list[str]:
-    """Whether N lanes of each array can be read with one load."""
-    skews = " | ".join(["0", *(f"pool_misalignment<N>(self.{array})" for array in arrays)])
-    return method(f"bool aligned({name} self)", [f"return ({skews}) == 0;"])

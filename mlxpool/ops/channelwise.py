@@ -85,7 +85,7 @@ class Channelwise(Op):
         yield f"  static POOL_FN {vector}"
         yield f"  apply(PoolFormula self, PoolRowOffsets at, {vector} x0) {{"
         for i, (spread, _) in operands:
-            load = f"pool_load_any<N>(self.operand{i}, at.{spread})"
+            load = f"pool_load<N>(self.operand{i} + at.{spread})"
             yield f"    const {vector} x{i} = pool_convert({load}, 0.0f);"
         yield "    POOL_UNROLL\n    for (int i = 0; i < N; i++) {"
         yield from (

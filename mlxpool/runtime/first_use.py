@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import mlx.core as mx
@@ -33,11 +33,20 @@ def check(
     with contextlib.suppress(OSError):
         if receipt.exists():
             return
-    prove(problem, choice, plan, launcher, misaligned=True)
+    prove(problem, choice, plan, launcher)
     # With no folder to write to, the next process proves them again.
     with contextlib.suppress(OSError):
         receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.touch()
+
+
+def all_at_once(inputs: int) -> list[range]:
+    return [range(inputs)]
+
+
+def each_in_turn(inputs: int) -> list[range]:
+    """After none at all."""
+    return [range(0), *(range(place, place + 1) for place in range(inputs))]
 
 
 def prove(
@@ -45,11 +54,11 @@ def prove(
     choice: Choice,
     plan: Plan,
     launcher: Callable[[Plan], Launcher],
-    misaligned: bool = False,
+    misaligned: Callable[[int], Iterable[Container[int]]] = all_at_once,
 ) -> None:
     """Raises if the kernels do not compile, do not launch, or differ from the op's plain form.
 
-    `misaligned` starts each input between vector boundaries, as a slice may.
+    `misaligned` gives, for each run, the inputs that start between vector boundaries as slices may.
     """
     small, small_plan = miniature(problem, choice, plan)
     cpu = Placed(mx.cpu)
@@ -58,18 +67,20 @@ def prove(
     def plain(arrays: Sequence[mx.array]) -> list[np.ndarray]:
         return [to_numpy(result) for result in small.op.plain(small, cpu, *arrays)]
 
-    given = [_misaligned(array, cpu) for array in inputs] if misaligned else inputs
-    results = launcher(small_plan)(given, _device())
-    # In some releases of MLX, a compiler's error aborts the process if NumPy is first to meet it.
-    mx.eval(results)
-    for index, (result, expected) in enumerate(zip(results, plain(inputs), strict=True)):
-        actual = to_numpy(result)
-        with np.errstate(all="ignore"):
-            wrong = _differs(actual, expected, result.dtype)
-            for nudged in _nudged(inputs, cpu) if wrong.any() else ():
-                wrong &= ~_excused(actual, expected, plain(nudged)[index])
-        if wrong.any():
-            raise ValueError(parity.describe(wrong, actual, expected))
+    run, wanted = launcher(small_plan), plain(inputs)
+    for places in misaligned(len(inputs)):
+        given = [_misaligned(x, cpu) if i in places else x for i, x in enumerate(inputs)]
+        results = run(given, _device())
+        # In some releases of MLX, a compiler's error aborts the process if NumPy meets it first.
+        mx.eval(results)
+        for index, (result, expected) in enumerate(zip(results, wanted, strict=True)):
+            actual = to_numpy(result)
+            with np.errstate(all="ignore"):
+                wrong = _differs(actual, expected, result.dtype)
+                for nudged in _nudged(inputs, cpu) if wrong.any() else ():
+                    wrong &= ~_excused(actual, expected, plain(nudged)[index])
+            if wrong.any():
+                raise ValueError(parity.describe(wrong, actual, expected))
 
 
 def edges(problem: Problem) -> tuple[bool, ...]:

@@ -84,6 +84,7 @@ class BlurStrips(Choice):
         builder.types(Element=job.dtype, **filters)
         rows = self.tile_h * (h.stride if job.backward else 1)
         builder.constants(lanes=lanes, along=along, rows=rows, backward=job.backward)
+        builder.trusted_lanes = self.width
 
         builder.field("samples", samples)
         builder.field("channels", windows.channels, not windows.channels_last)

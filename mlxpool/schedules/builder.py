@@ -30,6 +30,7 @@ class Builder:
         self.wide_index = wide_index
         self.detour = ""
         self.registers = 0
+        self.trusted_lanes = 1
         self.view_strides: dict[str, int] = {}
         self._files: list[str] = []
         self._sources: list[str] = []
@@ -118,6 +119,7 @@ class Builder:
             self.detour,
             tuple(self.view_strides.items()),
             self.registers,
+            self.trusted_lanes,
         )
         # Whole groups only, and in two dimensions when one would overflow 32 bits.
         grid_rows = ceil_div(groups, _MOST_THREADS_ACROSS // threadgroup)

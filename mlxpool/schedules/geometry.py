@@ -95,7 +95,7 @@ class WindowBuilder(GeometryBuilder):
             fixed_window,
             fixed_channels,
         )
-        self.job, self.detour = job, job.reducer.detour
+        self.job, self.detour, self.trusted_lanes = job, job.reducer.detour, lanes
         streams = job.streams
         self.types(
             Direction="PoolBackward" if job.backward else "PoolForward",

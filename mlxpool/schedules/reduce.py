@@ -135,6 +135,7 @@ class Reduce(Choice):
 
         builder = _team_builder(job, lanes, partial=self.parts > 1)
         builder.constants(chunked=chunked, read_width=self.width, batch=self.batch)
+        builder.trusted_lanes = self.width
         columns = ceil_div(job.dhw[2].taps, self.width if chunked else 1)
         across = _lanes_across(job, self.team * self.parts, columns)
         builder.divisor("by_columns", across)
@@ -146,6 +147,7 @@ class Reduce(Choice):
         builder.write("partial", states, "parts")
         merger = _team_builder(job, lanes, partial=False)
         merger.read("parts", mx.uint8)
+        merger.trusted_lanes = 1
         merging_team = min(ceil_div(self.parts, 2), self.threadgroup // adjacent)
         return [
             self._launch(builder, "pool_reduce", lanes, adjacent, self.team, self.parts),

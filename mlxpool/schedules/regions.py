@@ -58,6 +58,7 @@ class RegionBins(Choice):
         if self.width > _widest(job):
             return None
         builder, shape = _builder(job, self.width), job.regions.pooled_shape
+        builder.trusted_lanes = self.width
         for name in job.inputs[:-1]:
             builder.read(name, job.dtype)
         builder.write("target", Spec(shape, job.dtype))

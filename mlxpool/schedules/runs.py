@@ -127,6 +127,7 @@ class ReduceRuns(Choice):
         lanes, chunk = _lanes_and_chunk(job, self.width)
         builder = _builder(job, lanes, chunk, self.batch, reads_source=True)
         builder.buffers = "PoolRunBuffers<PoolKernel>"
+        builder.trusted_lanes = lanes
         merging = self.parts > 1 and not partial
         builder.constants(state_words=words, partial=partial, merging=merging)
 
@@ -194,6 +195,7 @@ class SpreadRuns(Choice):
             entry, threads = "pool_spread_chunks", runs.rows * runs.length // chunk
             threads = ceil_div(threads, self.batch)
         else:
+            builder.trusted_lanes = lanes if job.reducer.rereads else 1
             vectors = runs.channels // lanes
             team = ceil_div(SIMD_WIDTH, vectors)
             blocks = ceil_div(runs.length, team * self.walk)

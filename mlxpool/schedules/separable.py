@@ -162,8 +162,6 @@ class Separable(Tiles):
         describe_tile(builder, down, across, self.width, chunked=False, unrolled=True)
         self._describe_depth(builder)
         builder.constants(clamped=False, skips_rows=True)
-        if not job.backward:
-            builder.contiguous_strides()
         counts = self._counts(job, down, across, box)
         builder.items([1, box.down, box.across])
         for name, count in zip("dhw", (1, *counts[1:3]), strict=True):

@@ -358,6 +358,7 @@ def describe_tile(
     builder.field("shift_h", down.shift, fixed=len(job.axes) == 1)
     builder.field("shift_w", across.shift, fixed=chunked)
     read, write = _chunk_widths(job, across.tile) if chunked else (lanes, lanes)
+    builder.trusted_lanes = max(read, write)
     clamped = not chunked and _can_clamp(job)
     # A branch for each row keeps its loads from starting early, which only costly rows can afford.
     long_rows = not chunked and min(down.span, across.span) >= (8 if job.keyed else 16)

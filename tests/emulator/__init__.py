@@ -6,6 +6,7 @@
     node        makes the launch a lazy node of MLX's graph, which runs the steps below
     launch      checks Metal's limits, and that two sweeps of the grid agree
     build       preprocesses, lints and compiles that source, cached on disk
+    alignment   adds CUDA's rule of alignment to that build, as a mode
     buffers     lays the arrays out as Metal would bind them
     runner      runs a sweep in a process (host/) that checks every access, barrier and shuffle
 
@@ -15,9 +16,9 @@ LintError, CompileError or RunError.
 This is a model of the language (shim/), not Apple's compiler. docs/apple.md lists its rules.
 """
 
-from .device import Device, emulating
+from .device import Device, emulating, needing_alignment
 from .huge import Rehearsal
 from .kernel import metal_kernel
 from .toolchain import missing_tools
 
-__all__ = ["Device", "Rehearsal", "emulating", "metal_kernel", "missing_tools"]
+__all__ = ["Device", "Rehearsal", "emulating", "metal_kernel", "missing_tools", "needing_alignment"]

@@ -9,6 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from . import lint
+from .alignment import with_cudas_rule
 from .cache import cached, text_of
 from .errors import SOURCE_NAME, KernelError, quote_source
 from .toolchain import run_clang, run_tool
@@ -17,7 +18,7 @@ from .translate import to_cpp
 SANITIZERS = "-fsanitize=address,undefined"
 
 SHIM = Path(__file__).parent / "shim" / "metal_stdlib.h"
-_BUILD_FILES = ("build.py", "lint.py", "tokens.py", "translate.py", "shim/*.h")
+_BUILD_FILES = ("alignment.py", "build.py", "lint.py", "tokens.py", "translate.py", "shim/*.h")
 
 _PREPROCESS_FLAGS = (
     *("-xc++", "-std=c++14", "-E", "-nostdinc", "-undef"),
@@ -79,7 +80,7 @@ def _build(name: str, source: str, library: Path, flags: Sequence[str]) -> None:
 
     cpp = to_cpp(name, source, preprocessed)
     run_clang(*_with_shim(TYPE_CHECK_FLAGS), "-fsyntax-only", "-", stdin=cpp)
-    object_file = library.with_suffix(".o")
+    object_file, cpp = library.with_suffix(".o"), with_cudas_rule(cpp)
     run_clang(*_with_shim(_COMPILE_FLAGS), *flags, "-c", "-", "-o", object_file, stdin=cpp)
     lint.check_recursion(object_file)
     # Calling the linker directly saves starting clang twice more.

@@ -66,7 +66,7 @@ class Launch(NamedTuple):
             bound |= {y.name: bind_output(y, self.init_value, poison) for y in self.outputs}
             results.append(self.sweep(bound, sweep).outputs)
         for index, (first, second) in enumerate(zip(*results, strict=True)):
-            if first != second and device.current.reports_faults:
+            if first != second and device.current().reports_faults:
                 raise self._error(_disagreement(self.outputs[index], first, second))
             ctypes.memmove(memory[len(self.inputs) + index].address, first, len(first))
 
@@ -74,8 +74,13 @@ class Launch(NamedTuple):
         if broken := self._broken_limit():
             raise self._error(broken)
         buffers = {name: bound[name] for name in self.program.buffer_names}
+        gpu = device.current()
+        # With every buffer aligned both rules give the same bits, so CUDA's is checked for free.
+        if sweep.backwards and gpu.reports_faults and not any(x.padding for x in buffers.values()):
+            gpu = gpu._replace(needs_alignment=True)
         try:
-            return _runner.run(self.program.library, buffers, self.grid, self.threadgroup, sweep)
+            library = self.program.library
+            return _runner.run(library, buffers, self.grid, self.threadgroup, sweep, gpu)
         except Crash as crash:
             raise self._error(f"{crash}\n{self.program.stack(crash.offsets)}") from None
 

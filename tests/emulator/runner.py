@@ -13,10 +13,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import device
 from .buffers import Buffer
 from .build import SANITIZERS
 from .cache import cached, text_of
+from .device import Device
 from .errors import RunError
 from .toolchain import run_clang
 
@@ -82,10 +82,11 @@ class Runner:
         grid: Sequence[int],
         threadgroup: Sequence[int],
         sweep: Sweep,
+        device: Device,
     ) -> Result:
         path = os.fsencode(library)
-        settings = (*sweep, *device.current, CPU_SECONDS, len(buffers), len(path))
-        request = [struct.pack("15Q", *grid, *threadgroup, *settings), path]
+        settings = (*sweep, *device, CPU_SECONDS, len(buffers), len(path))
+        request = [struct.pack("16Q", *grid, *threadgroup, *settings), path]
         for name, (contents, padding, origin, is_output, zeros) in buffers.items():
             sizes = (len(contents) + zeros, len(contents), padding, origin, is_output)
             request += [struct.pack("63sx5Q", f"`{name}`".encode(), *sizes), contents]

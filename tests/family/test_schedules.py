@@ -7,6 +7,7 @@ import pytest
 import mlxpool
 from mlxpool.schedules.runs import ReduceRuns
 from tests.spy import launches
+from tests.views import misaligned
 
 from . import cases
 from .support import assert_close, assert_matches_reference, normal, value_and_gradient
@@ -28,6 +29,14 @@ def test_a_few_long_sequences_are_cut_into_parts(kernels):
     with launches(kernels) as ran:
         assert_matches_reference("stats_pool", x, lengths, padding_side="left")
     assert ran["run"].parts > 1
+
+
+def test_a_fractional_pool_of_tall_windows_walks_down_its_rows(kernels):
+    rng = np.random.default_rng(0)
+    x, samples = normal(rng, (2, 23, 9, 3)), rng.random((2, 3, 2), np.float32)
+    with launches(kernels) as ran:
+        assert_matches_reference("fractional_max_pool2d", x, 3, (14, 5), _random_samples=samples)
+    assert all(choice.batch > 1 for choice in ran.values())
 
 
 def test_offsets_that_fall_never_lead_outside_the_array(kernels):
@@ -61,14 +70,11 @@ def test_few_boxes_are_read_in_place_and_many_through_a_transposition(kernels):
     ],
 )
 def test_an_array_may_start_between_vector_boundaries(kernels, pool):
-    def shifted(x):
-        return mx.concatenate([mx.zeros(1), x.flatten()])[1:].reshape(x.shape)
-
     x = mx.array(normal(np.random.default_rng(0), (2, 5, 6, 12)))
     with launches(kernels) as ran:
         cotangent = mx.sin(pool(x))
         expected = value_and_gradient(pool, x, cotangent)
-        actual = value_and_gradient(pool, shifted(x), shifted(cotangent))
+        actual = value_and_gradient(pool, misaligned(x), misaligned(cotangent))
     for ours, wanted in zip(actual, expected, strict=True):
         assert_close(ours, wanted)
     assert len(ran) == (1 if pool is mlxpool.blur_pool2d else 2)

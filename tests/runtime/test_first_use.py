@@ -5,6 +5,7 @@ import itertools
 import platform
 import statistics
 import warnings
+from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -139,15 +140,13 @@ def test_a_window_as_large_as_its_input_passes(break_kernel):
 
 @on_metal
 def test_a_pass_is_remembered_for_one_text_on_one_machine(break_kernel, monkeypatch, tmp_path):
-    proofs, prove = [], first_use.prove
     monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(first_use, "prove", lambda *a, **k: proofs.append(prove(*a, **k)))
 
     def proofs_in_a_new_process():
         forget_kernels()
-        proofs.clear()
-        CASE.check_values()
-        return len(proofs)
+        with mock.patch.object(first_use, "prove", wraps=first_use.prove) as prove:
+            CASE.check_values()
+        return prove.call_count
 
     assert [proofs_in_a_new_process() for _ in range(2)] == [1, 0]
     monkeypatch.setattr(first_use, "MLX_VERSION", "9.9")

@@ -20,7 +20,7 @@ struct Request {
   uint64_t grid[3], threadgroup[3];
   uint64_t backwards, poison;
   uint64_t edge_groups;  // If not 0, only this many threadgroups run at each end of the grid.
-  uint64_t flushes_subnormals, has_simd, reports_faults;
+  uint64_t flushes_subnormals, has_simd, reports_faults, needs_alignment;
   uint64_t cpu_seconds, buffer_count, path_bytes;
 };
 
@@ -34,6 +34,7 @@ struct BufferHeader {
 };
 
 Request request;
+bool is_wary;  // The same for every thread of a launch.
 decltype(&emulator_entry) entry;
 Address buffers[kMaxBuffers];
 Memory memory;
@@ -102,6 +103,7 @@ void serve_launch() {
     buffers[index] = Address(regions[index]->start + header.origin);
   }
 
+  is_wary = false;
   memory.reports_faults = request.reports_faults;
   flush_subnormals(request.flushes_subnormals);
   limit_cpu_time(request.cpu_seconds);
@@ -129,6 +131,21 @@ Address emulator_threadgroup_memory(int variable, unsigned long bytes) {
 void emulator_barrier(int flags) { threadgroup.barrier(flags); }
 
 void emulator_negative_modulus() { fail(here(), "%% is undefined for a negative operand"); }
+
+int emulator_misalignment(Address address, int width) {
+  return request.needs_alignment ? address % width : 0;
+}
+
+void emulator_require_alignment(Address address, int width) {
+  if (int past = emulator_misalignment(address, width)) {
+    fail(here(), "misaligned address on CUDA: an access of %d bytes, %d past a boundary, in %s",
+         width, past, memory.name_at(address));
+  }
+}
+
+void emulator_set_wary(bool wary) { is_wary = wary; }
+
+bool emulator_is_wary() { return is_wary; }
 
 unsigned emulator_lane() { return threadgroup.lane(); }
 

@@ -102,6 +102,11 @@ class Memory {
     return true;
   }
 
+  const char* name_at(uintptr_t address) const {
+    size_t index = (address - uintptr_t(arena_)) / kSpacing;
+    return index < count_ ? regions_[index].name : "no buffer";
+  }
+
  private:
   void check_race(size_t byte, bool is_write) {
     Touches& last = touches_[byte];

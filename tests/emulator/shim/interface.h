@@ -33,6 +33,11 @@ void emulator_entry(EMULATOR_ENTRY_PARAMETERS);
 emulator::Address emulator_threadgroup_memory(int variable, unsigned long bytes);
 void emulator_barrier(int flags);
 void emulator_negative_modulus();
+// Under Metal's rule nothing is misaligned and no kernel is wary.
+int emulator_misalignment(emulator::Address address, int width);
+void emulator_require_alignment(emulator::Address address, int width);
+void emulator_set_wary(bool wary);
+bool emulator_is_wary();
 unsigned emulator_lane();
 // Offers `word` to the SIMD group, waits for its other lanes, and returns what `lane` offered.
 unsigned emulator_shuffle(unsigned word, unsigned lane);

@@ -9,6 +9,9 @@
 #include "metal_types.h"
 #include "metal_math.h"
 #include "metal_compute.h"
+#ifndef __OPENCL_CPP_VERSION__
+#include "alignment.h"
+#endif
 
 namespace metal {
 // Declared so that a kernel's own type of the same name is ambiguous, as it is on a Mac.

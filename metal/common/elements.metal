@@ -1,15 +1,11 @@
-// Covers the whole target one element at a time, with whatever grid was launched. It runs when a
-// slice starts between vector boundaries on a GPU that cannot load from there.
+// Covers the whole target one element at a time, with whatever grid was launched. It is the wary
+// form of schedules whose own would be slow to compile, and would raise their count of registers.
 #pragma once
 #include "common/kernel.metal"
 
 // pool_element comes from schedules/direct.metal or schedules/gather.metal.
-template <int READ, int WRITE, typename K>
-POOL_FN bool pool_handled_misaligned(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
-  const int skew = pool_misalignment<READ>(b.source) |
-                   (K::has_key ? pool_misalignment<READ>(b.key) : 0) |
-                   (K::has_twin ? pool_misalignment<WRITE>(b.twin) : 0);
-  if (skew == 0 && K::Load::aligned(b.load) && K::Store::aligned(b.store)) return false;
+template <typename K>
+POOL_FN void pool_elements(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
   const pool_index elements = pool_target_elements(p), threads = t.groups * t.group_size;
   POOL_ROLLED
   for (pool_long element = pool_thread_item(t); element < elements; element += threads) {
@@ -22,5 +18,4 @@ POOL_FN bool pool_handled_misaligned(thread const PoolParams& p, PoolBuffers<K> 
     at.sample = rest;
     pool_element(typename K::Direction(), p, b, at);
   }
-  return true;
 }
