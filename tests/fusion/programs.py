@@ -9,6 +9,7 @@ import numpy as np
 
 import mlxpool
 from mlxpool.core.dtypes import to_numpy
+from tests.views import VIEWS
 
 TOLERANCES = {mx.float32: 2e-4, mx.float16: 2e-2, mx.bfloat16: 1e-1}
 
@@ -94,7 +95,11 @@ def assert_same(function, arrays, gradients=True, reference="mlx"):
 
 
 class RandomProgram:
-    """`function` and its `arrays`. Elementwise work, a pool of some kind, and more work."""
+    """`function` and its `arrays`. Elementwise work, a pool of some kind, and more work.
+
+    The caller may pass any array as a view, and the function may take a view of that. `views` lists
+    each as (kind, whether the function takes it).
+    """
 
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
@@ -115,12 +120,29 @@ class RandomProgram:
         after = self._elementwise(pooled, rng.randint(0, 2))
         also_returned = rng.random() < 0.1
 
-        def function(*arrays):
+        self.views = []
+        inside = [self._viewed(place, True) for place in range(len(self.arrays))]
+        for place in range(len(self.arrays)):
+            view = self._viewed(place, False)
+            self.arrays[place] = view(self.arrays[place])
+
+        def function(*given):
+            arrays = [view(x) for view, x in zip(inside, given, strict=True)]
             middle = before(arrays[0], arrays)
             result = after(pool(middle), arrays)
             return (result, middle) if also_returned else result
 
         self.function = function
+
+    def _viewed(self, place, inside):
+        """Replaces an array by a stored one, and returns the function that views it."""
+        if self.rng.random() < (0.7 if inside else 0.3):
+            return lambda x: x
+        # MLX copies most other views for a kernel, which aligns them.
+        kind = self.rng.choice([*VIEWS, *["misaligned"] * 4])
+        self.views.append((kind, inside))
+        self.arrays[place], view = VIEWS[kind](self.rng, self.arrays[place])
+        return view
 
     def _elementwise(self, shape, count):
         rng, steps = self.rng, []
