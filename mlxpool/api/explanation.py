@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from mlxpool.core import host
 from mlxpool.core.problem import Problem
 from mlxpool.runtime import backends, dispatch, sources
 from mlxpool.runtime.explanation import Explanation
@@ -78,7 +79,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     """
     if not callable(function):
         raise TypeError(f"function must be a pooling function or layer, but got {function!r}")
-    with recording() as log:
+    with recording() as log, backends.setting(host.may_read, False):
         function(*args, **kwargs)
     if not log:
         raise ValueError(f"function {function!r} made no mlxpool call, so there is nothing to show")

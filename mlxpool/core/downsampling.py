@@ -61,6 +61,13 @@ class Fractions(NamedTuple):
     def mapped(self, count: int) -> "Fractions":
         return self._replace(grid=self.grid.mapped(count))
 
+    @property
+    def separable(self) -> int:
+        return self.grid.separable
+
+    def narrowed(self, count: int) -> "Fractions":
+        return self._replace(grid=self.grid.narrowed(count))
+
     def smaller(self) -> Iterator["Fractions"]:
         axes = tuple(Adaptive(taps + 3, 3) for taps in self.kernel)
         channels = min(self.grid.channels, 3)

@@ -102,6 +102,13 @@ class Op(ABC):
         """
         return False
 
+    def scratch(self, problem: Problem) -> float:
+        """About how many arrays of sums, each as large as the job's largest, the plain form makes.
+
+        Given that, a large problem is computed in slabs: see `slabs.in_slabs` for what they need.
+        """
+        return 0
+
     def job(self, problem: Problem) -> Job | None:
         """The same as a kernel, if it has one."""
         return None

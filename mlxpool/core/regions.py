@@ -60,6 +60,13 @@ class Regions(NamedTuple):
         largest = max(5 * self.boxes, *map(math.prod, (*self.map_shapes, self.pooled_shape)))
         return largest > limits.MAX_AXIS // 2
 
+    @property
+    def separable(self) -> int:
+        return self.channels
+
+    def narrowed(self, count: int) -> "Regions":
+        return self._replace(channels=count)
+
     def smaller(self) -> Iterator["Regions"]:
         levels = [Level(5 + i, 7 - i % 3, 1.0, 3.0 * i) for i in range(len(self.levels))]
         channels = min(self.channels, 8 + self.channels % 8)

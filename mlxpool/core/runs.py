@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlxpool.core import limits
 from mlxpool.core.job import CHUNK_BYTES, Job, Spec
-from mlxpool.core.windows import Shape
+from mlxpool.core.windows import ENOUGH_SAMPLES, Shape
 
 Bounds = Literal["all", "leading", "trailing", "single", "packed"]
 # A mask weighs tokens too, but is taken to hold runs of zeros, which are worth not loading.
@@ -62,6 +62,25 @@ class Runs(NamedTuple):
         if self.parameters:
             specs["parameters"] = Spec((self.parameters,), mx.float32)
         return specs
+
+    @property
+    def separable(self) -> int:
+        """The sequences or else, if those are few, the rows of each or the channels."""
+        sequences, rows, _, channels = self.sizes
+        return sequences if sequences >= ENOUGH_SAMPLES else max(sequences, rows, channels)
+
+    def narrowed(self, count: int) -> "Runs":
+        dim = next(dim for dim in (0, 1, 3) if self.sizes[dim] == self.separable)
+        sequences, rows, length, channels = (
+            count if i == dim else n for i, n in enumerate(self.sizes)
+        )
+        results = math.prod(self.pooled_shape) // math.prod(self.reduced_sizes)
+        return self._replace(
+            sizes=(sequences, rows, length, channels),
+            full_shape=(sequences, rows, length, channels),
+            pooled_shape=(sequences, results, rows, self.segments, channels),
+            parameters=rows * channels if self.parameters > 1 else self.parameters,
+        )
 
     def smaller(self) -> Iterator["Runs"]:
         results = math.prod(self.pooled_shape) // math.prod(self.reduced_sizes)

@@ -1,6 +1,6 @@
 """Builds operations on a chosen stream, without touching the default that all threads share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import count as counting
@@ -83,6 +83,17 @@ class Placed:
             x = self.pad(x, [(0, (end - x.shape[dim]) * (axis == dim)) for axis in range(x.ndim)])
         steps = self.unflatten(self.split(x, [start, end], dim)[1], dim, (count, step))
         return self.squeeze(self.split(steps, [1], dim + 1)[0], dim + 1)
+
+    def after(self, arrays: Sequence[mx.array], earlier: Sequence[mx.array]) -> list[mx.array]:
+        """The arrays, once `earlier` are computed. MLX cannot map or export that order."""
+        if self.transformable or not earlier:
+            return list(arrays)
+        # mx.depends takes the stream of its first array.
+        return mx.depends([self.stop_gradient(x) for x in arrays], list(earlier))
+
+    def packed(self, x: mx.array) -> mx.array:
+        """A view's copy, which is quicker to read many times. MLX cannot export that step."""
+        return x if self.transformable else self.contiguous(x)
 
     def scattered(self, x: mx.array, rows: mx.array, combine: str, values: mx.array) -> mx.array:
         """`x.at[rows].add(values)` or the like. It takes no stream, so the default one changes."""

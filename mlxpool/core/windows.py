@@ -12,6 +12,8 @@ __all__ = ["Windows", "sliding_axis", "three_axes"]
 
 Shape = tuple[int, ...]
 
+ENOUGH_SAMPLES = 8  # to cut an array between them, which copies nothing
+
 
 class Windows(NamedTuple):
     """Over an array of shape `(*leading, *spatial)` or, channels last, `(*leading, *spatial, C)`.
@@ -74,6 +76,16 @@ class Windows(NamedTuple):
     def mapped(self, count: int) -> "Windows":
         """With one more leading axis."""
         return self._replace(leading=(count, *self.leading))
+
+    @property
+    def separable(self) -> int:
+        """The samples or else, if those are few, the channels."""
+        return self.samples if self.samples >= min(self.channels, ENOUGH_SAMPLES) else self.channels
+
+    def narrowed(self, count: int) -> "Windows":
+        if self.separable == self.samples:
+            return self._replace(leading=(count,))
+        return self._replace(channels=count)
 
     def axis_by_axis(self) -> list["Windows"]:
         """Windows that each move along one axis, outermost first, and together make up these."""

@@ -13,7 +13,7 @@ from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, float_bits,
 from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows import Windows, three_axes
-from mlxpool.ops.plain import along, fold_back, reduce_windows, spatial, sums
+from mlxpool.ops.plain import along, fold_back, folded_copies, reduce_windows, spatial, sums
 from mlxpool.ops.reductions import reduce_planes
 
 _FILES = ("reducers/average",)
@@ -115,6 +115,9 @@ class Average(Op):
             return (on.astype(self.divisor.divide(windows, on, total), problem.dtype),)
         return (on.astype(mean(problem, on, self.divisor, x), problem.dtype),)
 
+    def scratch(self, problem: Problem) -> float:
+        return folded_copies(problem.windows)
+
     def job(self, problem: Problem) -> WindowJob:
         effort = Effort(problem.dtype.size == 2, 1, _division(problem))
         reducer = Reducer(_part("PoolAverage", problem, self.divisor), effort=effort)
@@ -155,6 +158,9 @@ class AverageGradient(Op):
         shares = self.divisor.divide(problem.windows, on, on.astype(gradient, problem.sum_dtype))
         (total,) = fold_back(problem.windows, (shares,), sums(on))
         return (on.astype(total, problem.dtype),)
+
+    def scratch(self, problem: Problem) -> float:
+        return 0 if problem.windows.whole else 2 * folded_copies(problem.windows)
 
     def job(self, problem: Problem) -> WindowJob:
         part = _part("PoolAverageGradient", problem, self.divisor)

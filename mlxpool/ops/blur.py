@@ -48,6 +48,9 @@ class Blur(Op):
         edges = [on.cut(x, dim, cell, 1) for cell in np.clip(places, 0, last).tolist()]
         return on.concatenate([*edges[: axis.before], x, *edges[axis.before :]], dim)
 
+    def scratch(self, problem: Problem) -> float:
+        return (1 + self.backward) * (2 + sum(axis.overlap for axis in problem.windows.axes) / 2)
+
     def job(self, problem: Problem) -> BlurJob:
         return BlurJob(problem.windows, self.pad_mode, problem.dtype, self.backward)
 

@@ -20,7 +20,7 @@ from mlxpool.core.windows import Windows
 from mlxpool.ops import indexing
 from mlxpool.ops.folding import Monoid, State
 from mlxpool.ops.indexing import Pick
-from mlxpool.ops.plain import fold_back, fold_windows, never_folds, reduce_windows
+from mlxpool.ops.plain import fold_back, fold_windows, folded_copies, never_folds, reduce_windows
 
 # How many windows must hold each cell before rereading it costs more than a pass for each axis.
 _SEPARATED_FROM = 400
@@ -71,6 +71,9 @@ class Extreme(Op):
         whole_axes = getattr(on, self.order.name)
         values = reduce_windows(problem.windows, _comparable(on, x), monoid, whole_axes)
         return (on.astype(values, x.dtype),)
+
+    def scratch(self, problem: Problem) -> float:
+        return folded_copies(problem.windows)
 
     def is_cheap_to_compile(self, problem: Problem) -> bool:
         return never_folds(problem.windows) and problem.windows.plane > 1
@@ -145,6 +148,9 @@ class Winners(Op):
         values, indices = fold_windows(windows, state, monoid)
         keys = indexing.to_taps(windows, on, indices) if self.by_tap else indices
         return on.astype(values, x.dtype), keys
+
+    def scratch(self, problem: Problem) -> float:
+        return 3 * folded_copies(problem.windows)
 
     def job(self, problem: Problem) -> WindowJob:
         dtype, counter = problem.dtype, _counter(problem)
@@ -273,6 +279,9 @@ class MeanOverTies(Op):
         mean = on.where(on.isnan(top), top, on.divide(total, on.maximum(ties, 1)))
         return (on.astype(mean, x.dtype),)
 
+    def scratch(self, problem: Problem) -> float:
+        return 5 * folded_copies(problem.windows)
+
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
         return call.apply(SpreadOverTies(self.order), cotangents[0], call.fixed(1))
 
@@ -301,6 +310,9 @@ class SpreadOverTies(Op):
         best, ties = run(problem.replace(op=_CountTies(self.order)), x)
         shares = on.divide(on.astype(gradient, problem.sum_dtype), ties)
         return run(problem.replace(op=_RouteToTies(self.order)), shares, best, x)
+
+    def scratch(self, problem: Problem) -> float:
+        return 8 * folded_copies(problem.windows)
 
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
         return call.apply(MeanOverTies(self.order), cotangents[0], call.fixed(1))

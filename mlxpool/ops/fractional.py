@@ -6,12 +6,16 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
+from mlxpool.core.axes import Sliding
 from mlxpool.core.downsampling import FractionalJob, Fractions
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Call, Op, Problem, draw
 from mlxpool.core.streams import Placed
+from mlxpool.core.windows import Windows
+from mlxpool.ops.extreme import Extreme, Winners
 from mlxpool.ops.indexing import merged
-from mlxpool.ops.winners import winner
+from mlxpool.ops.maximum import GREATEST
+from mlxpool.ops.plain import folded_copies
 
 
 def _corners(windows: Fractions, on: Placed, shifts: mx.array) -> mx.array:
@@ -45,6 +49,21 @@ def _distances(windows: Fractions) -> mx.array:
     return mx.array(np.asarray(np.ravel_multi_index(tuple(cells), sizes), np.int32))
 
 
+def _taps(windows: Fractions, on: Placed, distances: mx.array) -> mx.array:
+    """Undoes `_distances`."""
+    taps, weight = mx.array(0), 1
+    for axis, size in zip(windows.grid.axes[::-1], windows.kernel[::-1], strict=True):
+        distances, tap = on.divmod(distances, axis.size)
+        taps, weight = on.add(taps, on.multiply(tap, weight)), weight * size
+    return on.astype(taps, windows.tap_dtype)
+
+
+def _everywhere(windows: Fractions) -> Windows:
+    pairs = zip(windows.grid.axes, windows.kernel, strict=True)
+    axes = (Sliding(axis.size, axis.size, taps, after=taps - 1) for axis, taps in pairs)
+    return windows.grid._replace(axes=tuple(axes))
+
+
 def _positions(windows: Fractions, on: Placed, shifts: mx.array, taps: mx.array) -> mx.array:
     distances = on.take(_distances(windows), merged(windows.grid, on, taps))
     return on.stop_gradient(on.add(_corners(windows, on, shifts), distances))
@@ -74,16 +93,27 @@ class FractionalMax(Op):
         return problem.pooled, *(Spec(problem.pooled.shape, dtype) for dtype in types)
 
     def plain(self, problem: Problem, on: Placed, x: mx.array, shifts: mx.array) -> Arrays:
-        windows, shape = problem.windows, problem.pooled.shape
-        corners = on.expand_dims(_corners(windows, on, shifts), 1)
-        cells = on.add(corners, on.reshape(_distances(windows), (-1, 1, 1)))
-        candidates = on.take_along_axis(
-            merged(windows.grid, on, on.stop_gradient(x)), merged(windows.grid, on, cells), 1
+        """Picks from the windows that start at every cell, which share most of their work."""
+        windows, grid = problem.windows, problem.windows.grid
+        corners, dense = (
+            _corners(windows, on, shifts),
+            problem.replace(windows=_everywhere(windows)),
         )
-        taps = winner(on, on.reshape(candidates, cells.shape), 1)
-        positions = _positions(windows, on, shifts, taps)
-        keys = [*[positions] * self.indices, *[on.astype(taps, windows.tap_dtype)] * self.taps]
-        return _picked(problem, on, x, positions), *(on.reshape(key, shape) for key in keys)
+        # MLX's own gradient of a maximum would not go to the winner alone.
+        if not (self.indices or self.taps or on.transformable):
+            return (_picked(problem, on, Extreme(GREATEST).plain(dense, on, x)[0], corners),)
+        _, winners = Winners(GREATEST).plain(dense, on, on.stop_gradient(x))
+        positions = on.stop_gradient(on.take_along_axis(merged(grid, on, winners), corners, 1))
+        keys = [positions] * self.indices
+        if self.taps:
+            keys.append(_taps(windows, on, on.subtract(positions, corners)))
+        pooled = _picked(problem, on, x, positions)
+        return pooled, *(on.reshape(key, pooled.shape) for key in keys)
+
+    def scratch(self, problem: Problem) -> float:
+        return (3 if self.indices or self.taps else 1.5) * folded_copies(
+            _everywhere(problem.windows)
+        )
 
     def job(self, problem: Problem) -> FractionalJob:
         return FractionalJob(problem.windows, problem.dtype, indices=self.indices, taps=self.taps)
@@ -126,6 +156,9 @@ class FractionalRoute(Op):
         values = on.astype(merged(grid, on, values), problem.sum_dtype)
         totals = on.add_along_axis(room, positions, values, 1)
         return (on.astype(on.reshape(totals, problem.full.shape), problem.dtype),)
+
+    def scratch(self, problem: Problem) -> float:
+        return 5
 
     def job(self, problem: Problem) -> FractionalJob:
         return FractionalJob(problem.windows, problem.dtype, backward=True)

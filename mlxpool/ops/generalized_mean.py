@@ -34,6 +34,9 @@ class GeneralizedMean(TokenPool):
             constant=self.least,
         )
 
+    def scratch(self, problem: Problem) -> float:
+        return 3.5
+
     def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:
         on, runs = tokens.on, tokens.runs
         power = mx.array(self.power or 0.0, tokens.dtype)

@@ -110,6 +110,9 @@ class Route(Op):
             problem.replace(dtype=self.into or problem.dtype), on, values, indices
         )
 
+    def scratch(self, problem: Problem) -> float:
+        return 4
+
     def job(self, problem: Problem) -> WindowJob:
         dtype, key = problem.dtype, keys(problem, self.by_tap).dtype
         struct = f"PoolToWinner<{type_name(key)}, {int(not self.by_tap)}>"

@@ -11,7 +11,7 @@ from mlxpool.core.problem import Arrays, Call, Op, Problem
 from mlxpool.core.streams import Placed
 from mlxpool.ops.average import SUM, Divisor, mean
 from mlxpool.ops.folding import Monoid, State
-from mlxpool.ops.plain import fold_back, fold_windows
+from mlxpool.ops.plain import fold_back, fold_windows, folded_copies
 
 _POW = 40  # instructions
 _SCALES = {mx.float32: (2.0**-126, 2.0**127), mx.float64: (2.0**-1022, 2.0**1023)}
@@ -50,6 +50,9 @@ class Lp(Op):
             average = self.divisor.divide(problem.windows, on, total)
         root = _power(on, on.multiply(average, float(self.gain)), 1 / self.power)
         return (on.astype(on.multiply(scale, root), self.results(problem)[0].dtype),)
+
+    def scratch(self, problem: Problem) -> float:
+        return (1 if self._powers_fit(problem.dtype) else 3) * folded_copies(problem.windows)
 
     def part(self, problem: Problem, struct: str, *arguments: object) -> Part:
         count = self.divisor.part(problem.windows)
@@ -129,6 +132,9 @@ class LpGradient(Op):
         )
         slope = pool.slope(on, on.multiply(x, unit) if exponent > 1 else x)
         return (on.astype(_product(on, total, slope), problem.dtype),)
+
+    def scratch(self, problem: Problem) -> float:
+        return 4 * folded_copies(problem.windows)
 
     def job(self, problem: Problem) -> WindowJob:
         pool, dtype, key = self.pool, problem.dtype, self.operands(problem)[1].dtype

@@ -1,5 +1,7 @@
 """What the plain MLX forms of the ops share: whole windows, axis by axis."""
 
+import math
+
 import mlx.core as mx
 import numpy as np
 
@@ -27,6 +29,15 @@ def along(windows: Windows, dim: int, values: np.ndarray) -> mx.array:
 def _shrinking_first(axes: list[tuple[int, Axis]], transposed: bool) -> list[tuple[int, Axis]]:
     """Then nothing in between is larger than both the input and the result."""
     return sorted(axes, key=lambda a: a[1].size > a[1].out if transposed else a[1].out > a[1].size)
+
+
+def folded_copies(windows: Windows) -> float:
+    """About how many times the larger of the input and the result a fold of one array allocates."""
+    if windows.whole:
+        return 1
+    doublings = sum(math.log2(min(axis.overlap, axis.out)) for axis in windows.axes)
+    kept = math.prod(min(axis.out / axis.size, 1) for axis in windows.axes)
+    return (3.5 if windows.adaptive else 1) + 1.4 * doublings * math.sqrt(kept)
 
 
 def fold_windows(windows: Windows, state: State, monoid: Monoid) -> State:

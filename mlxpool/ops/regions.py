@@ -1,11 +1,9 @@
 """What the pools over boxes share: their operands, their layouts and their gradient."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
-from typing import ClassVar, NamedTuple
+from functools import reduce
+from typing import ClassVar
 
 import mlx.core as mx
 import numpy as np
@@ -13,20 +11,19 @@ import numpy as np
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
 from mlxpool.core.regions import (
-    FARTHEST_CORNER,
-    BinRule,
     RegionGradientJob,
     RegionJob,
     Regions,
     Relayout,
     TransposeJob,
 )
+from mlxpool.core.slabs import in_slabs
 from mlxpool.core.streams import Placed
-from mlxpool.ops.derivatives import plain_jvp, plain_vjp
+from mlxpool.ops.box_work import BinPool, Level
+from mlxpool.ops.derivatives import plain_jvp
 
 # Channels first, a bin's loads are scattered. That costs as much as moving so many cells of a map.
 _CELLS_PER_SCATTERED_BIN = 5
-_ELEMENTS_AT_ONCE = 2**24  # in a plain form's largest array
 
 
 @dataclass(frozen=True)
@@ -44,72 +41,12 @@ def _moved(run: Run, x: mx.array, to_last: bool) -> mx.array:
     return run(Problem(Transpose(), Relayout(x.shape, to_last), x.dtype), x)[0]
 
 
-class Boxes(NamedTuple):
-    """Some boxes on one map, in plain MLX. Each array has the shape (boxes, 1, 1, 1).
-
-    A box that is not `valid`, or is on another level, has been moved to the origin.
-    """
-
-    on: Placed
-    valid: mx.array
-    image: mx.array
-    top_and_bottom: tuple[mx.array, mx.array]
-    left_and_right: tuple[mx.array, mx.array]
-
-    def cells(self, x: mx.array, rows: mx.array, columns: mx.array) -> mx.array:
-        """A channels-last map, at rows and columns whose last axis is 1 or the channels."""
-        on, (_, height, width, channels) = self.on, x.shape
-        cells = on.add(on.multiply(on.add(on.multiply(self.image, height), rows), width), columns)
-        table, cells = on.reshape(x, (-1, channels)), on.stop_gradient(cells)
-        if cells.shape[-1] == 1:
-            return on.take(table, on.squeeze(cells, -1), 0)
-        values = on.take_along_axis(table, on.reshape(cells, (-1, channels)), 0)
-        return on.reshape(values, cells.shape)
-
-
-def _boxes_on(regions: Regions, on: Placed, table: mx.array, level: int) -> Boxes:
-    image, *corners = on.split(on.reshape(on.stop_gradient(table), (-1, 5, 1, 1)), 5, 1)
-    left, top, right, bottom = corners
-    area = on.multiply(on.subtract(right, left), on.subtract(bottom, top))
-    reached = [on.greater_equal(area, each.least_area) for each in regions.levels[1:]]
-    # Not a scalar: mx.compile prints those to seven digits.
-    scale = on.full(image.shape, regions.levels[level].scale, mx.float32)
-    corners = [on.multiply(corner, scale) for corner in corners]
-    tests = [
-        on.equal(reduce(on.add, reached, mx.array(0)), level),
-        on.greater_equal(area, 0) if reached else mx.array(True),
-        on.greater_equal(image, 0),
-        on.less(image, regions.images),
-        *(on.less_equal(on.abs(corner), FARTHEST_CORNER) for corner in corners),
-    ]
-    valid = reduce(on.logical_and, tests)
-    image, left, top, right, bottom = (on.where(valid, each, 0) for each in (image, *corners))
-    return Boxes(on, valid, on.astype(image, mx.int32), (top, bottom), (left, right))
-
-
 @dataclass(frozen=True)
-class RegionPool(Op):
+class RegionPool(Op, BinPool):
     """In training, a maximum's second result is its tags, which are channels last."""
 
     batches: ClassVar[bool] = False
     training: bool = field(default=False, kw_only=True)
-
-    @property
-    @abstractmethod
-    def rule(self) -> BinRule:
-        """With all the tags that its gradient needs."""
-
-    @abstractmethod
-    def pool(self, regions: Regions, x: mx.array, boxes: Boxes, tags: mx.array | None) -> mx.array:
-        """The bins of some boxes on a channels-last map. It is linear in the map."""
-
-    def finder(self, regions: Regions, on: Placed, x: mx.array) -> Callable[[Boxes], mx.array]:
-        """A function that gives the tags of some boxes on a map, if the rule has any."""
-        raise NotImplementedError
-
-    def elements_per_box(self, regions: Regions, height: int, width: int) -> int:
-        """In the plain form's largest array, for each channel."""
-        return math.prod(regions.bins)
 
     def _kept(self, regions: Regions) -> tuple[Spec, ...]:
         tags = Spec((self.rule.tags, *regions.last.pooled_shape), mx.int32)
@@ -123,47 +60,24 @@ class RegionPool(Op):
         return problem.pooled, *self._kept(problem.windows)
 
     def plain(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
-        regions, (*maps, table) = problem.windows, arrays
-        values, all_tags = [], list[mx.array]()
-        for level, x in enumerate(maps):
-            x = on.astype(x if regions.channels_last else on.moveaxis(x, 1, 3), problem.sum_dtype)
-            tags = self._tags_on(regions, on, on.stop_gradient(x), table, level)
-            values.append(self.pool_level(regions, on, x, table, level, tags))
-            all_tags += [] if tags is None else [tags]
-        y = on.astype(reduce(on.add, values), problem.dtype)
-        kept = [reduce(on.maximum, all_tags) for _ in self._kept(regions)]
-        return y if regions.channels_last else on.moveaxis(y, 3, 1), *kept
+        regions = problem.windows
+        levels = [Level(self, problem, on, arrays[-1], n) for n in range(len(regions.levels))]
+        kept = self._kept(regions)
+        # MLX's own gradient of a maximum would not go to the winner alone.
+        by_tags = self.rule.tags and (kept or on.transformable)
 
-    def _cuts(self, regions: Regions, x: mx.array) -> list[int]:
-        elements = self.elements_per_box(regions, *x.shape[1:3]) * regions.channels
-        step = max(_ELEMENTS_AT_ONCE // elements, 1)
-        return list(range(step, regions.boxes, step))
+        def pool(slab: Problem, *operands: mx.array) -> Arrays:
+            values, tags = list[mx.array](), list[mx.array]()
+            for level, x in zip(levels, operands[:-1], strict=True):
+                (x,) = on.after([x if regions.channels_last else on.moveaxis(x, 1, 3)], values)
+                x = on.packed(on.astype(x, problem.sum_dtype))
+                tags += [level.tags(x)] if by_tags else []
+                values = [reduce(on.add, values, level.pooled(x, *tags[-1:]))]
+            y = on.reshape(values[0], slab.windows.last.pooled_shape)
+            all_tags = [on.reshape(reduce(on.maximum, tags), (-1, *y.shape)) for _ in kept]
+            return y if regions.channels_last else on.moveaxis(y, 3, 1), *all_tags
 
-    def _tags_on(
-        self, regions: Regions, on: Placed, x: mx.array, table: mx.array, level: int
-    ) -> mx.array | None:
-        if not self.rule.tags:
-            return None
-        find = self.finder(regions, on, x)
-        parts = (
-            _boxes_on(regions, on, part, level) for part in on.split(table, self._cuts(regions, x))
-        )
-        return on.concatenate([on.where(boxes.valid, find(boxes), -1) for boxes in parts], 1)
-
-    def pool_level(
-        self,
-        regions: Regions,
-        on: Placed,
-        x: mx.array,
-        table: mx.array,
-        level: int,
-        tags: mx.array | None,
-    ) -> mx.array:
-        """Zeros for the boxes on other levels."""
-        cuts = self._cuts(regions, x) if tags is None else []
-        parts = (_boxes_on(regions, on, part, level) for part in on.split(table, cuts))
-        pooled = [on.where(boxes.valid, self.pool(regions, x, boxes, tags), 0) for boxes in parts]
-        return on.concatenate(pooled)
+        return in_slabs(problem, on, arrays, max(level.slabs for level in levels), pool)
 
     def job(self, problem: Problem) -> RegionJob:
         rule = self.rule if self.training else self.rule._replace(tags=0)
@@ -185,8 +99,6 @@ class RegionPool(Op):
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
         regions, on = call.problem.windows, call.on
         levels = range(len(regions.levels))
-        if not call.has_kernels:
-            return plain_vjp(call, levels, cotangents[0])
         trained = self.for_training(call.problem)
         if trained != self:
             outputs = call.apply(trained, *map(on.stop_gradient, call.inputs))
@@ -230,31 +142,27 @@ class RegionGradient(Op):
     def results(self, problem: Problem) -> tuple[Spec, ...]:
         return (self.pool.operands(problem)[self.level],)
 
-    def plain(
-        self,
-        problem: Problem,
-        on: Placed,
-        cotangent: mx.array,
-        table: mx.array,
-        tags: mx.array | None = None,
-    ) -> Arrays:
-        regions, dtype = problem.windows, problem.sum_dtype
-        pool = partial(self.pool.pool_level, regions, on, table=table, level=self.level, tags=tags)
-        zeros = on.zeros(regions.map_shapes[self.level], dtype)
-        (gradient,) = mx.vjp(pool, [zeros], [on.astype(cotangent, dtype)])[1]
-        return (on.astype(gradient, problem.dtype),)
+    def plain(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
+        level = Level(self.pool, problem, on, arrays[1], self.level)
+
+        def gradient(slab: Problem, cotangent: mx.array, _: mx.array, *tags: mx.array) -> Arrays:
+            zeros = on.zeros(slab.windows.map_shapes[self.level], problem.sum_dtype)
+            total = level.gradient(
+                zeros, on.flatten(cotangent, 0, 2), *(on.flatten(each, 1, 3) for each in tags)
+            )
+            return (on.astype(total, problem.dtype),)
+
+        return in_slabs(problem, on, arrays, 1 if self.pool.rule.tags else level.slabs, gradient)
 
     def job(self, problem: Problem) -> RegionGradientJob:
         return RegionGradientJob(problem.windows, self.pool.rule, problem.dtype, self.level)
 
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
         problem, on = call.problem, call.on
-        x, tags = (
-            on.astype(cotangents[0], problem.sum_dtype),
-            call.fixed(2) if self.pool.rule.tags else None,
-        )
-        pooled = self.pool.pool_level(problem.windows, on, x, call.fixed(1), self.level, tags)
-        return (on.astype(pooled, problem.dtype),)
+        level = Level(self.pool, problem, on, call.fixed(1), self.level)
+        tags = on.flatten(call.fixed(2), 1, 3) if self.pool.rule.tags else None
+        pooled = level.pooled(on.astype(cotangents[0], problem.sum_dtype), tags)
+        return (on.reshape(pooled, problem.pooled.shape),)
 
     def jvp(self, call: Call, tangents: Arrays) -> Arrays:
         return call.apply(self, tangents[0], *map(call.on.stop_gradient, call.inputs[1:]))

@@ -1,91 +1,93 @@
-"""Pools of interpolated samples in the bins of boxes. See metal/reducers/roi_align.metal.
-
-In the plain forms an array has the axes (box, row, column, channel), and a box's size is not known
-until it is evaluated. So where that size sets the number of samples, they cover the whole map.
-"""
+"""Pools of interpolated samples in the bins of boxes. See metal/reducers/roi_align.metal."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import product
-from typing import NamedTuple
+from functools import partial
 
 import mlx.core as mx
 
-from mlxpool.core.regions import BinRule, Regions
+from mlxpool.core.regions import BinRule
 from mlxpool.core.streams import Placed
-from mlxpool.ops.regions import Boxes, RegionPool
+from mlxpool.ops.bins import Bins, Boxes, Side, Taps, candidates
+from mlxpool.ops.regions import RegionPool
 from mlxpool.ops.winners import winner
 
 _FILE = "reducers/roi_align"
-# Adaptive samples are over half a cell apart, so no more than these are near any one cell.
-_SAMPLES_NEAR_A_CELL = 6
+_ROUNDING = 2.0**-22  # of a sample's place, relative to the box's distance and size
+# Adaptive samples are nearly a cell apart. A box has at most so many near the map, beyond one for
+# each cell and two for each bin: the rounding allows for 13 cells on either side.
+_SPARE_SAMPLES = 30
 
 
-class Sample(NamedTuple):
-    inside: mx.array
-    position: mx.array
-    cells: tuple[mx.array, mx.array]
-    weights: tuple[mx.array, mx.array]
+@dataclass(frozen=True)
+class Samples(Side):
+    start: mx.array
+    step: mx.array
+    samples: mx.array
+    corners: bool  # whether the candidates are not the samples, but each one's two weighted cells
 
-
-class Side:
-    """Some boxes along one axis, `dim`, of their map."""
-
-    def __init__(self, op: "_Aligned", boxes: Boxes, dim: int, bins: int, size: int) -> None:
-        self.on, self.dim, self.bins, self.size = boxes.on, dim, bins, size
-        on, corners = boxes.on, boxes.top_and_bottom if dim == 1 else boxes.left_and_right
-        self.start, end = (on.subtract(corner, 0.5 * op.aligned) for corner in corners)
-        extent = on.subtract(end, self.start)
-        self.bin = on.divide(extent if op.aligned else on.maximum(extent, 1), bins)
-        adaptive = on.astype(on.maximum(on.ceil(self.bin), 0), mx.int32)
-        self.count = mx.array(op.ratio) if op.ratio else adaptive
-        self.divisor = on.maximum(self.count, 1)
-        self.step = on.divide(self.bin, self.divisor)
-
-    def numbers(self, count: int, dim: int | None = None) -> mx.array:
-        return self.on.reshape(self.on.arange(count), (-1, *[1] * (3 - (dim or self.dim))))
-
-    def sample(self, bin: mx.array, number: mx.array) -> Sample:
+    def _place(self, numbers: mx.array) -> tuple[mx.array, mx.array]:
+        """Of some samples, and whether they are real."""
         on = self.on
-        start = on.add(self.start, on.multiply(bin, self.bin))
-        place = on.add(start, on.multiply(on.add(number, 0.5), self.step))
-        on_map = on.equal(place, on.clip(place, -1, self.size))
-        exists = on.logical_and(on.greater_equal(number, 0), on.less(number, self.count))
+        place = on.add(self.start, on.multiply(on.add(numbers, 0.5), self.step))
+        exists = on.logical_and(on.greater_equal(numbers, 0), on.less(numbers, self.samples))
+        return place, on.logical_and(exists, on.equal(place, on.clip(place, -1, self.size)))
+
+    def taps(self, numbers: mx.array) -> Taps:
+        on = self.on
+        if self.corners:
+            second = on.remainder(numbers, 2)
+            numbers = on.floor_divide(on.subtract(numbers, second), 2)
+        place, real = self._place(numbers)
         position = on.clip(place, 0, self.size - 1)
         low, part = on.astype(position, mx.int32), on.subtract(position, on.floor(position))
-        cells = low, on.minimum(on.add(low, 1), self.size - 1)
-        return Sample(on.logical_and(on_map, exists), position, cells, (on.subtract(1, part), part))
+        pairs = [low, on.minimum(on.add(low, 1), self.size - 1)], [on.subtract(1, part), part]
+        if self.corners:
+            return Taps(real, *(on.expand_dims(on.where(second, b, a), 0) for a, b in pairs))
+        return Taps(real, *map(on.stack, pairs))
 
-    def first_beyond(self, place: mx.array, start: mx.array) -> mx.array:
-        """Counting from `start`, the number of a sample shortly before a place; at least 0."""
-        on = self.on
-        before = on.floor(on.divide(on.subtract(place, start), on.maximum(self.step, 0.5)))
-        return on.where(
-            on.greater(self.count, 1), on.astype(on.maximum(on.subtract(before, 1), 0), mx.int32), 0
-        )
-
-
-def _interpolated(boxes: Boxes, x: mx.array, down: Sample, across: Sample) -> mx.array:
-    on = boxes.on
-    terms = (
-        on.multiply(boxes.cells(x, row, column), on.multiply(vertical, horizontal))
-        for (row, vertical), (column, horizontal) in product(
-            zip(down.cells, down.weights, strict=True),
-            zip(across.cells, across.weights, strict=True),
-        )
-    )
-    return on.where(on.logical_and(down.inside, across.inside), reduce(on.add, terms), 0)
+    def whole(self) -> mx.array:
+        ends = (mx.array(0), self.on.subtract(self.samples, 1))
+        return self.on.logical_and(*(self._place(end)[1] for end in ends))
 
 
 @dataclass(frozen=True)
 class _Aligned(RegionPool):
     ratio: int  # samples along a bin's side, or 0 for as many as it has cells
     aligned: bool
+    corners: bool = False  # for a maximum: see `Samples`
 
-    def sides(self, regions: Regions, x: mx.array, boxes: Boxes) -> list[Side]:
-        return [Side(self, boxes, dim, regions.bins[dim - 1], x.shape[dim]) for dim in (1, 2)]
+    @property
+    def candidates(self) -> int:
+        return self.ratio * (1 + self.corners)
+
+    @property
+    def taps(self) -> int:
+        return 1 if self.corners else 4
+
+    def side(self, boxes: Boxes, corners: tuple[mx.array, mx.array], bins: int, size: int) -> Side:
+        on = boxes.on
+        low, high = (on.subtract(corner, 0.5 * self.aligned) for corner in corners)
+        extent = on.subtract(high, low)
+        length = on.divide(extent if self.aligned else on.maximum(extent, 1), bins)
+        start = on.add(low, on.multiply(on.arange(bins), length))
+        wanted = self.ratio or on.astype(on.maximum(on.ceil(length), 0), mx.int32)
+        samples = on.where(boxes.valid, wanted, 0)
+        step = on.divide(length, on.maximum(samples, 1))
+        first, end = on.zeros_like(samples), samples
+        if not self.ratio:  # a box may dwarf the map
+            margin = on.add(1, on.multiply(_ROUNDING, on.add(on.abs(start), length)))
+            first, end = (
+                on.astype(
+                    on.clip(on.divide(on.subtract(edge, start), on.maximum(step, 0.5)), 0, samples),
+                    mx.int32,
+                )
+                for edge in (on.subtract(-1, margin), on.add(size, margin))
+            )
+        first, count = (on.multiply(n, 1 + self.corners) for n in (first, on.subtract(end, first)))
+        first, count, start, step, samples = on.broadcast_arrays(first, count, start, step, samples)
+        return Samples(on, size, first, count, start, step, samples, self.corners)
 
 
 @dataclass(frozen=True)
@@ -94,130 +96,121 @@ class AlignedAverage(_Aligned):
     def rule(self) -> BinRule:
         return BinRule(f"PoolAlignedAverage<{self.ratio}, {int(self.aligned)}>", _FILE)
 
-    def elements_per_box(self, regions: Regions, height: int, width: int) -> int:
-        return math.prod(regions.bins) * self.ratio**2 or regions.bins[0] * width
+    def shares(self, bins: Bins, values: mx.array) -> mx.array:
+        return bins.on.divide(values, bins.on.multiply(*map(_divisor, bins[2:])))
 
-    def pool(self, regions: Regions, x: mx.array, boxes: Boxes, tags: mx.array | None) -> mx.array:
-        on, sides = boxes.on, self.sides(regions, x, boxes)
-        if not self.ratio:
-            return _by_matrices(boxes, x, *map(_weights, sides))
-        down, across = (
-            side.sample(*on.divmod(side.numbers(side.bins * self.ratio), self.ratio))
-            for side in sides
+    def whole_map_costs(self, bins: Bins, images: int) -> tuple[int, int]:
+        height, width = bins.down.size, bins.across.size
+        return images * height * width, 2 * max(bins.shape[1:]) * (width + _SPARE_SAMPLES + height)
+
+    def over_whole_map(self, on: Placed, x: mx.array, tags: bool) -> Callable[[Bins], mx.array]:
+        # In a product of matrices, a weight of zero would carry a NaN into every bin. So the cells
+        # that are not finite are counted apart, once with their signs and once without.
+        fixed = on.stop_gradient(x)
+        signs = on.astype(
+            on.subtract(*_as_bytes(on, on.isposinf(fixed), on.isneginf(fixed))), x.dtype
         )
-        shape = (-1, regions.bins[0], self.ratio, regions.bins[1], self.ratio, regions.channels)
-        return on.mean(on.reshape(_interpolated(boxes, x, down, across), shape), (2, 4))
+        finite = on.isfinite(fixed)
+        values, others = on.where(finite, x, 0), on.astype(on.logical_not(finite), x.dtype)
+
+        def pool(bins: Bins) -> mx.array:
+            weights, read, marked = zip(_matrices(bins.down), _matrices(bins.across), strict=True)
+            signed, count = _filtered(bins, signs, *read), _filtered(bins, others, *marked)
+            infinite = on.where(
+                on.equal(on.abs(signed), count), on.multiply(signed, math.inf), math.nan
+            )
+            return on.add(_filtered(bins, values, *weights), on.where(count, infinite, 0))
+
+        return pool
 
 
-def _weights(side: Side) -> mx.array:
-    """What each cell weighs in each bin's average, as (box, bin, cell)."""
-    on, bins, cells = side.on, side.numbers(side.bins, 1), side.numbers(side.size, 2)
-    start = on.add(side.start, on.multiply(bins, side.bin))
-    first = side.first_beyond(on.subtract(cells, 1), start)
-    sample = side.sample(bins, on.add(first, on.arange(_SAMPLES_NEAR_A_CELL + 1)))
-    tent = on.maximum(on.subtract(1, on.abs(on.subtract(sample.position, cells))), 0)
-    return on.sum(on.divide(on.where(sample.inside, tent, 0), side.divisor), -1)
+def _as_bytes(on: Placed, *flags: mx.array) -> list[mx.array]:
+    return [on.astype(each, mx.int8) for each in flags]
 
 
-def _by_matrices(boxes: Boxes, x: mx.array, down: mx.array, across: mx.array) -> mx.array:
-    on, (images, height, width, channels) = boxes.on, x.shape
-    own_image = on.equal(boxes.image, on.reshape(on.arange(images), (-1, 1)))
+def _divisor(side: Side) -> mx.array:
+    assert isinstance(side, Samples)
+    return side.on.astype(side.on.maximum(side.samples, 1), mx.float32)
+
+
+def _matrices(side: Side) -> list[mx.array]:
+    """As (box, bin, cell): each cell's weight, whether it is read, and that with 1 more if a sample
+    reads it with a weight of zero, which turns an infinity into NaN."""
+    on, side = side.on, side.changed(lambda x: side.on.expand_dims(x, 2))
+    real, cells, weights = side.taps(on.add(side.first, on.arange(side.size + _SPARE_SAMPLES)))
+    room = on.zeros((*cells.shape[1:3], side.size))
+
+    def by_cell(values: mx.array) -> mx.array:
+        pairs = (cells, on.astype(on.multiply(real, values), mx.float32))
+        places, terms = (on.flatten(on.moveaxis(each, 0, 2), 2) for each in pairs)
+        return on.add_along_axis(room, on.stop_gradient(places), terms, 2)
+
+    assert weights is not None
+    totals, unweighed = by_cell(weights), on.minimum(by_cell(on.equal(weights, 0)), 1)
+    read = on.sign(totals)
+    return [on.divide(totals, _divisor(side)), read, on.add(read, unweighed)]
+
+
+def _filtered(bins: Bins, x: mx.array, down: mx.array, across: mx.array) -> mx.array:
+    on, (images, height, width, channels) = bins.on, x.shape
+    own_image = on.reshape(on.equal(bins.image, on.arange(images)), (-1, 1, images, 1))
     rows = on.reshape(on.multiply(own_image, on.expand_dims(down, 2)), (-1, images * height))
-
-    def filtered(cells: mx.array) -> mx.array:
-        lines = on.matmul(rows, on.reshape(cells, (images * height, -1)))
-        return on.matmul(
-            on.expand_dims(across, 1), on.reshape(lines, (*down.shape[:2], width, channels))
-        )
-
-    # A weight of zero would carry a NaN into every bin, so the cells that have one go separately.
-    finite = on.isfinite(on.stop_gradient(x))
-    spoilt = on.greater(filtered(on.astype(on.logical_not(finite), x.dtype)), 0)
-    return on.add(filtered(on.where(finite, x, 0)), on.where(spoilt, math.nan, 0.0))
+    lines = on.matmul(rows, on.reshape(x, (images * height, -1)))
+    lines = on.reshape(lines, (*down.shape[:2], width, channels))
+    return on.flatten(on.matmul(on.expand_dims(across, 1), lines), 0, 2)
 
 
 @dataclass(frozen=True)
 class AlignedMax(_Aligned):
-    corners: bool = False  # whether the weighted cells around the samples compete, not the samples
-
     @property
     def rule(self) -> BinRule:
         flags = f"{int(self.aligned)}, {int(self.corners)}"
         return BinRule(f"PoolAlignedMax<{self.ratio}, {flags}>", _FILE, tags=2)
 
-    def _candidates(self, bins: int, size: int) -> int:
-        """A bound on those of one box along an axis that are on the map."""
-        samples = bins * self.ratio or max(2 * size + 2 * _SAMPLES_NEAR_A_CELL, bins)
-        return samples * (1 + self.corners)
+    def _most(self, side: Side) -> int:
+        return (side.size + 2 * side.first.shape[1] + _SPARE_SAMPLES) * (1 + self.corners)
 
-    def elements_per_box(self, regions: Regions, height: int, width: int) -> int:
-        return math.prod(map(self._candidates, regions.bins, (height, width)))
+    def whole_map_costs(self, bins: Bins, images: int) -> tuple[int, int]:
+        return 0, self.taps * self._most(bins.down) * self._most(bins.across)
 
-    def _candidate(self, side: Side, bin: mx.array, tag: mx.array) -> Sample:
-        if not self.corners:
-            return side.sample(bin, tag)
-        on, (number, corner) = side.on, side.on.divmod(side.on.maximum(tag, 0), 2)
-        inside, position, cells, weights = side.sample(bin, on.where(on.less(tag, 0), -1, number))
-        cell, weight = (on.where(corner, pair[1], pair[0]) for pair in (cells, weights))
-        return Sample(inside, position, (cell, cell), (weight, weight))
+    def over_whole_map(self, on: Placed, x: mx.array, tags: bool) -> Callable[[Bins], mx.array]:
+        return partial(self._best_listed, on.flatten(x, 0, 2), tags)
 
-    def _values(self, boxes: Boxes, x: mx.array, down: Sample, across: Sample) -> mx.array:
-        if not self.corners:
-            return _interpolated(boxes, x, down, across)
-        on, cells = boxes.on, boxes.cells(x, down.cells[0], across.cells[0])
-        values = on.multiply(cells, on.multiply(down.weights[0], across.weights[0]))
-        return on.where(on.logical_and(down.inside, across.inside), values, 0)
-
-    def pool(self, regions: Regions, x: mx.array, boxes: Boxes, tags: mx.array | None) -> mx.array:
-        on = boxes.on
-        down, across = (
-            self._candidate(side, side.numbers(side.bins), on.squeeze(tag, 0))
-            for side, tag in zip(self.sides(regions, x, boxes), on.split(tags, 2), strict=True)
+    def _listed(self, side: Side, shape: tuple[int, ...]) -> tuple[mx.array, mx.array, Taps]:
+        """Each box's candidates in a row, with their bins, their numbers and their taps."""
+        on, (boxes, bins) = side.on, side.first.shape
+        places, ends = on.arange(self._most(side)), on.cumsum(side.count, 1)
+        passed = on.sum(on.greater_equal(places, on.expand_dims(ends, 2)), 1)
+        own = on.add(
+            on.reshape(on.arange(0, boxes * bins, bins), (-1, 1)), on.minimum(passed, bins - 1)
         )
-        return self._values(boxes, x, down, across)
+        own = on.stop_gradient(on.reshape(own, (boxes, *shape, 1)))
+        left = on.subtract(on.take(on.flatten(ends), own), on.reshape(places, (*shape, 1)))
+        side = side.picked(own)
+        numbers = on.subtract(on.add(side.first, side.count), left)
+        return own, numbers, side.taps(numbers)
 
-    def finder(self, regions: Regions, on: Placed, x: mx.array) -> Callable[[Boxes], mx.array]:
-        return partial(self._find, regions, x)
+    def _best_listed(self, table: mx.array, tags: bool, bins: Bins) -> mx.array:
+        on, count = bins.on, math.prod(bins.shape)
+        lines, rows, down = self._listed(bins.down, (-1, 1))
+        own, columns, across = self._listed(bins.across, (1, -1))
+        taps = bins._replace(image=on.reshape(bins.image, (-1, 1, 1, 1))).joined(down, across)
+        values = candidates(on, table, taps, -math.inf)
+        owners = on.add(on.multiply(lines, bins.shape[2]), on.remainder(own, bins.shape[2]))
+        owners = on.squeeze(owners, 3)
 
-    def _listed(self, side: Side) -> tuple[mx.array, mx.array]:
-        """The bin and the tag of each candidate along an axis."""
-        on, each = side.on, 1 + self.corners
-        first = mx.array(0) if self.ratio else side.first_beyond(mx.array(-1), side.start)
-        numbers = on.add(
-            on.multiply(first, each), side.numbers(self._candidates(side.bins, side.size))
-        )
-        return tuple(on.divmod(numbers, on.multiply(side.divisor, each)))
+        def greatest(keys: mx.array, lowest: float = 0) -> mx.array:
+            room = on.full((count, table.shape[1]), lowest, keys.dtype)
+            return on.scattered(room, owners, "maximum", keys)
 
-    def _find(self, regions: Regions, x: mx.array, boxes: Boxes) -> mx.array:
-        on, (h, w) = boxes.on, self.sides(regions, x, boxes)
-        (row_bins, row_tags), (column_bins, column_tags) = self._listed(h), self._listed(w)
-        down = self._candidate(h, row_bins, row_tags)
-        across = self._candidate(w, column_bins, column_tags)
-        values = self._values(boxes, x, down, across)
-
-        values, columns = _best_in_bins(w, values, column_bins, across.inside)
-        column_tags = _taken(on, on.broadcast_to(column_tags, across.inside.shape), columns, 2)
-        values, rows = _best_in_bins(h, values, row_bins, down.inside)
-        row_tags = _taken(on, on.broadcast_to(row_tags, down.inside.shape), rows, 1)
-        column_tags = _taken(on, column_tags, rows, 1)
-
-        # Samples off the map are zeros, which beat negative values.
-        ends = [(side, end) for side in (h, w) for end in (mx.array(0), on.subtract(side.count, 1))]
-        whole = reduce(on.logical_and, (s.sample(s.numbers(s.bins), end).inside for s, end in ends))
-        stands = on.logical_or(whole, on.logical_not(on.less(values, 0)))
-        found = on.greater_equal(on.minimum(row_tags, column_tags), 0)
-        return on.where(on.logical_and(found, stands), on.stack([row_tags, column_tags]), -1)
-
-
-def _best_in_bins(
-    side: Side, values: mx.array, bins: mx.array, inside: mx.array
-) -> tuple[mx.array, mx.array]:
-    """Along one axis, each bin's best value and its place, which is -1 if the bin has none."""
-    on, dim = side.on, side.dim
-    members = (on.logical_and(inside, on.equal(bins, bin)) for bin in range(side.bins))
-    places = on.stack([winner(on, values, dim, among) for among in members], dim)
-    return on.take_along_axis(values, on.maximum(places, 0), dim), places
-
-
-def _taken(on: Placed, tags: mx.array, places: mx.array, dim: int) -> mx.array:
-    return on.where(on.less(places, 0), -1, on.take_along_axis(tags, on.maximum(places, 0), dim))
+        # A scattered maximum may drop a NaN, so those count apart.
+        nan = on.isnan(values)
+        best = greatest(on.where(nan, math.inf, values), -math.inf)
+        best = bins.picked(on.arange(count)).with_zeros(best)
+        if not tags:
+            return on.where(greatest(on.astype(nan, mx.int32)), math.nan, best)
+        places = on.reshape(on.arange(owners.size), taps.real.shape)
+        place = winner(on, on.take(best, owners, 0), values, taps.real, places, greatest)
+        numbers = (on.flatten(each) for each in on.broadcast_arrays(rows, columns))
+        found = on.stack([on.take(each, on.maximum(place, 0)) for each in numbers])
+        return on.where(on.less(place, 0), -1, found)

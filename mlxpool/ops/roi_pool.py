@@ -1,28 +1,33 @@
 """The largest cell in each bin of boxes that are rounded to cells.
 
-A bin's size is not known until it is evaluated. So the plain form ranks the cells of each plane,
-finds the best of every block whose sides are powers of two, and covers each bin with four blocks.
+Where the sizes of the bins are not known, the plain form finds the best of every block whose sides
+are powers of two, and covers each bin with four blocks.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
-from itertools import product
-from typing import NamedTuple
+from functools import partial, reduce
 
 import mlx.core as mx
 
-from mlxpool.core.regions import BinRule, Regions
+from mlxpool.core.regions import BinRule
 from mlxpool.core.streams import Placed
-from mlxpool.ops.regions import Boxes, RegionPool
+from mlxpool.ops.bins import Bins, Boxes, Side, Taps
+from mlxpool.ops.regions import RegionPool
 
 
-class _Cover(NamedTuple):
-    """Two blocks of 2 ** power cells that together hold each bin along an axis."""
+@dataclass(frozen=True)
+class Cells(Side):
+    """A candidate's number is its cell."""
 
-    empty: mx.array
-    power: mx.array
-    starts: tuple[mx.array, mx.array]
+    def taps(self, numbers: mx.array) -> Taps:
+        on, rest = self.on, self.on.subtract(numbers, self.first)
+        real = on.logical_and(on.greater_equal(rest, 0), on.less(rest, self.count))
+        return Taps(real, on.expand_dims(on.clip(numbers, 0, self.size - 1), 0), None)
+
+    def whole(self) -> mx.array:
+        return self.on.greater(self.count, 0)
 
 
 def _rounded(on: Placed, corner: mx.array) -> mx.array:
@@ -32,65 +37,92 @@ def _rounded(on: Placed, corner: mx.array) -> mx.array:
     return on.astype(on.multiply(on.sign(corner), cells), mx.int64)
 
 
-def _cover(on: Placed, corners: tuple[mx.array, ...], dim: int, bins: int, size: int) -> _Cover:
-    first, last = (_rounded(on, corner) for corner in corners)
-    count = on.maximum(on.add(on.subtract(last, first), 1), 1)
-    before = on.multiply(on.reshape(on.arange(bins), (-1, *[1] * (3 - dim))), count)
-    begin, end = (
-        on.astype(on.clip(on.add(first, on.floor_divide(share, bins)), 0, size), mx.int32)
-        for share in (before, on.add(before, on.add(count, bins - 1)))
-    )
-    cells = on.subtract(end, begin)
-    doublings = (on.greater_equal(cells, 1 << power) for power in range(1, size.bit_length()))
-    power = reduce(on.add, doublings, on.zeros_like(cells))
-    # Not a shift: under mx.vmap, MLX does not broadcast one.
-    starts = (on.clip(each, 0, size - 1) for each in (begin, on.subtract(end, on.power(2, power))))
-    return _Cover(on.less_equal(cells, 0), power, (next(starts), next(starts)))
-
-
-def _blocks(on: Placed, ranks: mx.array, dim: int) -> Iterator[mx.array]:
-    """The best of 1, 2, 4 and more cells from each place on. Those that wrap are never read."""
-    for power in range(ranks.shape[dim].bit_length()):
-        yield ranks
-        ranks = on.maximum(ranks, on.roll(ranks, -(1 << power), dim))
-
-
 @dataclass(frozen=True)
 class RoundedMax(RegionPool):
     @property
     def rule(self) -> BinRule:
         return BinRule("PoolRoundedMax", "reducers/roi_pool", tags=1)
 
-    def elements_per_box(self, regions: Regions, height: int, width: int) -> int:
-        return 1  # every piece would keep all the tables alive
-
-    def pool(self, regions: Regions, x: mx.array, boxes: Boxes, tags: mx.array | None) -> mx.array:
-        on, positions = boxes.on, boxes.on.squeeze(tags, 0)
-        positions = on.where(boxes.valid, positions, -1)
-        return on.where(
-            on.less(positions, 0), 0, boxes.cells(x, mx.array(0), on.maximum(positions, 0))
+    def side(self, boxes: Boxes, corners: tuple[mx.array, mx.array], bins: int, size: int) -> Side:
+        on = boxes.on
+        first, last = (_rounded(on, corner) for corner in corners)
+        count = on.maximum(on.add(on.subtract(last, first), 1), 1)
+        before = on.multiply(on.arange(bins), count)
+        begin, end = (
+            on.astype(on.clip(on.add(first, on.floor_divide(share, bins)), 0, size), mx.int32)
+            for share in (before, on.add(before, on.add(count, bins - 1)))
         )
+        return Cells(on, size, begin, on.where(boxes.valid, on.subtract(end, begin), 0))
 
-    def finder(self, regions: Regions, on: Placed, x: mx.array) -> Callable[[Boxes], mx.array]:
-        images, height, width, channels = x.shape
-        planes = on.reshape(x, (images, -1, channels))
-        # A stable sort of the planes reversed, so that the first of equal cells ranks highest.
-        backwards = on.subtract(height * width - 1, on.arange(height * width))
-        order = on.take(backwards, on.argsort(on.take(planes, backwards, 1), 1))
-        ranks = on.reshape(on.astype(on.argsort(order, 1), mx.int32), x.shape)
+    def tagged(self, bins: Bins, rows: mx.array, columns: mx.array) -> mx.array:
+        on = bins.on
+        positions = on.add(on.multiply(rows, bins.across.size), columns)
+        return on.expand_dims(on.maximum(positions, -1), 0)
 
-        def find(boxes: Boxes) -> mx.array:
-            down = _cover(on, boxes.top_and_bottom, 1, regions.bins[0], height)
-            across = _cover(on, boxes.left_and_right, 2, regions.bins[1], width)
-            stacked = boxes._replace(image=on.add(on.multiply(across.power, images), boxes.image))
-            best = mx.array(0)
-            for power, tall in enumerate(_blocks(on, ranks, 1)):
-                table = on.concatenate(list(_blocks(on, tall, 2)))
-                blocks = (stacked.cells(table, *at) for at in product(down.starts, across.starts))
-                best = on.where(on.equal(down.power, power), reduce(on.maximum, blocks), best)
-            positions = boxes.cells(on.reshape(order, x.shape), mx.array(0), best)
-            return on.expand_dims(
-                on.where(on.logical_or(down.empty, across.empty), -1, positions), 0
-            )
+    def untagged(self, bins: Bins, tags: mx.array) -> tuple[mx.array, mx.array]:
+        on, positions = bins.on, bins.on.squeeze(tags, 0)
+        rows, columns = on.divmod(on.maximum(positions, 0), bins.across.size)
+        return on.where(on.less(positions, 0), -1, rows), columns
 
-        return find
+    def whole_map_costs(self, bins: Bins, images: int) -> tuple[int, int]:
+        cells = images * bins.down.size * bins.across.size
+        # All boxes go at once, since every piece would keep all the tables alive.
+        return 3 * cells * bins.across.size.bit_length() + 6 * math.prod(bins.shape), 0
+
+    def over_whole_map(self, on: Placed, x: mx.array, tags: bool) -> Callable[[Bins], mx.array]:
+        return partial(_winners if tags else _greatest, x)
+
+
+def _cover(side: Side) -> tuple[mx.array, mx.array]:
+    """A power of two, and the starts of two blocks of that size that together hold each bin."""
+    on = side.on
+    doublings = (on.greater_equal(side.count, 1 << n) for n in range(1, side.size.bit_length()))
+    power = reduce(on.add, doublings, on.zeros_like(side.count))
+    # Not a shift: under mx.vmap, MLX does not broadcast one.
+    second = on.subtract(on.add(side.first, side.count), on.power(2, power))
+    return power, on.clip(on.stack([side.first, second]), 0, side.size - 1)
+
+
+def _blocks(on: Placed, x: mx.array, dim: int) -> Iterator[mx.array]:
+    """The best of 1, 2, 4 and more cells from each place on. Those that wrap are never read."""
+    for power in range(x.shape[dim].bit_length()):
+        yield x
+        x = on.maximum(x, on.roll(x, -(1 << power), dim))
+
+
+def _best(x: mx.array, bins: Bins, empty: int) -> mx.array:
+    on, bins = bins.on, bins.picked(bins.on.arange(math.prod(bins.shape)))
+    (tall, rows), (wide, columns) = _cover(bins.down), _cover(bins.across)
+    stacked = bins._replace(image=on.add(on.multiply(wide, len(x)), bins.image))
+    taps = stacked.joined(
+        Taps(bins.down.whole(), rows, None), Taps(bins.across.whole(), columns, None)
+    )
+    best = on.zeros((), x.dtype)
+    for power, strips in enumerate(_blocks(on, x, 1)):
+        table = on.concatenate(list(_blocks(on, on.after([strips], [best])[0], 2)))
+        blocks = on.take(on.flatten(table, 0, 2), on.squeeze(taps.cells, 2), 0)
+        best = on.where(on.equal(tall, power), on.max(blocks, 0), best)
+    return on.where(taps.real, best, empty)
+
+
+def _greatest(x: mx.array, bins: Bins) -> mx.array:
+    return _best(x, bins, 0)
+
+
+def _winners(x: mx.array, bins: Bins) -> mx.array:
+    """Goes by the cells' ranks in their planes."""
+    on, planes = bins.on, bins.on.flatten(x, 1, 2)
+    cells = planes.shape[1]
+    # A stable sort of the planes reversed, so that the first of equal cells ranks highest.
+    backwards = on.subtract(cells - 1, on.arange(cells))
+    order = on.take(backwards, on.argsort(on.take(planes, backwards, 1), 1))
+    # NaNs sort last, and of those the last ranks highest.
+    places = on.expand_dims(on.arange(cells), 1)
+    numbers = on.subtract(cells, on.sum(on.isnan(planes), 1, keepdims=True))
+    turned = on.add(numbers, on.expand_dims(backwards, 1))
+    order = on.take_along_axis(order, on.where(on.less(places, numbers), places, turned), 1)
+    ranks = _best(on.reshape(on.astype(on.argsort(order, 1), mx.int32), x.shape), bins, -1)
+    images = on.repeat(bins.image, math.prod(bins.shape[1:]), 0)
+    places = on.add(on.multiply(images, cells), on.maximum(ranks, 0))
+    positions = on.take_along_axis(on.flatten(order, 0, 1), places, 0)
+    return on.expand_dims(on.where(on.less(ranks, 0), -1, positions), 0)

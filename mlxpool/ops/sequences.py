@@ -25,6 +25,9 @@ class TokenSum(TokenPool):
         struct = f"PoolTokenSum<POOL_{self.mode.upper()}, {noted}>"
         return TokenReducer(struct, _FILE, notes=noted, rereads=False)
 
+    def scratch(self, problem: Problem) -> float:
+        return 1.5
+
     def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:
         on, values, weights = tokens.on, tokens.values, tokens.weights
         if self.mode == "weighted_mean":
@@ -52,6 +55,9 @@ class TokenExtreme(TokenPool):
         if self.split_ties and not self.indices:
             return TokenReducer(f"PoolTokenTies<{order}>", _FILE, notes=2)
         return TokenReducer(f"PoolTokenWinner<{order}>", _FILE, tags=True, rereads=False)
+
+    def scratch(self, problem: Problem) -> float:
+        return 8 if self.split_ties else 5
 
     def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:
         on, values, positions = tokens.on, tokens.values, tokens.positions

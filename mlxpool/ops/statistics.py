@@ -33,6 +33,9 @@ class Moments(TokenPool):
             floor=self.min_variance,
         )
 
+    def scratch(self, problem: Problem) -> float:
+        return 8 if problem.windows.weights == "cell_weights" else 5
+
     def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:
         on, weights = tokens.on, tokens.weights
         mass, squared_weights = tokens.total(weights), tokens.total(on.square(weights))

@@ -152,32 +152,14 @@ class TokenPool(Op):
 
     def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
         problem, on = call.problem, call.on
-        trained, varying = self.for_training(problem), _varying(problem)
-        # A mask's gradient is seldom wanted, and its kernel would be compiled whether it is or not.
-        masks = ["weights"] if problem.windows.weights == "mask" else []
-        plainly = [name for name in varying if name in masks or not call.has_kernels]
-        gradients = self.plain_gradients(problem, on, call.inputs, plainly, cotangents[0])
-        if call.has_kernels and len(outputs) < len(trained.results(problem)):
-            outputs = call.apply(trained, *map(on.stop_gradient, call.inputs))
+        pool = self.for_training(problem) if call.has_kernels else self
+        if len(outputs) < len(pool.results(problem)):
+            outputs = call.apply(pool, *map(on.stop_gradient, call.inputs))
         given = (*call.inputs, cotangents[0], *map(on.stop_gradient, outputs[1:]))
-        for name in (name for name in varying if name not in plainly):
-            (gradients[name],) = call.apply(TokenGradient(trained, name), *given)
-        return tuple(map(gradients.get, problem.windows.operands(problem.dtype)))
-
-    def plain_gradients(
-        self, problem: Problem, on: Placed, arrays: Arrays, names: list[str], cotangent: mx.array
-    ) -> dict[str, mx.array]:
-        if not names:
-            return {}
-        places = [_varying(problem)[name] for name in names]
-        arrays = tuple(x if i in places else on.stop_gradient(x) for i, x in enumerate(arrays))
-        gradients = pulled_back(partial(self.plain, problem, on), arrays, places, cotangent)
-        # MLX's gradient of a selection multiplies, and so lets a NaN into the padding.
-        tokens = Tokens(problem, on, arrays)
-        return {
-            name: x if name == "parameters" else on.reshape(tokens.kept(tokens.shaped(x)), x.shape)
-            for name, x in zip(names, gradients, strict=True)
-        }
+        gradients: list[mx.array | None] = [None] * len(call.inputs)
+        for name, place in _varying(problem).items():
+            (gradients[place],) = call.apply(TokenGradient(pool, name), *given)
+        return tuple(gradients)
 
     def jvp(self, call: Call, tangents: Arrays) -> Arrays:
         return plain_jvp(call, list(_varying(call.problem).values()), tangents)
@@ -221,10 +203,25 @@ class TokenGradient(Op):
 
     def plain(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
         count = len(self.pool.operands(problem))
-        gradients = self.pool.plain_gradients(problem, on, arrays[:count], [self.of], arrays[count])
-        return (gradients[self.of],)
+        place = _varying(problem)[self.of]
+        operands = tuple(
+            x if i == place else on.stop_gradient(x) for i, x in enumerate(arrays[:count])
+        )
+        forward = partial(self.pool.plain, problem, on)
+        (gradient,) = pulled_back(forward, operands, [place], arrays[count])
+        if self.of == "parameters":
+            return (gradient,)
+        # MLX's gradient of a selection multiplies, and so lets a NaN into the padding.
+        tokens = Tokens(problem, on, operands)
+        return (on.reshape(tokens.kept(tokens.shaped(gradient)), gradient.shape),)
 
-    def job(self, problem: Problem) -> RunGradientJob:
+    def scratch(self, problem: Problem) -> float:
+        return 2 * self.pool.scratch(problem)
+
+    def job(self, problem: Problem) -> RunGradientJob | None:
+        # A mask's gradient is seldom wanted, and a kernel would be compiled whether it is or not.
+        if self.of == "weights" and problem.windows.weights == "mask":
+            return None
         reducer, target = self.pool.gradient_reducer(problem, self.of), self.results(problem)[0]
         return RunGradientJob(problem.windows, reducer, problem.dtype, target.dtype)
 
@@ -234,7 +231,7 @@ class TokenGradient(Op):
             slopes = on.cut(arrays[-1], 0, arrays[-1].shape[0] - 1, 1)
             terms = on.multiply(on.flatten(slopes), on.flatten(arrays[-2]))
             return (on.sum(on.reshape(terms, (-1, runs.parameters)), 0),)
-        if self.of == "source" or runs.weights == "cell_weights":
+        if self.of == "source" or runs.weights != "token_weights":
             return run(problem, *arrays)
         # A token's weight gets the sum of what its cells' weights would get.
         place, operands = _varying(problem)["weights"], list(arrays)

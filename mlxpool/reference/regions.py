@@ -129,7 +129,7 @@ def _pool(
 
     pooled = np.zeros((len(table), *bins, len(channels)))
     for output, level, cell, weight in terms():
-        pooled[output] += weight * maps[level][cell]
+        pooled[output] += np.where(cell[1] < 0, 0, weight * maps[level][cell])
 
     def pullback(cotangent: np.ndarray) -> list[np.ndarray]:
         cotangent = np.moveaxis(cotangent, spatial, (1, 2))
@@ -200,7 +200,7 @@ def _largest(image: np.ndarray, candidates: list[list[Tap]]) -> list[Tap]:
         for taps in candidates
     ]
     chosen = [candidates[winner] for winner in winners(np.array(values))]
-    # A channel that a zero from off the image has won repeats no cell, so its weights are zero.
+    # A channel that a zero from off the image has won reads no cell, which row -1 stands for.
     width = max(map(len, chosen), default=0)
-    padded = np.array([taps or [(0, 0, 0.0)] * width for taps in chosen])
+    padded = np.array([taps or [(-1, 0, 0.0)] * width for taps in chosen])
     return [(y.astype(int), x.astype(int), weight) for y, x, weight in np.moveaxis(padded, 0, -1)]

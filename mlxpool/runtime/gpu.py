@@ -97,7 +97,7 @@ class GpuBackend(Backend):
         def launch(step: Problem, *operands: mx.array) -> Arrays:
             run = self.selection(step, gpu).run
             if run is None:
-                return step.op.plain(step, on, *operands)
+                return Backend.run(self, step, on, *operands)
             specs = step.op.operands(step)
             typed = [on.astype(x, spec.dtype) for x, spec in zip(operands, specs, strict=True)]
             return tuple(run(typed, on.stream))

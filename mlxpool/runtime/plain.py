@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from mlxpool.core.problem import Arrays, Problem
+from mlxpool.core.slabs import plainly
 from mlxpool.core.streams import Placed
 from mlxpool.runtime.explanation import Explanation
 
@@ -15,7 +16,7 @@ class Backend:
     serves_any_stream = False  # otherwise a CPU stream gets plain MLX, whatever was asked for
 
     def run(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
-        return problem.op.plain(problem, on, *arrays)
+        return plainly(problem, on, *arrays)
 
     def explain(self, problem: Problem, device: mx.Device) -> Explanation:
         return Explanation(Backend.name, "plain")

@@ -1,5 +1,7 @@
 """The region pools beside torchvision. It does not load beside every PyTorch, so it is optional."""
 
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -74,3 +76,18 @@ def test_multi_scale_roi_align(backend, layout):
         normal(rng, (2, 8, 32, 32)),
         layout,
     )
+
+
+@pytest.mark.parametrize("ratio, aligned", [(-1, False), (-1, True), (2, True)])
+def test_roi_align_of_cells_that_are_not_finite(backend, ratio, aligned):
+    rng = np.random.default_rng(0)
+    x = normal(rng, (1, 8, 16, 16))
+    x.ravel()[rng.choice(x.size, 30)] = [np.inf, np.inf, -np.inf, -np.inf, np.nan] * 6
+    boxes = np.abs(np.round(cases.boxes(rng, 50, 1, 16) * 2) / 2)
+    boxes[:, 3:] = np.maximum(boxes[:, 3:], boxes[:, 1:3])
+    wanted = ops.roi_align(torch.tensor(x), torch.tensor(boxes), 4, 1, ratio, aligned)
+    pool = partial(
+        mlxpool.roi_align, output_size=4, sampling_ratio=ratio, aligned=aligned, layout="NCHW"
+    )
+    for function in (pool, mx.compile(pool)):
+        assert_close(function(mx.array(x), mx.array(boxes)), wanted.numpy())
