@@ -169,3 +169,8 @@ def test_repr_is_the_constructor_call(text):
 def test_bad_options_fail_at_construction(layer_class, options, culprit):
     with pytest.raises((ValueError, TypeError), match=culprit):
         layer_class(**options)
+
+
+def test_a_layer_that_holds_an_array_can_be_printed():
+    layer = mlxpool.nn.FractionalMaxPool2d(2, 3, _random_samples=mx.full((1, 2, 2), 0.5))
+    assert "_random_samples=array(" in repr(layer)

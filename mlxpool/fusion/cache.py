@@ -60,7 +60,7 @@ class _Form:
     """The calls that differ only in their arrays."""
 
     guard: Guard
-    traces: dict[Hashable, Traced | Refusal] = field(default_factory=dict)
+    traces: dict[Any, Traced | Refusal] = field(default_factory=dict)
 
 
 @dataclass
@@ -139,7 +139,8 @@ class Cache:
         except Unfusable as reason:
             return self._refuse(form, key, Refusal(str(reason)))
         self._shapes_traced += not graphs
-        graphs.append((hash(graph.results), hash(key[1:])))
+        if not any(other[1:] == key[1:] for other in [*form.traces]):  # as for another back end
+            graphs.append((hash(graph.results), hash(key[1:])))
         return Prepared(_kept(form.traces, key, traced), found, arrays)
 
     def _put_first(self, form: _Form) -> None:

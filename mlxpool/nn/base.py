@@ -78,9 +78,9 @@ class Layer(mlx.nn.Module):
         return {name: getattr(self, name) for name in self._defaults}
 
     def _extra_repr(self) -> str:
-        options = self._options().items()
+        shown = {name: repr(value) for name, value in self._options().items()}
         return ", ".join(
-            f"{name}={value!r}" for name, value in options if value != self._defaults[name]
+            f"{name}={text}" for name, text in shown.items() if text != repr(self._defaults[name])
         )
 
 

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import mlxpool
 from benchmarks.peer_results import Result, Results, markdown
-from mlxpool.fusion import function
+from mlxpool.fusion import cache
 from mlxpool.runtime import backends, gpu, tuning
 from mlxpool.runtime.plain import PLAIN
 from mlxpool.schedules import tables
@@ -249,11 +249,10 @@ def block(monkeypatch):
     return register
 
 
+@pytest.mark.filterwarnings("error::mlxpool.FusionWarning")
 def test_a_block_stays_fused_however_many_choices_are_tried(kernels, clock, block, monkeypatch):
-    monkeypatch.setattr(function, "_MOST_VARIANTS", 2)
+    monkeypatch.setattr(cache, "_MOST_TRACES", 2)
     (forward,) = report(*block())["sweeps"]
-    # Choices that shared the block's own traces would evict each other's while they are timed.
-    assert not BLOCK_GROUPS["fused"]["small"].function._variants
     assert len(forward["entries"]) > 3 and forward["entries"][-1]["label"] == "mx.compile"
     assert {entry["status"] for entry in forward["entries"]} == {"ok"}
 
