@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_float, c_int, c_void_p
 from functools import cache
 
-from mlxpool.core.axes import UNIT_AXIS, Adaptive
+from mlxpool.core.windows.axes import UNIT_AXIS, Adaptive
 from mlxpool.tools.bench.mlx_nn import Unsupported
 from mlxpool.tools.bench.workloads import Row
 

@@ -29,7 +29,7 @@ def _lines(name: str, read: Callable[[str], str], seen: set[str]) -> Iterator[st
 
 
 def header(kernel: Kernel, read: Callable[[str], str]) -> str:
-    """`read` gives the text of a file, such as "schedules/direct" or "dialect"."""
+    """`read` gives the text of a file, such as "schedules/windows/direct" or "dialect"."""
     seen: set[str] = set()
     lines = [line for name in ("dialect", *kernel.files) for line in _lines(name, read, seen)]
     settings = [f"#define POOL_TRUSTED_LANES {kernel.trusted_lanes}"]

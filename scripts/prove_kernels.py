@@ -14,7 +14,7 @@ import click
 import mlx.core as mx
 
 from mlxpool.core.problem import Problem
-from mlxpool.core.windows import Windows
+from mlxpool.core.windows.planes import Windows
 from mlxpool.runtime import backends, first_use
 from mlxpool.runtime.miniature import elements, miniature
 from mlxpool.schedules.tables import APPLE, Table

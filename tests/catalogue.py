@@ -20,7 +20,7 @@ from mlxpool.api.explanation import problems_of
 from mlxpool.core.errors import Declined
 from mlxpool.core.launch import Plan
 from mlxpool.core.problem import Problem
-from mlxpool.core.rows import Rows
+from mlxpool.core.windows.rows import Rows
 from mlxpool.onnx import bilinear
 from mlxpool.ops.channelwise import Channelwise, Step
 from mlxpool.runtime.miniature import widened

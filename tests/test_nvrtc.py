@@ -4,13 +4,13 @@ import mlx.core as mx
 import pytest
 
 from mlxpool.api.explanation import problems_of
-from mlxpool.core.axes import Adaptive
 from mlxpool.core.problem import Problem
-from mlxpool.core.windows import Windows
+from mlxpool.core.windows.axes import Adaptive
+from mlxpool.core.windows.planes import Windows
 from mlxpool.cuda_fallback import launcher, nvrtc
 from mlxpool.ops.indexing import Pick
 from mlxpool.ops.resize import Bilinear
-from mlxpool.schedules.cells import Cells
+from mlxpool.schedules.windows.cells import Cells
 from tests.conftest import missing
 from tests.variant_cases import VARIANTS, variant_case
 

@@ -10,7 +10,7 @@ from mlxpool.runtime.gpu import steps_of
 from mlxpool.runtime.miniature import miniature
 from mlxpool.schedules import tables
 from mlxpool.schedules.planner import candidates, variants
-from mlxpool.schedules.reduce import Reduce
+from mlxpool.schedules.windows.reduce import Reduce
 from tests.cases import random_case
 
 pytestmark = pytest.mark.parametrize(

@@ -12,10 +12,10 @@ import pytest
 import mlxpool
 from mlxpool.api.explanation import problem_of, problems_of
 from mlxpool.runtime import tuning
-from mlxpool.schedules.direct import Direct
-from mlxpool.schedules.gather import Bands, Gather
-from mlxpool.schedules.reduce import Reduce, StagedReduce, Strips
-from mlxpool.schedules.tiles import Chunked, Staged, Vector
+from mlxpool.schedules.windows.direct import Direct
+from mlxpool.schedules.windows.gather import Bands, Gather
+from mlxpool.schedules.windows.reduce import Reduce, StagedReduce, Strips
+from mlxpool.schedules.windows.tiles import Chunked, Staged, Vector
 from tests.cases import Case
 from tests.spy import launches
 

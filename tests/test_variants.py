@@ -7,7 +7,7 @@ import pytest
 
 import mlxpool
 from mlxpool.core import job
-from mlxpool.schedules.direct import Direct
+from mlxpool.schedules.windows.direct import Direct
 from tests.cases import Case
 from tests.spy import launches
 from tests.variant_cases import EVEN, FIRST, LAST, VARIANTS, variant_case

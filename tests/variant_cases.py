@@ -2,13 +2,13 @@
 
 import mlx.core as mx
 
-from mlxpool.schedules.direct import Direct
-from mlxpool.schedules.gather import Bands, Gather
-from mlxpool.schedules.reduce import Reduce, StagedReduce, Strips
-from mlxpool.schedules.scatter import Scatter
-from mlxpool.schedules.separable import Separable
-from mlxpool.schedules.stacked import Stacked
-from mlxpool.schedules.tiles import Chunked, Staged, Vector
+from mlxpool.schedules.windows.direct import Direct
+from mlxpool.schedules.windows.gather import Bands, Gather
+from mlxpool.schedules.windows.reduce import Reduce, StagedReduce, Strips
+from mlxpool.schedules.windows.scatter import Scatter
+from mlxpool.schedules.windows.separable import Separable
+from mlxpool.schedules.windows.stacked import Stacked
+from mlxpool.schedules.windows.tiles import Chunked, Staged, Vector
 from tests.cases import Case
 
 FIRST, LAST = "channels_first", "channels_last"

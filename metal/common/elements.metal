@@ -3,7 +3,7 @@
 #pragma once
 #include "common/kernel.metal"
 
-// pool_element comes from schedules/direct.metal or schedules/gather.metal.
+// pool_element comes from schedules/windows/direct.metal or schedules/windows/gather.metal.
 template <typename K>
 POOL_FN void pool_elements(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
   const pool_index elements = pool_target_elements(p), threads = t.groups * t.group_size;

@@ -18,7 +18,7 @@ struct PoolAxis {
   PoolDivisor by_span;   // the cells from a window's first tap to its last
   PoolDivisor by_items;  // the work items along this axis, in the grid or in one box
   PoolDivisor by_boxes;
-  int colours;  // see schedules/scatter.metal
+  int colours;  // see schedules/windows/scatter.metal
   PoolDivisor by_windows;
 };
 
@@ -41,7 +41,7 @@ struct PoolParams {
   int box_samples, source_pitch, target_pitch;
   int key_slot, twin_slot, target_slot, tags_slot, scratch_slot;
 
-  // Teams: see schedules/reduce.metal.
+  // Teams: see schedules/windows/reduce.metal.
   PoolDivisor by_adjacent, by_team, by_columns, by_parts;
   int items_per_group, row_lanes;
 };

@@ -9,12 +9,12 @@ import mlx.core as mx
 from mlxpool.api import operands, origins, resolution
 from mlxpool.core import arguments
 from mlxpool.core.arguments import Padding, Size
-from mlxpool.core.axes import Adaptive
-from mlxpool.core.downsampling import Fractions
 from mlxpool.core.errors import BadValue
 from mlxpool.core.problem import Problem
 from mlxpool.core.streams import StreamOrDevice, resolved
-from mlxpool.core.windows import Shape, Windows
+from mlxpool.core.windows.axes import Adaptive
+from mlxpool.core.windows.downsampling import Fractions
+from mlxpool.core.windows.planes import Shape, Windows
 from mlxpool.ops.blur import Blur
 from mlxpool.ops.fractional import FractionalMax
 from mlxpool.runtime.dispatch import apply

@@ -12,9 +12,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.core.arguments import layout_name
-from mlxpool.core.axes import Axis
 from mlxpool.core.errors import BadValue
-from mlxpool.core.windows import Windows
+from mlxpool.core.windows.axes import Axis
+from mlxpool.core.windows.planes import Windows
 
 # By identity, since comparing arrays would evaluate them.
 _notes: dict[int, tuple[Windows, weakref.ref[mx.array]]] = {}

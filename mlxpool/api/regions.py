@@ -13,11 +13,11 @@ from mlxpool.core import arguments
 from mlxpool.core.arguments import Size
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.problem import Problem
-from mlxpool.core.regions import MOST_BINS, MOST_LEVELS, MOST_SAMPLES, Level, Regions
 from mlxpool.core.streams import Placed, StreamOrDevice, resolved
-from mlxpool.ops.regions import RegionPool
-from mlxpool.ops.roi_align import AlignedAverage, AlignedMax
-from mlxpool.ops.roi_pool import RoundedMax
+from mlxpool.core.windows.regions import MOST_BINS, MOST_LEVELS, MOST_SAMPLES, Level, Regions
+from mlxpool.ops.regions.base import RegionPool
+from mlxpool.ops.regions.roi_align import AlignedAverage, AlignedMax
+from mlxpool.ops.regions.roi_pool import RoundedMax
 from mlxpool.runtime.dispatch import apply
 
 Boxes = mx.array | Sequence[mx.array]

@@ -9,10 +9,10 @@ import mlx.core as mx
 
 from mlxpool.core import limits
 from mlxpool.core.arguments import AxisPadding, layout_name
-from mlxpool.core.axes import Adaptive, Axis, Sliding, sliding_axis
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.problem import Op, Problem
-from mlxpool.core.windows import Shape, Windows
+from mlxpool.core.windows.axes import Adaptive, Axis, Sliding, sliding_axis
+from mlxpool.core.windows.planes import Shape, Windows
 
 
 class Window(NamedTuple):

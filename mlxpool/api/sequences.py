@@ -11,13 +11,13 @@ from mlxpool.api.operands import Integers, Weights
 from mlxpool.core import arguments, limits
 from mlxpool.core.errors import BadValue
 from mlxpool.core.problem import Arrays, Problem
-from mlxpool.core.runs import Bounds, Runs
 from mlxpool.core.streams import Placed, StreamOrDevice, resolved
-from mlxpool.core.windows import Shape
-from mlxpool.ops.generalized_mean import GeneralizedMean
-from mlxpool.ops.sequences import TokenExtreme, TokenSum, integer_extremes
-from mlxpool.ops.statistics import Moments
-from mlxpool.ops.tokens import nan_unless_valid
+from mlxpool.core.windows.planes import Shape
+from mlxpool.core.windows.runs import Bounds, Runs
+from mlxpool.ops.runs.base import nan_unless_valid
+from mlxpool.ops.runs.generalized_mean import GeneralizedMean
+from mlxpool.ops.runs.sequences import TokenExtreme, TokenSum, integer_extremes
+from mlxpool.ops.runs.statistics import Moments
 from mlxpool.runtime.dispatch import apply
 
 # The names in sentence-transformers, where they are not ours.

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlxpool.core import limits
-from mlxpool.core.axes import Adaptive, Axis, Sliding
 from mlxpool.core.dtypes import dtype_name
-from mlxpool.core.windows import Shape, Windows, three_axes
+from mlxpool.core.windows.axes import Adaptive, Axis, Sliding
+from mlxpool.core.windows.planes import Shape, Windows, three_axes
 
 CHUNK_BYTES = 16
 LARGEST_TILE = 64
@@ -245,7 +245,7 @@ class WindowJob(Job):
 
 @dataclass(frozen=True)
 class CellJob(Job):
-    """Each pooled cell is worked out alone, by a rule. See metal/schedules/cells.metal.
+    """Each pooled cell is worked out alone, by a rule. See metal/schedules/windows/cells.metal.
 
     The operands are the rule's, then the key. With `greatest`, a second result is the greatest
     value of the first, as an array of one element.

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlxpool.core.formula import graph
+from mlxpool.core.formula.elementwise import ELEMENTWISE
+from mlxpool.core.formula.graph import Node, Shape
 from mlxpool.core.job import Spec
-from mlxpool.fusion import graph
-from mlxpool.fusion.elementwise import ELEMENTWISE
-from mlxpool.fusion.graph import Node, Shape
-from mlxpool.fusion.views import VIEWS, Layout, NeedsCopy, View, Views, viewed
+from mlxpool.fusion.graph.views import VIEWS, Layout, NeedsCopy, View, Views, viewed
 
 # Metal binds 31 buffers, and a kernel may have two formulas besides its own arrays.
 MOST_OPERANDS = 8

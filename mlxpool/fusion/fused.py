@@ -10,9 +10,9 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
-from mlxpool.fusion import tracing
 from mlxpool.fusion.cache import Cache, Prepared
 from mlxpool.fusion.capture.reading import Transparent, binds
+from mlxpool.fusion.graph import tracing
 from mlxpool.fusion.refusals import FusionWarning, Line, Refusal, users_line
 from mlxpool.runtime import backends
 from mlxpool.runtime.gpu import KernelFailure, is_strict

@@ -5,13 +5,14 @@ from functools import lru_cache
 
 import mlx.core as mx
 
+from mlxpool.core.formula import graph
+from mlxpool.core.formula.graph import Node
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Call, Problem
 from mlxpool.core.streams import Placed
-from mlxpool.fusion import graph, replay, tracing
-from mlxpool.fusion.graph import Node
-from mlxpool.fusion.ops.base import FusedOp
-from mlxpool.fusion.ops.sweep import SUMS
+from mlxpool.fusion.graph import replay, tracing
+from mlxpool.fusion.patterns.base import FusedOp
+from mlxpool.fusion.patterns.sweep import SUMS
 from mlxpool.fusion.program import Program
 from mlxpool.fusion.refusals import Unfusable
 from mlxpool.runtime import backends

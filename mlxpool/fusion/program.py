@@ -6,12 +6,12 @@ from weakref import WeakValueDictionary
 
 import mlx.core as mx
 
-from mlxpool.fusion import tracing
-from mlxpool.fusion.graph import Node
-from mlxpool.fusion.layouts import suit_layouts
-from mlxpool.fusion.partition import partition
-from mlxpool.fusion.replay import Replay
-from mlxpool.fusion.simplify import simplify
+from mlxpool.core.formula.graph import Node
+from mlxpool.fusion.graph import tracing
+from mlxpool.fusion.graph.layouts import suit_layouts
+from mlxpool.fusion.graph.replay import Replay
+from mlxpool.fusion.graph.simplify import simplify
+from mlxpool.fusion.patterns.partition import partition
 from mlxpool.runtime.plain import Backend
 from mlxpool.schedules import tables
 

@@ -11,16 +11,16 @@ import mlx.nn
 
 from mlxpool.api.explanation import explanation_of
 from mlxpool.core.dtypes import dtype_name
+from mlxpool.core.formula.elementwise import ELEMENTWISE, has_text
+from mlxpool.core.formula.graph import Node
 from mlxpool.core.problem import Problem
 from mlxpool.fusion import models, preview
 from mlxpool.fusion.cache import Prepared
-from mlxpool.fusion.cutting import Cutting
-from mlxpool.fusion.elementwise import ELEMENTWISE, has_text
 from mlxpool.fusion.fused import Fused
-from mlxpool.fusion.graph import Node
-from mlxpool.fusion.ops.base import FusedOp
+from mlxpool.fusion.graph.views import VIEWS
+from mlxpool.fusion.patterns.base import FusedOp
+from mlxpool.fusion.patterns.cutting import Cutting
 from mlxpool.fusion.program import Program
-from mlxpool.fusion.views import VIEWS
 from mlxpool.runtime import backends
 from mlxpool.runtime.explanation import Explanation
 

@@ -6,9 +6,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.core import limits
-from mlxpool.core.axes import Adaptive
 from mlxpool.core.problem import Problem
-from mlxpool.core.windows import Windows
+from mlxpool.core.windows.axes import Adaptive
+from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.resize import Bilinear, table_of
 from mlxpool.runtime import backends, dispatch
 

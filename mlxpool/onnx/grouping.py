@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from mlxpool.core.rows import MOST_PARTS
+from mlxpool.core.windows.rows import MOST_PARTS
 
 from .blocks import Block
 from .formulas import FORMULAS

@@ -5,7 +5,7 @@ A tensor that keeps its name keeps its value, so that it can be compared with an
 
 from dataclasses import replace
 
-from mlxpool.core.rows import MOST_PARTS
+from mlxpool.core.windows.rows import MOST_PARTS
 
 from .graph import Graph, Node
 from .ops.normalization import DEFAULT_EPSILON

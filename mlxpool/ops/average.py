@@ -8,13 +8,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.axes import Axis, Sliding
 from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, float_bits, type_name
 from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
 from mlxpool.core.streams import Placed
-from mlxpool.core.windows import Windows, three_axes
-from mlxpool.ops.plain import along, fold_back, folded_copies, reduce_windows, spatial, sums
-from mlxpool.ops.reductions import reduce_planes
+from mlxpool.core.windows.axes import Axis, Sliding
+from mlxpool.core.windows.planes import Windows, three_axes
+from mlxpool.ops.plain.reductions import reduce_planes
+from mlxpool.ops.plain.windows import along, fold_back, folded_copies, reduce_windows, spatial, sums
 
 _FILES = ("reducers/average",)
 # How many windows must hold each cell before rereading it costs more than passes through float32.

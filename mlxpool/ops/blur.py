@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.axes import Sliding
-from mlxpool.core.downsampling import BlurJob
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Call, Op, Problem
 from mlxpool.core.streams import Placed
+from mlxpool.core.windows.axes import Sliding
+from mlxpool.core.windows.downsampling import BlurJob
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ import mlx.core as mx
 
 from mlxpool.core.job import Part, Spec, float_bits, type_name
 from mlxpool.core.problem import Arrays, Op, Problem
-from mlxpool.core.rows import RowJob, Rows
 from mlxpool.core.streams import Placed
+from mlxpool.core.windows.rows import RowJob, Rows
 
 # An operand has a value for each element, for each channel of each sample, or for each channel.
 Spread = Literal["cell", "sample", "channel"]
@@ -73,7 +73,7 @@ class Channelwise(Op):
         if math.prod(problem.full.shape) >= 2**31 - 2**12:
             return None
         operands = tuple((f"operand{i}", dtype) for i, (_, dtype) in enumerate(self.spreads, 1))
-        files, source = ("dialect_math", "schedules/rows"), "\n".join(self._struct())
+        files, source = ("dialect_math", "schedules/fused/rows"), "\n".join(self._struct())
         formula = Part("PoolFormula", files, source, operands=operands)
         return RowJob(problem.windows, formula, problem.dtype)
 

@@ -11,16 +11,22 @@ from typing import ClassVar, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.axes import Adaptive
 from mlxpool.core.examples import draw
 from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, type_name
 from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run
 from mlxpool.core.streams import Placed
-from mlxpool.core.windows import Windows
+from mlxpool.core.windows.axes import Adaptive
+from mlxpool.core.windows.planes import Windows
 from mlxpool.ops import indexing
-from mlxpool.ops.folding import Monoid, State
 from mlxpool.ops.indexing import Pick
-from mlxpool.ops.plain import fold_back, fold_windows, folded_copies, never_folds, reduce_windows
+from mlxpool.ops.plain.folding import Monoid, State
+from mlxpool.ops.plain.windows import (
+    fold_back,
+    fold_windows,
+    folded_copies,
+    never_folds,
+    reduce_windows,
+)
 
 # How many windows must hold each cell before rereading it costs more than a pass for each axis.
 _SEPARATED_FROM = 400

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.axes import Sliding
-from mlxpool.core.downsampling import FractionalJob, Fractions
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Call, Op, Problem, draw
 from mlxpool.core.streams import Placed
-from mlxpool.core.windows import Windows
+from mlxpool.core.windows.axes import Sliding
+from mlxpool.core.windows.downsampling import FractionalJob, Fractions
+from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.extreme import Extreme, Winners
 from mlxpool.ops.indexing import merged
 from mlxpool.ops.maximum import GREATEST
-from mlxpool.ops.plain import folded_copies
+from mlxpool.ops.plain.windows import folded_copies
 
 
 def _corners(windows: Fractions, on: Placed, shifts: mx.array) -> mx.array:

@@ -12,8 +12,8 @@ from mlxpool.core.examples import draw
 from mlxpool.core.job import CellJob, Effort, Part, Reducer, Spec, WindowJob, type_name
 from mlxpool.core.problem import Arrays, Call, Op, Problem
 from mlxpool.core.streams import Placed
-from mlxpool.core.windows import Windows
-from mlxpool.ops.plain import along, spatial
+from mlxpool.core.windows.planes import Windows
+from mlxpool.ops.plain.windows import along, spatial
 
 
 def keys(problem: Problem, by_tap: bool) -> Spec:

@@ -10,8 +10,8 @@ from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, float_bits,
 from mlxpool.core.problem import Arrays, Call, Op, Problem
 from mlxpool.core.streams import Placed
 from mlxpool.ops.average import SUM, Divisor, mean
-from mlxpool.ops.folding import Monoid, State
-from mlxpool.ops.plain import fold_back, fold_windows, folded_copies
+from mlxpool.ops.plain.folding import Monoid, State
+from mlxpool.ops.plain.windows import fold_back, fold_windows, folded_copies
 
 _POW = 40  # instructions
 _SCALES = {mx.float32: (2.0**-126, 2.0**127), mx.float64: (2.0**-1022, 2.0**1023)}

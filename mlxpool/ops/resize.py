@@ -10,7 +10,7 @@ from mlxpool.core.examples import draw
 from mlxpool.core.job import CellJob, Part, Spec, type_name
 from mlxpool.core.problem import Arrays, Call, Op, Problem
 from mlxpool.core.streams import Placed
-from mlxpool.ops.plain import spatial
+from mlxpool.ops.plain.windows import spatial
 
 
 def table_of(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:

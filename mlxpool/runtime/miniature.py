@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from mlxpool.core.axes import Adaptive, Axis, Sliding, ceil_div, sliding_axis
 from mlxpool.core.launch import Kernel, Plan
 from mlxpool.core.problem import Problem
-from mlxpool.core.windows import Windows
+from mlxpool.core.windows.axes import Adaptive, Axis, Sliding, ceil_div, sliding_axis
+from mlxpool.core.windows.planes import Windows
 from mlxpool.schedules.choice import Choice
 
 # Enough to give every thread of a team some cells, and to need several threadgroups.

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlxpool.core import limits
-from mlxpool.core.axes import UNIT_AXIS, Sliding, ceil_div
-from mlxpool.core.downsampling import BlurJob
 from mlxpool.core.job import CHUNK_BYTES, Spec
 from mlxpool.core.launch import Launch
+from mlxpool.core.windows.axes import UNIT_AXIS, Sliding, ceil_div
+from mlxpool.core.windows.downsampling import BlurJob
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.tables import Table

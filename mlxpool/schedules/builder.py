@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlxpool.core.axes import ceil_div
 from mlxpool.core.job import Part, Spec, type_name
 from mlxpool.core.launch import Kernel, Launch
+from mlxpool.core.windows.axes import ceil_div
 
 _MOST_THREADS_ACROSS = 2**31 - 1
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxpool.core import limits
-from mlxpool.core.axes import ceil_div
-from mlxpool.core.downsampling import FractionalJob
 from mlxpool.core.job import Spec, float_bits
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows import three_axes
+from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.downsampling import FractionalJob
+from mlxpool.core.windows.planes import three_axes
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.tables import Table

@@ -7,23 +7,23 @@ from dataclasses import replace
 from mlxpool.core.job import Job, WindowJob
 from mlxpool.schedules import cost
 from mlxpool.schedules.blur import BlurStrips
-from mlxpool.schedules.cells import Cells
-from mlxpool.schedules.chain import Chained
 from mlxpool.schedules.choice import Choice
-from mlxpool.schedules.convolved import Convolved
-from mlxpool.schedules.direct import Direct
 from mlxpool.schedules.fractional import FractionalStrips
-from mlxpool.schedules.gather import Bands, Gather
-from mlxpool.schedules.reduce import Reduce, StagedReduce, Strips, wants_teams
+from mlxpool.schedules.fused.chain import Chained
+from mlxpool.schedules.fused.convolved import Convolved
+from mlxpool.schedules.fused.rows import RowVectors
+from mlxpool.schedules.fused.sweep import Sweeping
 from mlxpool.schedules.regions import RegionBins, RegionPatches, Transposition
-from mlxpool.schedules.rows import RowVectors
 from mlxpool.schedules.runs import ReduceRuns, SpreadRuns
-from mlxpool.schedules.scatter import Scatter
-from mlxpool.schedules.separable import Separable
-from mlxpool.schedules.stacked import Stacked
-from mlxpool.schedules.sweep import Sweeping
 from mlxpool.schedules.tables import Table
-from mlxpool.schedules.tiles import Chunked, Staged, Vector
+from mlxpool.schedules.windows.cells import Cells
+from mlxpool.schedules.windows.direct import Direct
+from mlxpool.schedules.windows.gather import Bands, Gather
+from mlxpool.schedules.windows.reduce import Reduce, StagedReduce, Strips, wants_teams
+from mlxpool.schedules.windows.scatter import Scatter
+from mlxpool.schedules.windows.separable import Separable
+from mlxpool.schedules.windows.stacked import Stacked
+from mlxpool.schedules.windows.tiles import Chunked, Staged, Vector
 
 SCHEDULES: tuple[type[Choice], ...] = (
     StagedReduce,

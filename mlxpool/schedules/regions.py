@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxpool.core import limits
-from mlxpool.core.axes import ceil_div
 from mlxpool.core.job import CHUNK_BYTES, Spec, float_bits
 from mlxpool.core.launch import Launch
-from mlxpool.core.regions import RegionGradientJob, RegionJob, TransposeJob
+from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.regions import RegionGradientJob, RegionJob, TransposeJob
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.tables import Table

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxpool.core.axes import ceil_div
 from mlxpool.core.job import Spec, float_bits
 from mlxpool.core.launch import Launch
-from mlxpool.core.runs import RunGradientJob, RunJob, TokenJob
+from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.runs import RunGradientJob, RunJob, TokenJob
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import MOST_THREADS, SIMD_WIDTH, Choice
 from mlxpool.schedules.tables import Table

@@ -13,8 +13,8 @@ from mlxpool import reference
 from mlxpool.api import regions
 from mlxpool.core import host, slabs
 from mlxpool.core.streams import Placed
-from mlxpool.ops import bins
-from mlxpool.ops.roi_align import AlignedMax
+from mlxpool.ops.regions import bins
+from mlxpool.ops.regions.roi_align import AlignedMax
 from mlxpool.runtime import backends
 
 from . import cases

@@ -8,8 +8,8 @@ import pytest
 
 import mlxpool
 from mlxpool import avg_pool2d, max_pool2d
-from mlxpool.schedules.chain import Chained
-from mlxpool.schedules.sweep import Sweeping
+from mlxpool.schedules.fused.chain import Chained
+from mlxpool.schedules.fused.sweep import Sweeping
 from tests.conftest import GPU
 from tests.fusion.programs import assert_same, values
 from tests.fusion.test_function import assert_trains_alike

@@ -14,7 +14,8 @@ import pytest
 
 import mlxpool
 from mlxpool import fuse, max_pool2d
-from mlxpool.fusion import cache, replay
+from mlxpool.fusion import cache
+from mlxpool.fusion.graph import replay
 from mlxpool.runtime import backends
 from mlxpool.runtime.plain import PLAIN
 from tests.fusion.programs import assert_close

@@ -9,7 +9,8 @@ import mlx.nn as nn
 import pytest
 
 import mlxpool
-from mlxpool.fusion import gradients, replay, tracing
+from mlxpool.fusion import gradients
+from mlxpool.fusion.graph import replay, tracing
 from mlxpool.runtime import backends
 from tests.fusion.conftest import Rehearsing
 from tests.fusion.programs import assert_close, assert_same, outcome, values

@@ -455,7 +455,7 @@ def test_stored_and_returned_arrays_are_live_and_keep_their_identity(rehearsal):
 @pytest.mark.usefixtures("rehearsal")
 def test_another_thread_never_sees_a_placeholder(monkeypatch):
     model, seen = nn.Sequential(nn.BatchNorm(4), mlxpool.nn.MaxPool2d(2)), []
-    norm, mark = model.layers[0], mlxpool.fusion.tracing.mark
+    norm, mark = model.layers[0], mlxpool.fusion.graph.tracing.mark
     mx.eval(model.parameters())
 
     def marking_while_another_reads(*args):
@@ -466,7 +466,7 @@ def test_another_thread_never_sees_a_placeholder(monkeypatch):
         reader.join()
         return mark(*args)
 
-    monkeypatch.setattr(mlxpool.fusion.tracing, "mark", marking_while_another_reads)
+    monkeypatch.setattr(mlxpool.fusion.graph.tracing, "mark", marking_while_another_reads)
     assert not mlxpool.explain(fuse(model), X).refusal
     assert len(seen) > 5 and all(each == [1] * 8 for each in seen)
 

@@ -9,8 +9,8 @@ import pytest
 import mlxpool
 from mlxpool.api.explanation import problems_of
 from mlxpool.metal import launcher
-from mlxpool.schedules.direct import Direct
 from mlxpool.schedules.tables import APPLE
+from mlxpool.schedules.windows.direct import Direct
 from tests import catalogue, emulator
 from tests.catalogue import Setting
 from tests.emulator.buffers import Buffer, Operand, layout_buffers

@@ -11,7 +11,7 @@ import mlxpool
 from mlxpool import reference
 from mlxpool.api.explanation import problem_of
 from mlxpool.core.streams import Placed
-from mlxpool.ops.reductions import window_view
+from mlxpool.ops.plain.reductions import window_view
 from mlxpool.runtime import parity
 
 

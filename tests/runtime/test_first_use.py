@@ -19,7 +19,7 @@ from mlxpool.runtime import backends, first_use
 from mlxpool.runtime.gpu import GpuBackend
 from mlxpool.runtime.miniature import MOST_ELEMENTS, elements, miniature
 from mlxpool.schedules import tables
-from mlxpool.schedules.direct import Direct
+from mlxpool.schedules.windows.direct import Direct
 from tests import catalogue
 from tests.cases import Case, random_case
 from tests.conftest import GPU
@@ -29,11 +29,11 @@ from tests.spy import launches
 CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
 FAULTS = {
     "compile error": (
-        "schedules/tile_forward",
+        "schedules/windows/tile_forward",
         "States run = cell[pivot];",
         "States run = nonsense;",
     ),
-    "wrong result": ("schedules/tile", "p.shift_h, r);", "p.shift_h, r / 2);"),
+    "wrong result": ("schedules/windows/tile", "p.shift_h, r);", "p.shift_h, r / 2);"),
 }
 
 
@@ -99,7 +99,9 @@ def test_plain_operations_serve_when_every_kernel_fails_even_under_compile(break
 @on_metal
 def test_backward_kernels_are_checked_inside_grad(break_kernel):
     break_kernel(
-        "schedules/tile_backward", "pool_no_totals<K::lanes>(b)", "pool_splat<K::lanes>(1.0f)"
+        "schedules/windows/tile_backward",
+        "pool_no_totals<K::lanes>(b)",
+        "pool_splat<K::lanes>(1.0f)",
     )
     with pytest.warns(mlxpool.KernelWarning, match=r"(?s)\(spread\).*Using the scatter kernel"):
         CASE.check_gradient()

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from mlxpool.runtime import tuning
-from mlxpool.schedules.direct import Direct
+from mlxpool.schedules.windows.direct import Direct
 from scripts import adopt_tuning
 
 

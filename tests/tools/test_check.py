@@ -19,8 +19,8 @@ from mlxpool.metal import launcher as metal_launcher
 from mlxpool.metal import source
 from mlxpool.runtime import tuning
 from mlxpool.schedules import planner, tables
-from mlxpool.schedules.direct import Direct
 from mlxpool.schedules.planner import SCHEDULES
+from mlxpool.schedules.windows.direct import Direct
 from mlxpool.tools.bench.workloads import WORKLOADS, Workload
 from mlxpool.tools.check.cases import variant_name
 from mlxpool.tools.check.covering import covering_cases

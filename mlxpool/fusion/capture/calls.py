@@ -10,11 +10,11 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from mlxpool.api import patching
+from mlxpool.core.formula.elementwise import ELEMENTWISE
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Problem
-from mlxpool.fusion import tracing
 from mlxpool.fusion.capture import trees, trust
-from mlxpool.fusion.elementwise import ELEMENTWISE
+from mlxpool.fusion.graph import tracing
 from mlxpool.fusion.refusals import Unfusable
 
 Function = Callable[..., Any]

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlxpool.api import origins
-from mlxpool.core.windows import Windows
-from mlxpool.fusion import graph, tracing
+from mlxpool.core.formula import graph
+from mlxpool.core.formula.graph import Node
+from mlxpool.core.windows.planes import Windows
 from mlxpool.fusion.capture import calls, trees
 from mlxpool.fusion.capture.classes import COPYING_NOTES
 from mlxpool.fusion.capture.guards import Guard, Ledger, Source
 from mlxpool.fusion.capture.mirror import FIRST_LIFTED, KEY, Mirror, Stop
 from mlxpool.fusion.capture.stand_ins import Holder, Pending, fetched
 from mlxpool.fusion.capture.watching import Watch
-from mlxpool.fusion.graph import Node
+from mlxpool.fusion.graph import tracing
 from mlxpool.fusion.refusals import Refusal, Unfusable
 
 Input = Callable[[list[Any]], mx.array]  # from the values that the guard found

@@ -21,7 +21,6 @@ import mlx.core as mx
 import mlx.nn
 
 from mlxpool.api import origins
-from mlxpool.fusion import tracing
 from mlxpool.fusion.capture import calls, classes, namespaces, reading, trust
 from mlxpool.fusion.capture.guards import MISSING, Ledger, Namespace, Source
 from mlxpool.fusion.capture.namespaces import Globals
@@ -36,6 +35,7 @@ from mlxpool.fusion.capture.stand_ins import (
     decoy_for,
 )
 from mlxpool.fusion.capture.trees import constant_key
+from mlxpool.fusion.graph import tracing
 from mlxpool.fusion.refusals import LIBRARIES, Line, Refusal, Unfusable, users_line
 
 # The positions of the inputs that no guard finds, while they are traced. They count down.

@@ -18,8 +18,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxpool.core.formula.elementwise import ELEMENTWISE
 from mlxpool.fusion.capture.trees import is_plain_enum
-from mlxpool.fusion.elementwise import ELEMENTWISE
 
 
 @dataclass(frozen=True, eq=False)

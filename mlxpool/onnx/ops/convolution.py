@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxpool.core.windows import sliding_axis
+from mlxpool.core.windows.planes import sliding_axis
 
 from ..converter import builtin
 from ..values import equal_parts

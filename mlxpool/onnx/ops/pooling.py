@@ -10,7 +10,7 @@ import numpy as np
 
 from mlxpool.api import functional, pooling
 from mlxpool.core.arguments import layout_name
-from mlxpool.core.axes import Sliding, sliding_axis
+from mlxpool.core.windows.axes import Sliding, sliding_axis
 
 from ..converter import builtin
 from ..dtypes import is_floating

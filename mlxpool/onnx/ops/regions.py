@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlxpool.api import regions
 from mlxpool.core.arguments import layout_name
 from mlxpool.core.errors import Declined
-from mlxpool.ops.roi_align import AlignedAverage, AlignedMax
+from mlxpool.ops.regions.roi_align import AlignedAverage, AlignedMax
 
 from ..converter import builtin
 

@@ -5,7 +5,7 @@ import math
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxpool.core.axes import Adaptive, Axis, sliding_axis
+from mlxpool.core.windows.axes import Adaptive, Axis, sliding_axis
 from mlxpool.tools.bench.memory import installed_bytes
 from mlxpool.tools.bench.workloads import Pool, Row, Sizes
 

@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.api import pooling
-from mlxpool.core.axes import Adaptive
 from mlxpool.core.problem import Problem
-from mlxpool.core.rows import Rows
-from mlxpool.core.windows import Windows
+from mlxpool.core.windows.axes import Adaptive
+from mlxpool.core.windows.planes import Windows
+from mlxpool.core.windows.rows import Rows
 from mlxpool.ops.channelwise import Channelwise, Step
 from mlxpool.ops.resize import Bilinear, table_of
 from mlxpool.runtime import dispatch

@@ -1,0 +1,1 @@
+"""Elementwise work as a graph of values, and as kernel text."""

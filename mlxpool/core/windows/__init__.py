@@ -1,0 +1,1 @@
+"""Which input cells belong to each output, for each kind of window."""

@@ -1,0 +1,114 @@
+"""Which cells of an array belong to each output."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlxpool.core.windows.axes import UNIT_AXIS, Adaptive, Axis, Sliding, sliding_axis
+
+__all__ = ["Windows", "sliding_axis", "three_axes"]
+
+Shape = tuple[int, ...]
+
+ENOUGH_SAMPLES = 8  # to cut an array between them, which copies nothing
+
+
+class Windows(NamedTuple):
+    """Over an array of shape `(*leading, *spatial)` or, channels last, `(*leading, *spatial, C)`.
+
+    Channels-first arrays have their channels among the leading axes, so `channels` is 1 and both
+    layouts are the same thing to a kernel: samples of (depth, height, width, channels).
+    """
+
+    axes: tuple[Axis, ...]
+    leading: Shape
+    channels: int
+    channels_last: bool
+
+    def shape(self, spatial: Sequence[int]) -> Shape:
+        return (*self.leading, *spatial, *([self.channels] if self.channels_last else []))
+
+    @property
+    def full_shape(self) -> Shape:
+        return self.shape([axis.size for axis in self.axes])
+
+    @property
+    def pooled_shape(self) -> Shape:
+        return self.shape([axis.out for axis in self.axes])
+
+    @property
+    def samples(self) -> int:
+        return math.prod(self.leading)
+
+    @property
+    def plane(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def spanned(self) -> int:
+        """The cells in the box around a window. A tap is a cell's number within that box."""
+        return math.prod(axis.span for axis in self.axes)
+
+    @property
+    def adaptive(self) -> bool:
+        return any(isinstance(axis, Adaptive) for axis in self.axes)
+
+    @property
+    def whole(self) -> bool:
+        return all(axis.whole for axis in self.axes)
+
+    @property
+    def index_dtype(self) -> mx.Dtype:
+        return mx.int32 if self.plane < 2**31 else mx.int64
+
+    @property
+    def tap_dtype(self) -> mx.Dtype:
+        """The narrowest type that numbers every tap and has its two highest values to spare."""
+        narrow = (mx.uint8, mx.uint16, mx.uint32)
+        return next((each for each in narrow if self.spanned < mx.iinfo(each).max), mx.uint64)
+
+    def mapped(self, count: int) -> "Windows":
+        """With one more leading axis."""
+        return self._replace(leading=(count, *self.leading))
+
+    @property
+    def separable(self) -> int:
+        """The samples or else, if those are few, the channels."""
+        return self.samples if self.samples >= min(self.channels, ENOUGH_SAMPLES) else self.channels
+
+    def narrowed(self, count: int) -> "Windows":
+        if self.separable == self.samples:
+            return self._replace(leading=(count,))
+        return self._replace(channels=count)
+
+    def axis_by_axis(self) -> list["Windows"]:
+        """Windows that each move along one axis, outermost first, and together make up these."""
+        done = [Sliding(axis.out, axis.out) for axis in self.axes]
+        waiting = [Sliding(axis.size, axis.size) for axis in self.axes]
+        return [
+            self._replace(axes=(*done[:moving], axis, *waiting[moving + 1 :]))
+            for moving, axis in enumerate(self.axes)
+        ]
+
+    def inner_then_outer(self) -> tuple["Windows", "Windows"]:
+        """Windows over all axes but the first, and then over that, with the rest as channels."""
+        first, *rest = self.axes
+        channels = math.prod(axis.out for axis in rest) * self.channels
+        inner = self._replace(axes=tuple(rest), leading=(*self.leading, first.size))
+        return inner, Windows((first,), self.leading, channels, True)
+
+    def overlaps_in_several_axes(self, least: int) -> bool:
+        """Whether at least so many sliding windows hold each cell, and not all along one axis."""
+        overlaps = [min(axis.overlap, axis.out) for axis in self.axes]
+        return not self.adaptive and max(least - 1, *overlaps) < math.prod(overlaps)
+
+
+def three_axes(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+    """Depth, height and width, with unit axes in front of a pool that has fewer."""
+    return (UNIT_AXIS, UNIT_AXIS, *axes)[-3:]

@@ -1,0 +1,161 @@
+"""Runs of tokens as windows, and the job that reduces them. See metal/common/runs.metal."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import mlx.core as mx
+
+from mlxpool.core import limits
+from mlxpool.core.job import CHUNK_BYTES, Job, Spec
+from mlxpool.core.windows.planes import ENOUGH_SAMPLES, Shape
+
+Bounds = Literal["all", "leading", "trailing", "single", "packed"]
+# A mask weighs tokens too, but is taken to hold runs of zeros, which are worth not loading.
+Weights = Literal["unweighted", "mask", "token_weights", "cell_weights"]
+
+
+class Runs(NamedTuple):
+    """Over an array that is seen as (sequences, rows of each, length, channels).
+
+    The operands are that array and then, if there are any, bounds, weights and parameters.
+    """
+
+    sizes: tuple[int, int, int, int]
+    full_shape: Shape
+    pooled_shape: Shape  # of all of an op's results together
+    bounds: Bounds = "all"
+    segments: int = 1
+    weights: Weights = "unweighted"
+    weight_dtype: mx.Dtype = mx.float32
+    parameters: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.sizes[0] * self.sizes[1]
+
+    @property
+    def length(self) -> int:
+        return self.sizes[2]
+
+    @property
+    def channels(self) -> int:
+        return self.sizes[3]
+
+    @property
+    def packed(self) -> bool:
+        return self.bounds == "packed"
+
+    @property
+    def reduced_sizes(self) -> Shape:
+        return (*self.sizes[:2], self.segments, self.channels)
+
+    def operands(self, dtype: mx.Dtype) -> dict[str, Spec]:
+        sequences = self.sizes[0]
+        specs = {"source": Spec(self.full_shape, dtype)}
+        if self.bounds != "all":
+            specs["bounds"] = Spec((self.segments + 1 if self.packed else sequences,), mx.int32)
+        if self.weights != "unweighted":
+            shape = self.full_shape if self.weights == "cell_weights" else (sequences, self.length)
+            specs["weights"] = Spec(shape, self.weight_dtype)
+        if self.parameters:
+            specs["parameters"] = Spec((self.parameters,), mx.float32)
+        return specs
+
+    @property
+    def separable(self) -> int:
+        """The sequences or else, if those are few, the rows of each or the channels."""
+        sequences, rows, _, channels = self.sizes
+        return sequences if sequences >= ENOUGH_SAMPLES else max(sequences, rows, channels)
+
+    def narrowed(self, count: int) -> "Runs":
+        dim = next(dim for dim in (0, 1, 3) if self.sizes[dim] == self.separable)
+        sequences, rows, length, channels = (
+            count if i == dim else n for i, n in enumerate(self.sizes)
+        )
+        results = math.prod(self.pooled_shape) // math.prod(self.reduced_sizes)
+        return self._replace(
+            sizes=(sequences, rows, length, channels),
+            full_shape=(sequences, rows, length, channels),
+            pooled_shape=(sequences, results, rows, self.segments, channels),
+            parameters=rows * channels if self.parameters > 1 else self.parameters,
+        )
+
+    def smaller(self) -> Iterator["Runs"]:
+        results = math.prod(self.pooled_shape) // math.prod(self.reduced_sizes)
+        channels = min(self.channels, 8 + self.channels % 8)
+        sizes = (4, 2, min(self.length, 40 + self.length % 8), channels)
+        segments = min(self.segments, 5)
+        yield self._replace(
+            sizes=sizes,
+            full_shape=sizes,
+            pooled_shape=(4, results * 2, segments, channels),
+            segments=segments,
+            parameters=2 * channels if self.parameters > 1 else self.parameters,
+        )
+
+
+class TokenReducer(NamedTuple):
+    """A reducer's struct, and what it finishes with. Its gradient starts from the same."""
+
+    struct: str
+    file: str
+    state_words: int = 2
+    results: int = 1
+    notes: int = 0
+    tags: bool = False
+    rereads: bool = True  # whether the gradient depends on the values
+    parameter: float = 0.0  # unless an operand gives it
+    constant: float = 0.0
+    floor: float = 0.0
+
+    def kept(self, runs: Runs) -> dict[str, Spec]:
+        specs = {"tags": Spec(runs.pooled_shape, mx.int32)} if self.tags else {}
+        if self.notes:
+            specs["notes"] = Spec((self.notes, *runs.reduced_sizes), mx.float32)
+        return specs
+
+
+@dataclass(frozen=True)
+class TokenJob(Job):
+    runs: Runs
+    reducer: TokenReducer
+    dtype: mx.Dtype
+
+    @property
+    def pooled(self) -> dict[str, Spec]:
+        return {"results": Spec(self.runs.pooled_shape, self.dtype), **self.reducer.kept(self.runs)}
+
+    @property
+    def chunk(self) -> int:
+        return CHUNK_BYTES // self.dtype.size
+
+    @property
+    def wide_index(self) -> bool:
+        shapes = (self.runs.full_shape, *(spec.shape for spec in self.pooled.values()))
+        return max(map(math.prod, shapes)) > limits.MAX_AXIS // 2
+
+
+@dataclass(frozen=True)
+class RunJob(TokenJob):
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(self.runs.operands(self.dtype))
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(self.pooled)
+
+
+@dataclass(frozen=True)
+class RunGradientJob(TokenJob):
+    target: mx.Dtype
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (*self.runs.operands(self.dtype), *self.pooled)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("target",)

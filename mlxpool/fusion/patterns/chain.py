@@ -1,0 +1,168 @@
+"""Pools that keep their input's size, chained or side by side, and joined along the channels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import mlx.core as mx
+
+from mlxpool.core.formula import writing
+from mlxpool.core.job import Part, Spec, type_name
+from mlxpool.core.problem import Arrays, Problem, Run
+from mlxpool.core.windows.axes import Sliding
+from mlxpool.core.windows.planes import Windows
+from mlxpool.fusion import formulas
+from mlxpool.fusion.patterns.base import FusedOp
+from mlxpool.fusion.patterns.transforms import Transform
+from mlxpool.ops.average import Average
+from mlxpool.ops.extreme import Extreme
+from mlxpool.schedules.fused.chain import ChainJob, Margins
+
+Reach = tuple[Margins, Margins]  # down, and across
+
+
+class Link(NamedTuple):
+    pool: Extreme | Average
+    reach: Reach
+    reads: int | None  # an earlier link, or None for the source
+    part: int  # of the result
+
+    @property
+    def taps(self) -> tuple[int, int]:
+        return sum(self.reach[0]) + 1, sum(self.reach[1]) + 1
+
+    def extends(self, other: "Link") -> bool:
+        """Whether pooling the other's result with a smaller window gives this one's."""
+        if not (isinstance(self.pool, Extreme) and isinstance(other.pool, Extreme)):
+            return False
+        alike = self.pool.order == other.pool.order and self.reads == other.reads
+        return alike and min(map(min, _added(self.reach, other.reach, -1))) >= 0
+
+
+def _added(a: Reach, b: Reach, times: int = 1) -> Reach:
+    down, across = ((x[0] + times * y[0], x[1] + times * y[1]) for x, y in zip(a, b, strict=True))
+    return down, across
+
+
+@dataclass(frozen=True)
+class Chain(FusedOp):
+    """The problem's windows are single cells."""
+
+    # Fused into a load, each sum of two gradients would be worked out again for many windows.
+    fuses_backward: ClassVar[bool] = False
+
+    load: Transform
+    links: tuple[Link, ...]
+    own_part: int | None  # where the loaded source itself goes
+
+    @property
+    def parts(self) -> int:
+        return len(self.links) + (self.own_part is not None)
+
+    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+        assert self.load.streamed
+        shape = problem.windows.full_shape
+        return Spec(shape, self.load.streamed[1]), *self.load.specs(shape)
+
+    def results(self, problem: Problem) -> tuple[Spec, ...]:
+        shape = list(problem.windows.full_shape)
+        shape[channel_axis(problem.windows)] *= self.parts
+        return (Spec(tuple(shape), problem.dtype),)
+
+    def unfused(self, problem: Problem, run: Run, *arrays: mx.array) -> Arrays:
+        source = self.load.evaluate(arrays[0], arrays[1:])
+        joined = [source] * self.parts
+        for link in self.links:
+            read = source if link.reads is None else joined[self.links[link.reads].part]
+            (joined[link.part],) = run(_pooling(problem, link), read)
+        return (mx.concatenate(joined, channel_axis(problem.windows)),)
+
+    def contents(self, problem: Problem) -> list[str]:
+        pools = [link.pool.job(_pooling(problem, link)).name for link in self.links]
+        return [*formulas.steps([self.load.formula]), *pools, "Concatenate"]
+
+    def _shortened(self) -> Iterator[tuple[Link, Reach]]:
+        """The links with the smallest windows that do, and how far each reaches in the source."""
+        reaches: list[Reach] = []
+        for position, link in enumerate(self.links):
+            own = link.reach
+            reaches.append(own if link.reads is None else _added(reaches[link.reads], own))
+            if within := [i for i in range(position) if link.extends(self.links[i])]:
+                rest = _added(own, self.links[within[-1]].reach, -1)
+                link = link._replace(reach=rest, reads=within[-1])
+            yield link, reaches[-1]
+
+    def job(self, problem: Problem) -> ChainJob:
+        links, reaches = zip(*self._shortened(), strict=True)
+        down, across = (
+            (max(reach[axis][0] for reach in reaches), max(reach[axis][1] for reach in reaches))
+            for axis in range(2)
+        )
+        source = self.operands(problem)[0]
+        files = [link.pool.order.file for link in links if isinstance(link.pool, Extreme)]
+        text = writing.struct("PoolLinks", self._members(problem, links, reaches))
+        sizes = (problem.dtype.size if isinstance(link.pool, Extreme) else 4 for link in links)
+        return ChainJob(
+            problem.windows,
+            source.dtype,
+            self.results(problem)[0],
+            self.parts,
+            self.load.as_load(problem.windows, source.shape),
+            Part("PoolLinks", (*files, "schedules/fused/chain"), text),
+            (down, across),
+            sum(size * (link.taps[0] - 1) for size, link in zip(sizes, links, strict=True)),
+        )
+
+    def _members(
+        self, problem: Problem, links: tuple[Link, ...], reaches: tuple[Reach, ...]
+    ) -> Iterator[str]:
+        numbers = range(len(links))
+        for number, link in enumerate(links):
+            yield from writing.block(f"struct Link{number}", _traits(problem, link), "};")
+        kept = (f"PoolRowsAbove<Link{i}, N> link{i};" for i in numbers)
+        yield from ["template <int N>", *writing.block("struct Above", kept, "};")]
+        empty = ", ".join(f"pool_no_rows<Link{i}, N>()" for i in numbers)
+        yield from writing.method("Above<N> start()", [f"return Above<N>{{{empty}}};"])
+
+        own = self.own_part
+        calls = [] if own is None else [f"pool_chain_store(b, me, {own}, h, source);"]
+        for i, link in enumerate(links):
+            read = "h, source"
+            if link.reads is not None:
+                read = f"h - {reaches[link.reads][0][1]}, pooled{link.reads}"
+            named = f"const auto pooled{i} = " * any(later.reads == i for later in links)
+            calls.append(f"{named}pool_link<K, Link{i}>(p, b, t, me, above.link{i}, {read});")
+        given = (
+            "thread const PoolChainParams& p, PoolChainBuffers<K> b, PoolThread t, "
+            "thread PoolWalker& me, thread Above<K::lanes>& above, int h, PoolChainValue<K> source"
+        )
+        yield from writing.method(f"void step({given})", calls, "typename K")
+
+
+def channel_axis(windows: Windows) -> int:
+    return len(windows.full_shape) - 1 if windows.channels_last else len(windows.leading) - 1
+
+
+def _pooling(problem: Problem, link: Link) -> Problem:
+    windows = problem.windows
+    axes = tuple(
+        Sliding(axis.size, axis.size, before + 1 + after, 1, 1, before, after)
+        for axis, (before, after) in zip(
+            windows.axes, link.reach[-len(windows.axes) :], strict=True
+        )
+    )
+    return Problem(link.pool, windows._replace(axes=axes), problem.dtype)
+
+
+def _traits(problem: Problem, link: Link) -> Iterator[str]:
+    element, (down, across), divisor = type_name(problem.dtype), link.taps, 0
+    if isinstance(link.pool, Extreme):
+        yield f"typedef PoolExtreme<{link.pool.order.struct}, {element}> Reducer;"
+        yield "POOL_CONSTANT bool idempotent = true, counts = false;"
+    else:
+        divisor = link.pool.divisor.fixed or down * across * link.pool.divisor.counts_padding
+        yield f"typedef PoolAverage<{element}, PoolCellCount> Reducer;"
+        yield f"POOL_CONSTANT bool idempotent = false, counts = {str(not divisor).lower()};"
+    (above, _), (left, _) = link.reach
+    yield f"POOL_CONSTANT int down = {down}, above = {above}, across = {across}, left = {left};"
+    yield f"POOL_CONSTANT int part = {link.part}, divisor = {divisor};"

@@ -1,0 +1,110 @@
+"""A graph while it is being cut into kernels: who reads what, and what has been replaced."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from mlxpool.core.formula import graph
+from mlxpool.core.formula.elementwise import COMPARISONS, ELEMENTWISE, STEPS, has_text
+from mlxpool.core.formula.graph import Node
+from mlxpool.core.problem import Problem
+from mlxpool.fusion.formulas import Lowering
+from mlxpool.fusion.graph.views import VIEWS, beneath
+from mlxpool.fusion.patterns.sharing import Sharing
+from mlxpool.fusion.patterns.window import Transformed
+
+_KEEPING_BITS = {*ELEMENTWISE, *VIEWS, "Concatenate", "GlobalPool", "Max", "Min", "Pool", "Slice"}
+
+
+class Cutting:
+    """An elementwise node is computed by MLX or by kernels, never by both, so that a value that is
+    compared with itself has the same bits each time. Only a cast, which is exact, may be both.
+    """
+
+    def __init__(self, results: Sequence[Node], left_to_mlx: Collection[Node]) -> None:
+        self.results, self.readers = set(results), graph.readers(results)
+        self.position = {node: position for position, node in enumerate(self.readers)}
+        self.left_to_mlx = left_to_mlx
+        self.needed = set(results)  # in memory, whoever reads them
+        self.claimed: set[Node] = set()  # by a kernel that computes them after its pool
+        self.inlined: set[Node] = set()  # computed anew by each kernel that reads them
+        self.replaced: dict[Node, Node] = {}
+        self.reasons: dict[Node, str] = {}  # why something stayed out of a kernel
+        self._compared = self._find_compared()
+        self._waiting: dict[Node, list[Node]] = {}  # results of the kernels that read each array
+
+    def can_compute(self, node: Node) -> bool:
+        return has_text(node) and node not in self.left_to_mlx and node not in self.claimed
+
+    def absorbed(self, hosts: Collection[Node]) -> set[Node]:
+        """The nodes that need no memory, because only `hosts` read them, at their own size."""
+        found: set[Node] = set()
+        for node, readers in reversed(self.readers.items()):
+            is_view = node.primitive in ("Reshape", "Transpose")
+            is_free = (is_view or self.can_compute(node)) and node not in self.needed
+            if is_free and all(reader in hosts or reader in found for reader in readers):
+                found.add(node)
+        return found
+
+    def inline(self, nodes: Iterable[Node]) -> None:
+        """These, and casts of arrays that exist anyway."""
+        self.inlined = set(nodes)
+        for node, readers in self.readers.items():
+            is_spread = any(reader.primitive == "Broadcast" for reader in readers)
+            if node.primitive == "AsType" and is_spread and self.can_compute(node):
+                self.inlined.add(node)
+
+    def lowering(self) -> Lowering:
+        return Lowering(self.inlined, self._compared)
+
+    def after(self, nodes: Iterable[Node]) -> set[Node]:
+        """`nodes` and all that has to wait for them."""
+        found, pending = set(), list(nodes)
+        while pending:
+            if (node := pending.pop()) not in found:
+                found.add(node)
+                pending += [*self.readers[node], *self._waiting.get(node, ())]
+        return found
+
+    def launch(self, problem: Problem, operands: Sequence[Node]) -> list[Node]:
+        distinct = list(dict.fromkeys(operands))
+        if len(distinct) < len(operands) and isinstance(problem.op, Transformed):
+            problem = problem.replace(op=Sharing(problem.op, tuple(map(distinct.index, operands))))
+            operands = distinct
+        return [
+            graph.make("Pool", operands, (problem,), *spec, result)
+            for result, spec in enumerate(problem.op.results(problem))
+        ]
+
+    def replace(self, old: Sequence[Node], new: Sequence[Node], operands: Sequence[Node]) -> None:
+        """`new` are the results of one kernel, in the flat order of `old`."""
+        for node, result in zip(old, new, strict=True):
+            self.replaced[node] = graph.view("Reshape", result, node.shape)
+            self.inlined.discard(node)
+        for array in map(beneath, operands):
+            self.needed.add(array)
+            self._waiting.setdefault(array, []).extend(old)
+
+    def left_over(self) -> list[Node]:
+        """The nodes of the uncut graph that still run."""
+        running, pending = set(), list(self.results)
+        while pending:
+            if (node := pending.pop()) not in running:
+                running.add(node)
+                pending += [self.replaced[node]] if node in self.replaced else node.inputs
+        return [node for node in self.readers if node in running and node not in self.replaced]
+
+    def _find_compared(self) -> set[Node]:
+        """The nodes whose last bit can change a result by more than rounding."""
+        found: set[Node] = set()
+        for node in reversed(self.readers):
+            if _compares(node) or (node in found and node.primitive in _KEEPING_BITS):
+                found.update(node.inputs)
+        return found
+
+
+def _compares(node: Node) -> bool:
+    if node.primitive == "Pool":
+        (problem,) = node.arguments
+        return len(node.inputs) > 1 or len(problem.op.results(problem)) > 1
+    is_cast = node.primitive == "AsType"
+    is_step = node.primitive in (*COMPARISONS, *STEPS, "ArgReduce", "ArgSort", "ArgPartition")
+    return is_step or (is_cast and "float" not in str(node.dtype))

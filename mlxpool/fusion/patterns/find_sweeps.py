@@ -1,0 +1,206 @@
+"""Gathers reductions that read the same arrays, and the work around them, into one pass."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from mlxpool.core import limits
+from mlxpool.core.formula import graph
+from mlxpool.core.formula.elementwise import FLOATS
+from mlxpool.core.formula.graph import Node, Shape
+from mlxpool.core.problem import Problem
+from mlxpool.fusion import formulas
+from mlxpool.fusion.formulas import Lowering, Operand, TooLarge
+from mlxpool.fusion.graph.views import beneath, inverse
+from mlxpool.fusion.patterns.cutting import Cutting
+from mlxpool.fusion.patterns.sweep import TALLIES, Sweep, Tally, tally_name
+from mlxpool.schedules.fused.sweep import MOST_WORDS, Domain
+
+_MOST_MEMBERS, _MOST_FINISHED = 6, 8
+
+
+def is_reduction(node: Node) -> bool:
+    if node.primitive not in (*TALLIES, "GlobalPool") or node.dtype not in FLOATS:
+        return False
+    return node.inputs[0].size > node.size > 0
+
+
+def _term(member: Node) -> Node:
+    """A member is a reduction, or an elementwise node that is stored."""
+    return member.inputs[0] if is_reduction(member) else member
+
+
+def reduced_axes(reduction: Node) -> tuple[int, ...]:
+    shapes = zip(reduction.inputs[0].shape, reduction.shape, strict=True)
+    return tuple(axis for axis, (size, kept) in enumerate(shapes) if size != kept)
+
+
+def _tally(reduction: Node, term: Node) -> Tally:
+    if reduction.primitive != "GlobalPool":
+        return Tally(reduction.primitive, term)
+    pool = reduction.arguments[0]
+    return Tally(pool.order.name.capitalize(), term, pool)
+
+
+def _words(members: Iterable[Node]) -> int:
+    return sum(TALLIES[_tally(node, node).kind][1] for node in members if is_reduction(node))
+
+
+class Sweeps:
+    """With `apart`, results that may be differentiated without each other share no arithmetic.
+
+    A kernel's unused result gets a gradient of zeros, which would turn an infinite slope into NaN.
+    """
+
+    def __init__(self, cutting: Cutting, members: Sequence[Node], apart: bool) -> None:
+        self._cutting, self._members, self._apart = cutting, members, apart
+        self._ends: dict[Node, frozenset[Node]] = {}  # the function's results that each leads to
+        for node, readers in reversed(cutting.readers.items()):
+            own = frozenset([node] if apart and node in cutting.results else [])
+            self._ends[node] = own.union(*(self._ends[reader] for reader in readers))
+
+        self._streamed = {
+            node: {node, *(array for array in self._read([node]) if array.size == _term(node).size)}
+            for node in members
+        }
+
+    def fuse(self) -> None:
+        waiting = sorted(self._members, key=lambda node: not is_reduction(node))
+        while waiting:
+            group = [waiting.pop(0)]
+            for candidate in list(waiting):
+                if self._can_join(group, candidate):
+                    group.append(candidate)
+                    waiting.remove(candidate)
+            self._fuse_group(group)
+
+    def _lowered(self, members: Sequence[Node]) -> tuple[Lowering, list[Node]]:
+        lowering = self._cutting.lowering()
+        stored = [node for node in members if not is_reduction(node)]
+        return lowering, [lowering.formula(_term(node), also=stored) for node in members]
+
+    def _read(self, members: Sequence[Node]) -> set[Node]:
+        return {beneath(array) for array in self._lowered(members)[0].operands}
+
+    def _can_join(self, group: list[Node], node: Node) -> bool:
+        first, joined = group[0], [*group, node]
+        if _term(node).shape != _term(first).shape or len(group) == _MOST_MEMBERS:
+            return False
+        if is_reduction(node):
+            alike = self._ends[node] == self._ends[first] or uncast_term(node) is uncast_term(first)
+            if node.shape != first.shape or not alike or _words(joined) > MOST_WORDS:
+                return False
+        if not any(self._streamed[node] & self._streamed[member] for member in group):
+            return False
+        try:
+            return not self._read(joined) & self._cutting.after(joined)
+        except TooLarge:
+            return False
+
+    def _epilogue(self, reductions: list[Node], members: list[Node]) -> set[Node]:
+        """The reductions, and what can be computed from them before anything is stored."""
+        cutting, inside = self._cutting, set(reductions)
+        if len({self._ends[node] for node in reductions}) != 1:
+            return inside
+        later = cutting.after(members)
+        for node in sorted(later, key=cutting.position.__getitem__):
+            is_free = cutting.can_compute(node) and node not in self._members
+            if not (is_free or node.primitive == "Reshape") or node.size != reductions[0].size:
+                continue
+            ready = all(source in inside or source not in later for source in node.inputs)
+            alike = self._ends[node] == self._ends[reductions[0]]
+            if ready and alike and len(self._leaving({*inside, node})) <= _MOST_FINISHED:
+                inside.add(node)
+        return inside
+
+    def _leaving(self, inside: set[Node]) -> list[Node]:
+        """Those that are needed outside, with a reshaped node for its reshapes."""
+        cutting = self._cutting
+        needed = {
+            beneath(node)
+            for node in inside
+            if node in cutting.needed or not inside.issuperset(cutting.readers[node])
+        }
+        return sorted(needed, key=cutting.position.__getitem__)
+
+    def _fuse_group(self, members: list[Node]) -> None:
+        cutting, shape = self._cutting, _term(members[0]).shape
+        reductions = [node for node in members if is_reduction(node)]
+        stored = [node for node in members if node not in reductions]
+        lowering, terms = self._lowered([*stored, *reductions])
+        if not lowering.operands:
+            return
+        given = {
+            node: formulas.variable(tally_name(i), node.dtype) for i, node in enumerate(reductions)
+        }
+        inside = self._epilogue(reductions, members)
+        leaving = self._leaving(inside)
+        lowering.allow_more()
+        finished = [lowering.formula(node, reductions[0].shape, given, inside) for node in leaving]
+        tallies = tuple(map(_tally, reductions, terms[len(stored) :]))
+
+        arrays, axes = list(lowering.operands), reduced_axes(reductions[0]) if reductions else ()
+        order = _memory_order(arrays, axes, any(tally.pool for tally in tallies))
+        runs = _runs(shape, axes, order, arrays)
+        domain = Domain(
+            _merged(shape, runs), tuple(i for i, run in enumerate(runs) if run[0] in axes)
+        )
+        operands = [
+            graph.view("Reshape", graph.transpose(x, order), _merged(x.shape, runs)) for x in arrays
+        ]
+        op = Sweep(
+            tuple(Operand.of(array, domain.shape) for array in operands),
+            tallies,
+            tuple(terms[: len(stored)]),
+            tuple(finished),
+            self._apart,
+        )
+        results = cutting.launch(Problem(op, domain, arrays[0].dtype), operands)
+        shapes = [shape] * len(stored) + [reduction.shape for reduction in reductions[:1]] * len(
+            leaving
+        )
+        restored = [
+            graph.transpose(
+                graph.view("Reshape", result, [sizes[a] for a in order]), inverse(order)
+            )
+            for result, sizes in zip(results, shapes, strict=True)
+        ]
+        cutting.claimed |= inside
+        cutting.replace([*stored, *leaving], restored, operands)
+
+
+def uncast_term(reduction: Node) -> Node:
+    term = _term(reduction)
+    return term.inputs[0] if term.primitive == "AsType" else term
+
+
+def _memory_order(arrays: Sequence[Node], axes: Sequence[int], has_pool: bool) -> tuple[int, ...]:
+    """The axes as the largest array has them in memory, so that it need not be copied."""
+    largest = max(arrays, key=lambda array: array.nbytes)
+    given = tuple(range(len(largest.shape)))
+    order = inverse(largest.arguments) if largest.primitive == "Transpose" else given
+    # A pool's first of equal cells is the first in the order of its own axes.
+    places = [order.index(axis) for axis in axes]
+    is_broken = has_pool and places != list(range(places[0], places[0] + len(places)))
+    return given if is_broken else order
+
+
+def _runs(
+    shape: Shape, axes: Sequence[int], order: Sequence[int], arrays: Sequence[Node]
+) -> list[list[int]]:
+    """Adjacent axes that everything treats alike. Those of size 1 are left out."""
+
+    def kind(axis: int) -> list[bool]:
+        return [axis in axes, *(array.shape[axis] > 1 for array in arrays)]
+
+    runs: list[list[int]] = []
+    for axis in (axis for axis in order if shape[axis] > 1):
+        is_alike = runs and kind(runs[-1][0]) == kind(axis)
+        if is_alike and _merged(shape, runs)[-1] * shape[axis] <= limits.MAX_AXIS:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
+
+
+def _merged(shape: Shape, runs: Sequence[Sequence[int]]) -> Shape:
+    return tuple(math.prod(shape[axis] for axis in run) for run in runs)

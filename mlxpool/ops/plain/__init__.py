@@ -1,0 +1,1 @@
+"""What the plain MLX forms of the ops share."""

@@ -1,0 +1,1 @@
+"""Pools over the bins of boxes."""

@@ -1,0 +1,1 @@
+"""Schedules for work that is joined into one kernel."""

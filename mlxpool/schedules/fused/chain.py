@@ -1,0 +1,133 @@
+"""Same-size pools, joined along the channels. See metal/schedules/fused/chain.metal."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxpool.core import limits
+from mlxpool.core.job import CHUNK_BYTES, Job, Part, Spec
+from mlxpool.core.launch import Launch
+from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.planes import Windows
+from mlxpool.schedules.builder import Builder
+from mlxpool.schedules.choice import SIMD_WIDTH, Choice
+from mlxpool.schedules.tables import LINE, SECTOR, Table
+
+_MOST_STATE_BYTES = 320  # of registers, for the rows above
+_FEWEST_ROWS = 8  # in a band, to pay for its margins
+_REGISTERS = 80  # more would leave too few threads to wait at the barriers in turn
+
+Margins = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class ChainJob(Job):
+    windows: Windows  # of the source, with windows of one cell
+    source: mx.Dtype
+    target: Spec
+    parts: int
+    load: Part | None
+    links: Part
+    margins: tuple[Margins, Margins]  # the cells before and after its own that a result depends on
+    state_bytes: int  # that the links keep of the rows above, for one element
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return "source", *(f"load.{name}" for name, _ in (self.load.operands if self.load else ()))
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("target",)
+
+    @property
+    def plane(self) -> tuple[int, int]:
+        *_, height, width = 1, *(axis.size for axis in self.windows.axes)
+        return height, width
+
+
+@dataclass(frozen=True)
+class Chained(Choice):
+    """The threadgroup is the most that a launch uses."""
+
+    name = variant = "chain"
+    runs = ChainJob
+
+    width: int = 1
+    vectors: int = 1  # of one cell, in a threadgroup
+    bands: int = 1  # threadgroups to a column
+
+    @classmethod
+    def offers(cls, job: ChainJob, table: Table) -> Iterator["Chained"]:
+        channels, (height, columns) = job.windows.channels, job.plane
+        width = math.gcd(channels, CHUNK_BYTES // max(job.source.size, job.target.dtype.size))
+        while width > 1 and width * job.state_bytes > _MOST_STATE_BYTES:
+            width //= 2
+        threads = job.windows.samples * columns * channels // width
+        bands = max(min(table.busy_threads // 2 // threads, height // _FEWEST_ROWS), 1)
+        counts = range(1, LINE // (width * job.target.dtype.size) + 1)
+        choices = [cls(2 * table.threadgroup, width, count, min(bands, 1024)) for count in counts]
+        yield min(choices, key=lambda choice: choice.cost(job))
+
+    def details(self) -> list[str]:
+        return [f"{self.bands} bands"] * (self.bands > 1)
+
+    def _columns(self, job: ChainJob) -> tuple[int, int] | None:
+        """Those that a box holds, and those that it stores."""
+        (_, width), margin = job.plane, sum(job.margins[1])
+        room = self.threadgroup // self.vectors
+        if job.windows.channels % (self.width * self.vectors) or room < min(width, margin + 1):
+            return None
+        owned = width if width <= room else ceil_div(width, ceil_div(width, room - margin))
+        return min(owned + margin, width), owned
+
+    def cost(self, job: ChainJob) -> float:
+        """Roughly the time, over that of moving the arrays once."""
+        columns = self._columns(job)
+        if columns is None or self.width * job.state_bytes > _MOST_STATE_BYTES:
+            return math.inf
+        vector = self.width * job.target.dtype.size
+        is_whole = self.width * self.vectors == job.windows.channels
+        together = LINE if is_whole else self.vectors * vector
+        memory = max(SECTOR / together, 1) ** 2 + SECTOR / together / 4
+        return max(memory, columns[0] / columns[1] * max(SECTOR / vector / 8, 0.8))
+
+    def launches(self, job: ChainJob) -> list[Launch] | None:
+        if (across := self._columns(job)) is None:
+            return None
+        windows, (columns, owned) = job.windows, across
+        builder = Builder(math.prod(job.target.shape) > limits.MAX_AXIS)
+        builder.params, builder.buffers = "PoolChainParams", "PoolChainBuffers<PoolKernel>"
+        builder.registers = _REGISTERS if self.width * job.state_bytes <= 2.5 * _REGISTERS else 0
+        builder.types(Source=job.source, Target=job.target.dtype)
+        builder.constants(lanes=self.width, parts=job.parts, channels_last=windows.channels_last)
+        builder.read("source", job.source)
+        builder.write("target", job.target)
+        builder.part("load", job.load or Part("PoolIdentity<Source>", ("transforms/identity",)))
+        builder.part("links", job.links)
+
+        slabs = windows.channels // (self.width * self.vectors)
+        planes = min(self.threadgroup // (columns * self.vectors), windows.samples)
+        groups = slabs * ceil_div(windows.samples, planes)
+        stored = ceil_div(job.plane[0], self.bands), owned
+        for name, size, cells, margins in zip("hw", job.plane, stored, job.margins, strict=True):
+            groups *= ceil_div(size, cells)
+            builder.field(f"pool.{name}.source", size)
+            builder.field(f"{name}.owned", cells)
+            builder.field(f"{name}.before", margins[0], fixed=True)
+            builder.field(f"{name}.after", margins[1], fixed=True)
+            builder.divisor(f"{name}.by_boxes", ceil_div(size, cells))
+        builder.field("pool.d.source", 1, fixed=True)
+        builder.field("pool.samples", windows.samples)
+        builder.field("pool.channels", windows.channels, fixed=not windows.channels_last)
+        builder.field("planes", planes)
+        builder.divisor("by_columns", columns)
+        builder.divisor("by_vectors", self.vectors, fixed=not windows.channels_last)
+        builder.divisor("by_slabs", slabs, fixed=not windows.channels_last)
+        if not windows.channels_last:
+            builder.divisor("by_block", windows.leading[-1])
+        busy = planes * columns * self.vectors
+        threadgroup = min(busy + -busy % SIMD_WIDTH, self.threadgroup)
+        room = 2 * self.threadgroup * self.width * job.target.dtype.size
+        return [builder.launch("pool_chain", ["schedules/fused/chain"], groups, threadgroup, room)]

@@ -1,0 +1,188 @@
+"""One pass over arrays that broadcast to one shape. See metal/schedules/fused/sweep.metal."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlxpool.core import limits
+from mlxpool.core.job import CHUNK_BYTES, Job, Part, Spec
+from mlxpool.core.launch import Launch
+from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.planes import Shape
+from mlxpool.schedules.builder import Builder
+from mlxpool.schedules.choice import MOST_THREADS, SIMD_WIDTH, Choice
+from mlxpool.schedules.tables import Table
+
+_FILES = ["schedules/fused/sweep"]
+_LINE = 128  # bytes that neighbouring threads should read side by side
+_FEWEST_STEPS = 8  # that pay for a thread's share in merging
+_FEWEST_BYTES = 48  # likewise, for a thread that joins only so that loads coalesce
+_BYTES_IN_FLIGHT = 128  # for each thread
+_LONGEST_BATCH = 8
+_REGISTERS = 80  # which leave room for the one wave of threads that a sweep aims at
+MOST_WORDS = 6  # which fit threadgroup memory
+
+
+class Domain(NamedTuple):
+    """A shape, and the axes of it that are reduced."""
+
+    shape: Shape
+    reduced: tuple[int, ...]
+
+    @property
+    def kept_shape(self) -> Shape:
+        return tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
+
+    def mapped(self, count: int) -> "Domain":
+        return Domain((count, *self.shape), tuple(axis + 1 for axis in self.reduced))
+
+    def smaller(self) -> Iterator["Domain"]:
+        """For the first-use check. A reduced axis stays long enough for a team to share."""
+        *outer, last = self.shape
+        sizes = (min(size, 37 if axis in self.reduced else 3) for axis, size in enumerate(outer))
+        yield self._replace(shape=(*sizes, min(last, 72 + last % 8)))
+
+
+@dataclass(frozen=True)
+class SweepJob(Job):
+    domain: Domain
+    body: Part
+    stores: int  # how many of the body's results are written at every step
+    words: int  # float vectors in the body's tallies
+    streamed: tuple[int, ...]  # the element size of each operand that never repeats
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(f"body.{name}" for name, _ in self.body.operands)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(f"body.{name}" for name, _ in self.body.results)
+
+    @property
+    def reduces_last(self) -> bool:
+        return len(self.domain.shape) - 1 in self.domain.reduced
+
+    def sizes(self, width: int) -> Shape:
+        """With the last axis counted in vectors."""
+        *outer, last = self.domain.shape
+        return *outer, last // width
+
+    def items_and_steps(self, width: int) -> tuple[int, int]:
+        sizes = self.sizes(width)
+        steps = math.prod(sizes[axis] for axis in self.domain.reduced)
+        return math.prod(sizes) // steps, steps
+
+
+@dataclass(frozen=True)
+class Sweeping(Choice):
+    name = variant = "sweep"
+    runs = SweepJob
+
+    width: int = 1
+    adjacent: int = 1  # items that neighbouring threads take
+    team: int = 1  # threads to an item
+    parts: int = 1  # threadgroups to an item
+    batch: int = 1  # steps that a thread has in flight
+
+    @classmethod
+    def offers(cls, job: SweepJob, table: Table) -> Iterator[Choice]:
+        stored = [spec.dtype.size for _, spec in job.body.results[: job.stores]]
+        widest = max([*job.streamed, *stored, 2])
+        width = math.gcd(job.domain.shape[-1], CHUNK_BYTES // widest)
+        threadgroup = table.threadgroup
+        (items, steps), row = job.items_and_steps(width), job.sizes(width)[-1]
+        if not job.words:
+            yield cls(threadgroup, width)
+            return
+
+        # Merging costs far more than a step, so teams are no larger than one wave of threads needs.
+        wanted = _floor_power(min(table.busy_threads * 3 // 8 // items, steps // _FEWEST_STEPS))
+        vector = width * widest
+        line = min(_LINE // vector, SIMD_WIDTH)
+        if job.reduces_last:
+            adjacent, least = 1, min(line, _floor_power(steps * vector // _FEWEST_BYTES))
+        elif row < line:
+            adjacent, least = row, min(ceil_div(line, row), steps)
+        else:
+            adjacent, least = max(line, threadgroup // wanted), 1
+        team = min(max(wanted, least), threadgroup // adjacent)
+        parts = min(max(wanted // team, 1), MOST_THREADS)
+        in_flight = _BYTES_IN_FLIGHT // max(sum(job.streamed) * width, CHUNK_BYTES)
+        batch = _floor_power(min(in_flight, steps // (team * parts), _LONGEST_BATCH))
+        yield cls(threadgroup, width, adjacent, team, parts, batch)
+
+    def details(self) -> list[str]:
+        team, parts = f"team {self.team}", f"{self.parts} parts"
+        return [team] * (self.team > 1) + [parts] * (self.parts > 1)
+
+    def launches(self, job: SweepJob) -> list[Launch] | None:
+        if job.domain.shape[-1] % self.width or self.adjacent * self.team > self.threadgroup:
+            return None
+        if not job.words and self.team * self.parts > 1:
+            return None
+        first, groups = self._builder(job, self.adjacent, self.team, partial=self.parts > 1)
+        first.trusted_lanes = self.width
+        if self.parts == 1:
+            return [self._launch(first, "pool_sweep", job, groups)]
+        items, _ = job.items_and_steps(self.width)
+        first.write(
+            "partial", Spec((self.parts * items * job.words * self._lanes(job),), mx.float32)
+        )
+        team = min(_floor_power(self.parts), SIMD_WIDTH, self.threadgroup)
+        second, mergers = self._builder(job, self.threadgroup // team, team, partial=False)
+        second.read("parts", mx.float32, "partial")
+        for name, spec in job.body.results[job.stores :]:
+            second.write(f"body.{name}", spec)
+        return [
+            self._launch(first, "pool_sweep", job, groups * self.parts),
+            self._launch(second, "pool_merge_sweep", job, mergers),
+        ]
+
+    def _lanes(self, job: SweepJob) -> int:
+        """Of an item's tallies."""
+        return 1 if job.reduces_last else self.width
+
+    def _builder(
+        self, job: SweepJob, adjacent: int, team: int, partial: bool
+    ) -> tuple[Builder, int]:
+        """And the threadgroups that cover the items once."""
+        sizes, (items, steps) = job.sizes(self.width), job.items_and_steps(self.width)
+        builder = Builder(math.prod(job.domain.shape) > limits.MAX_AXIS)
+        builder.params = f"PoolSweepParams<{len(sizes)}>"
+        builder.buffers = "PoolSweepBuffers<PoolKernel>"
+        builder.registers = _REGISTERS if self.batch > 1 else 0
+        builder.constants(
+            axes=len(sizes),
+            reduced_axes=sum(1 << axis for axis in job.domain.reduced),
+            lanes=self.width,
+            item_lanes=self._lanes(job),
+            words=job.words,
+            batch=self.batch,
+            partial=partial,
+        )
+        written = job.body.results[: job.stores if partial else None if self.parts == 1 else 0]
+        builder.part("body", job.body._replace(results=written))
+        for axis, size in enumerate(sizes):
+            builder.divisor(f"by_size[{axis}]", size)
+        builder.expression("columns", f"p.by_size[{len(sizes) - 1}].value * {self.width}")
+        per_group = self.threadgroup // (adjacent * team) * adjacent
+        alone = not job.words
+        builder.divisor("by_adjacent", adjacent, alone)
+        builder.divisor("by_team", team, alone)
+        builder.divisor("by_parts", self.parts, self.parts == 1)
+        builder.field("items_per_group", per_group, alone)
+        builder.field("part_steps", ceil_div(steps, self.parts), alone)
+        return builder, ceil_div(items, per_group)
+
+    def _launch(self, builder: Builder, entry: str, job: SweepJob, groups: int) -> Launch:
+        room = self.threadgroup // 2 * job.words * self._lanes(job) * 4
+        return builder.launch(entry, _FILES, groups, self.threadgroup, room + -room % CHUNK_BYTES)
+
+
+def _floor_power(number: int) -> int:
+    """The greatest power of two that is no greater, and at least 1."""
+    return 1 << (max(number, 1).bit_length() - 1)

@@ -1,0 +1,1 @@
+"""Schedules for sliding and adaptive windows."""

@@ -1,0 +1,186 @@
+"""Large overlapping windows, axis by axis within a group."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from mlxpool.core.job import WindowJob
+from mlxpool.core.launch import Launch
+from mlxpool.core.windows.axes import Sliding, ceil_div
+from mlxpool.schedules import cost
+from mlxpool.schedules.choice import Choice, stage_detail
+from mlxpool.schedules.cost import Work
+from mlxpool.schedules.tables import SECTOR, Table
+from mlxpool.schedules.windows import tile_work
+from mlxpool.schedules.windows.geometry import WindowBuilder
+from mlxpool.schedules.windows.tile_work import Tile
+from mlxpool.schedules.windows.tiles import Tiles, describe_tile
+from mlxpool.schedules.windows.tiling import LONGEST_UNROLLED_ROW, Tiling
+
+_LEAST_OVERLAP = 16  # windows that hold each cell
+_SETUP = 60  # instructions, for each item of a pass
+_FILES = ["schedules/windows/separable"]
+
+
+class _Box(NamedTuple):
+    samples: int
+    down: int  # tiles
+    across: int
+    vectors: int
+    rows: int  # of the source
+
+
+@dataclass(frozen=True)
+class Separable(Tiles):
+    name = variant = "separable"
+    caution = 1.12
+
+    width: int
+    stage: int
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        yield from islice(cls.alternatives(job, table), 1)
+
+    @classmethod
+    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if not _suits(job) or not job.windows.overlaps_in_several_axes(_LEAST_OVERLAP):
+            return
+        _, height, row = job.sliding_dhw
+        widest = math.gcd(job.channel_width, max(8 // _cell_bytes(job), 1))
+
+        def length(axis: Sliding, cells: int) -> int:
+            """Odd tiles spread neighbouring threads over the banks of threadgroup memory."""
+            steps = ceil_div(min(cells, 2 * table.longest_tile), axis.stride) - 1 | 1
+            return steps * axis.stride if job.backward else steps
+
+        for down, across in ((7, 7), (7, 15), (15, 7), (15, 15)):
+            tile = length(height, down), length(row, across)
+            yield cls(table.threadgroup, *tile, widest, table.stage)
+            yield cls(2 * table.threadgroup, *tile, widest, table.largest_stage)
+
+    def details(self) -> list[str]:
+        return [*super().details(), stage_detail(self.stage)]
+
+    def within(self, job: WindowJob, table: Table) -> Choice:
+        """A thread holds one line of a tile, which the table's longest tile already bounds."""
+        return self
+
+    def _held(self) -> int:
+        return max(self.tile_h, self.tile_w)
+
+    def _applies(self, job: WindowJob, across: Tiling) -> bool:
+        return _suits(job) and job.windows.channels % self.width == 0
+
+    def _box(self, job: WindowJob, down: Tiling, across: Tiling) -> _Box | None:
+        """Tall boxes repeat the fewest rows, and wide ones waste the fewest sectors."""
+        height, size = job.source_size(job.dhw[1]), job.full_dtype.size
+        all_vectors = job.windows.channels // self.width
+        vectors = ceil_div(all_vectors, max(all_vectors * self.width * size // SECTOR, 1))
+        room = self.stage // (_cell_bytes(job) * self.width * vectors * across.tile)
+        most_rows = (job.reducer.most_taps - across.span) // job.dhw[2].span - down.span
+
+        def box(tiles: int) -> _Box | None:
+            tiles, rows = (
+                ceil_div(across.tiles, ceil_div(across.tiles, tiles)),
+                min(room // tiles, most_rows),
+            )
+            whole = (down.tiles - 1) * down.step + down.span
+            if min(height, whole) <= rows and whole <= most_rows + down.span:
+                rows = min(height, whole)
+                # Spare room goes to more channels first, since they lie side by side.
+                spare = room * vectors // (tiles * rows)
+                slab = ceil_div(all_vectors, ceil_div(all_vectors, spare // vectors * vectors))
+                return _Box(min(spare // slab, job.windows.samples), down.tiles, tiles, slab, rows)
+            if rows < down.span:
+                return None
+            count = ceil_div(down.tiles, ceil_div(down.tiles, (rows - down.span) // down.step + 1))
+            return _Box(1, count, tiles, vectors, (count - 1) * down.step + down.span)
+
+        def waste(box: _Box) -> float:
+            run = box.across * across.tile * job.windows.channels * size
+            edges = SECTOR / run if vectors == all_vectors and box.across < across.tiles else 0
+            padded = ceil_div(across.tiles, box.across) * box.across / across.tiles
+            return (ceil_div(down.tiles, box.down) * box.rows / height + 1) * (1 + edges) * padded
+
+        widths = {min(2**power, across.tiles) for power in range(7)}
+        return min(filter(None, map(box, sorted(widths, reverse=True))), key=waste, default=None)
+
+    def _counts(self, job: WindowJob, down: Tiling, across: Tiling, box: _Box) -> list[int]:
+        everything = (
+            job.windows.samples,
+            down.tiles,
+            across.tiles,
+            job.windows.channels // self.width,
+        )
+        return list(map(ceil_div, everything, box))
+
+    def _work(self, tile: Tile) -> Work | None:
+        job, _, down, across, lanes, _ = tile
+        if not (box := self._box(job, down, across)):
+            return None
+        _, height, row = job.sliding_dhw
+        groups, channels = math.prod(self._counts(job, down, across, box)), job.windows.channels
+        lines = box.samples * box.across * box.vectors
+        first, second = (
+            ceil_div(lines * count, self.threadgroup)
+            for count in (box.rows, box.down * across.tile)
+        )
+        read_sizes, write_sizes = cost.sizes(job)
+        slab, step = box.vectors, across.step * channels
+        reads = [cost.access(lanes * size, slab, step * size, False) for size in read_sizes]
+        run = slab * box.across * across.tile if slab * lanes == channels else slab
+        writes = [
+            cost.access(lanes * size, run, 128, slab * lanes < channels) for size in write_sizes
+        ]
+        combines = first * tile_work.combines(job, row, across) + second * tile_work.combines(
+            job, height, down
+        )
+        shared = first * across.tile + second * down.span
+        source_bytes, target_bytes = cost.traffic(job)
+        work = Work(
+            groups * self.threadgroup,
+            source_bytes + target_bytes,
+            source_bytes * (1 + across.span / (box.across * across.step)) + target_bytes,
+            self.stage,
+            setup=_SETUP * (1 + first + second) + 2 * (first * across.span + shared),
+            arithmetic=cost.arithmetic(
+                job, lanes, first * across.span, combines, second * down.tile
+            ),
+            turns=shared * max(lanes * _cell_bytes(job) / 4, 1),
+            waits=first + 1,
+            registers=cost.state_registers(job, lanes * (across.tile + across.span / 2)),
+        )
+        work = work.reading(first * across.span, reads).writing(second * down.tile, writes)
+        return work._replace(accesses=work.accesses / 2)
+
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
+        if down.span > LONGEST_UNROLLED_ROW or not (box := self._box(job, down, across)):
+            return None
+        builder = WindowBuilder(job, self.width)
+        describe_tile(builder, down, across, self.width, chunked=False, unrolled=True)
+        self._describe_depth(builder)
+        builder.constants(clamped=False, skips_rows=True)
+        counts = self._counts(job, down, across, box)
+        builder.items([1, box.down, box.across])
+        for name, count in zip("dhw", (1, *counts[1:3]), strict=True):
+            builder.divisor(f"{name}.by_boxes", count)
+        builder.field("box_samples", box.samples)
+        builder.divisor("by_parts", counts[3], fixed=not job.windows.channels_last)
+        builder.divisor("by_adjacent", box.vectors, fixed=not job.windows.channels_last)
+        builder.divisor("by_team", box.rows)
+        builder.divisor("by_columns", box.across * across.tile)
+        return builder.launch(
+            "pool_separable", _FILES, math.prod(counts), self.threadgroup, self.stage
+        )
+
+
+def _suits(job: WindowJob) -> bool:
+    plain = job.sliding and len(job.axes) == 2 and all(axis.dilation == 1 for axis in job.axes)
+    return plain and (job.reducer.uniform or not job.backward)
+
+
+def _cell_bytes(job: WindowJob) -> int:
+    return 4 if job.backward else job.reducer.state_bytes

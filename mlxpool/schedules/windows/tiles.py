@@ -1,0 +1,376 @@
+"""Each thread computes a tile of results in registers. See metal/schedules/windows/tile.metal."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+from mlxpool.core.job import WindowJob
+from mlxpool.core.launch import Launch
+from mlxpool.core.windows.axes import Sliding, ceil_div
+from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
+from mlxpool.schedules.cost import Work
+from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, SHORTEST_DIRECT_ROW, Table
+from mlxpool.schedules.windows import tile_shapes, tile_work
+from mlxpool.schedules.windows.geometry import WindowBuilder
+from mlxpool.schedules.windows.staging import Box, Extent, Staging
+from mlxpool.schedules.windows.tile_work import Tile
+from mlxpool.schedules.windows.tiling import LONGEST_UNROLLED_ROW, Tiling, interleaving, tiling
+
+_MOST_UNROLLED_STEPS = 600
+_MOST_CHUNKED_CHANNELS = 4
+_LONGEST_CHUNKED_STEP = 48  # bytes between neighbouring threads' loads
+_MOST_TILE_LANES = 256
+
+
+@dataclass(frozen=True)
+class Tiles(Choice):
+    interleaves: ClassVar[tuple[bool, bool]] = False, False  # down, and across
+
+    tile_h: int
+    tile_w: int
+    tile_d: int = field(default=1, kw_only=True)  # slices that a thread marches through, at most
+
+    def details(self) -> list[str]:
+        return [f"tile {f'{self.tile_d}x' * (self.tile_d > 1)}{self.tile_h}x{self.tile_w}"]
+
+    def _deep(self, job: WindowJob) -> Tiling:
+        """Runs of slices, of about equal length."""
+        depth = job.sliding_dhw[0]
+        runs = ceil_div(job.target_size(depth), self.tile_d)
+        run = ceil_div(job.target_size(depth), runs)
+        return Tiling(runs, run, run, run + depth.kernel - 1, depth.before)
+
+    def _tilings(self, job: WindowJob) -> tuple[Tiling, Tiling] | None:
+        if not job.sliding or self.vector_width > job.chunk:
+            return None
+        _, height, width = job.sliding_dhw
+        if self.tile_d > 1 and not tile_shapes.can_march(job):
+            return None
+        tile_down, tile_across = (interleaving if each else tiling for each in self.interleaves)
+        down = tile_down(height, self.tile_h, job.backward)
+        across = tile_across(width, self.tile_w, job.backward)
+        if down is None or across is None or (len(job.axes) == 1 and self.tile_h > 1):
+            return None
+        if job.backward and across.span > LONGEST_UNROLLED_ROW:
+            return None
+        taps = job.windows.spanned * self.tile_d
+        taps += down.step * down.spacing * width.span + across.step * across.spacing
+        fits = self._held() * self._lanes(job) <= _MOST_TILE_LANES
+        return (
+            (down, across)
+            if fits and taps < job.reducer.most_taps and self._applies(job, across)
+            else None
+        )
+
+    def launches(self, job: WindowJob) -> list[Launch] | None:
+        tilings = self._tilings(job)
+        launch = self._launch(job, *tilings) if tilings else None
+        return [launch] if launch else None
+
+    def work(self, job: WindowJob) -> Work | None:
+        tile = self._tile(job)
+        return self._work(tile) if tile else None
+
+    def within(self, job: WindowJob, table: Table) -> Choice | None:
+        tile = self._tile(job) if table.most_bulk < math.inf else None
+        if tile is None or tile.bulk() <= table.most_bulk:
+            return self
+        lighter = next((each for each in self._lighter(job) if each != self), None)
+        return lighter.within(job, table) if lighter else None
+
+    def _lighter(self, job: WindowJob) -> Iterator[Choice]:
+        """With one side halved, the longer first. Going backward a side is whole strides."""
+        sides = zip(("tile_h", "tile_w"), job.sliding_dhw[1:], strict=True)
+        for name, axis in sorted(sides, key=lambda side: -getattr(self, side[0])):
+            unit = axis.stride if job.backward else 1
+            yield replace(self, **{name: ceil_div(getattr(self, name), 2 * unit) * unit})
+
+    def _tile(self, job: WindowJob) -> Tile | None:
+        if not (tilings := self._tilings(job)):
+            return None
+        lanes = self._lanes(job)
+        rolled = _unrolling(job, *tilings, lanes)[0] == 1 and job.dhw[1].taps > 1
+        return Tile(job, self._deep(job), *tilings, lanes, rolled)
+
+    def _describe_depth(self, builder: WindowBuilder) -> None:
+        builder.constants(marching=builder.job.dhw[0].taps if self.tile_d > 1 else 1)
+        builder.field("tile_depth", self._deep(builder.job).tile, fixed=self.tile_d == 1)
+
+    def _held(self) -> int:
+        """The cells whose results a thread holds at once."""
+        return self.tile_h * self.tile_w
+
+    def _lanes(self, job: WindowJob) -> int:
+        return self.vector_width
+
+    @abstractmethod
+    def _applies(self, job: WindowJob, across: Tiling) -> bool: ...
+
+    @abstractmethod
+    def _work(self, tile: Tile) -> Work | None: ...
+
+    @abstractmethod
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None: ...
+
+    def _from_device(
+        self, job: WindowJob, down: Tiling, across: Tiling, lanes: int, chunked: bool
+    ) -> Launch:
+        windows = job.windows
+        builder = WindowBuilder(job, lanes, fixed_channels=chunked)
+        describe_tile(builder, down, across, lanes, chunked)
+        self._describe_depth(builder)
+        tiles = builder.items([self._deep(job).tiles, down.tiles, across.tiles])
+        groups = ceil_div(windows.samples * tiles * (windows.channels // lanes), self.threadgroup)
+        if not job.backward:
+            builder.contiguous_strides()
+        return builder.launch("pool_tiles", _files(job, "tiles"), groups, self.threadgroup)
+
+
+@dataclass(frozen=True)
+class Vector(Tiles):
+    """Wide loads run across channels."""
+
+    name = variant = "vector"
+    interleaves = True, True
+
+    width: int = 1
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if not job.sliding:
+            return
+        tile, width = tile_shapes.vector(job, table), job.channel_width
+        lane_bytes = tile_shapes.register_bytes(job) * math.prod(tile)
+        while width > 1 and width * lane_bytes > 4 * table.tile_registers:
+            width //= 2
+        yield cls(table.threadgroup, *tile, width)
+
+    @classmethod
+    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        widest = job.channel_width
+        scattered = job.backward and job.windows.channels < SIMD_WIDTH and _lacks_wide_loads(job)
+        if _lacks_wide_loads(job) and job.row_bytes < SHORTEST_DIRECT_ROW:
+            return
+        for tile, depth in tile_shapes.other_vectors(job, table) if job.sliding else ():
+            # Only what marching saves repays scattered stores, and a chunked tile saves as much.
+            if scattered and (depth == 1 or job.windows.channels <= _MOST_CHUNKED_CHANNELS):
+                continue
+            for width in {widest, max(widest // 2, 1)}:
+                if width * math.prod(tile) * job.reducer.state_bytes <= 2 * table.tile_registers:
+                    yield cls(table.threadgroup, *tile, width, tile_d=depth)
+
+    def _lighter(self, job: WindowJob) -> Iterator[Choice]:
+        narrower = replace(self, width=max(self.width // 2, 1))
+        if self.width * job.full_dtype.size > NARROWEST_WIDE_LOAD:
+            yield narrower
+        yield from (*super()._lighter(job), narrower)
+
+    def _applies(self, job: WindowJob, across: Tiling) -> bool:
+        return job.windows.channels % self.width == 0
+
+    def _work(self, tile: Tile) -> Work:
+        return tile_work.from_device(tile, self.threadgroup, self.width, self.width)
+
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch:
+        return self._from_device(job, down, across, self.width, chunked=False)
+
+
+@dataclass(frozen=True)
+class Chunked(Tiles):
+    """Wide loads run along the row, there being few channels."""
+
+    name, variant = "chunked", "tiled"
+    interleaves = True, False
+
+    width: int = 1
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        channels, size = job.windows.channels, job.full_dtype.size
+        if not _lacks_wide_loads(job) or (job.backward and channels > 1):
+            return
+        step = channels * size * (1 if job.backward else job.sliding_dhw[2].stride)
+        for rows, columns in tile_shapes.chunked(job, table):
+            widest = max(_chunk_widths(job, columns))
+            if widest * size >= NARROWEST_WIDE_LOAD and columns * step <= _LONGEST_CHUNKED_STEP:
+                yield cls(table.threadgroup, rows, columns, widest)
+
+    @classmethod
+    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if not _lacks_wide_loads(job) or job.windows.channels > _MOST_CHUNKED_CHANNELS:
+            return
+        for (rows, columns), depth in tile_shapes.other_chunked(job, table):
+            widest = max(_chunk_widths(job, columns))
+            if widest > 1:
+                yield cls(table.threadgroup, rows, columns, widest, tile_d=depth)
+
+    def _lighter(self, job: WindowJob) -> Iterator[Choice]:
+        """Its width follows from its columns, which each have an offer of their own."""
+        return (each for each in super()._lighter(job) if vars(each)["tile_w"] == self.tile_w)
+
+    def _lanes(self, job: WindowJob) -> int:
+        return job.windows.channels
+
+    def _applies(self, job: WindowJob, across: Tiling) -> bool:
+        axis, channels = job.dhw[2], job.windows.channels
+        read, write = _chunk_widths(job, self.tile_w)
+        return (
+            channels <= _MOST_CHUNKED_CHANNELS
+            and self.width == max(read, write)
+            and across.span <= LONGEST_UNROLLED_ROW
+            and job.source_size(axis) * channels % read == 0
+            and job.target_size(axis) * channels % write == 0
+            and job.source_size(axis) * channels < 2**30
+        )
+
+    def _work(self, tile: Tile) -> Work:
+        return tile_work.from_device(tile, self.threadgroup, *_chunk_widths(tile.job, self.tile_w))
+
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch:
+        return self._from_device(job, down, across, job.windows.channels, chunked=True)
+
+
+@dataclass(frozen=True)
+class Staged(Tiles):
+    """A box of the arrays goes through threadgroup memory, so any width loads well."""
+
+    name, variant = "staged", "tiled"
+
+    stage: int
+
+    @classmethod
+    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        if _lacks_wide_loads(job) and job.windows.channels < 4 * SIMD_WIDTH:
+            yield cls(table.threadgroup, *tile_shapes.staged(job, table), table.stage)
+
+    @classmethod
+    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
+        for tile, depth in tile_shapes.other_staged(job, table) if _lacks_wide_loads(job) else ():
+            # Several slices, or cells of many channels, need all the room that there is.
+            roomy = len(job.axes) == 3 or job.windows.channels >= SIMD_WIDTH // 2
+            stage = table.largest_stage if roomy else table.stage
+            for threadgroup in (table.threadgroup, table.threadgroup // 2):
+                yield cls(threadgroup, *tile, stage, tile_d=depth)
+
+    def details(self) -> list[str]:
+        return [*super().details(), stage_detail(self.stage)]
+
+    def _applies(self, job: WindowJob, across: Tiling) -> bool:
+        return self.threadgroup % SIMD_WIDTH == 0
+
+    def _boxes(self, job: WindowJob, down: Tiling, across: Tiling) -> tuple[Staging, Box | None]:
+        deep, source_slices = self._deep(job), _depth_cells(job, job.sliding_dhw[0])
+        slices = Extent(deep.tiles, lambda n: source_slices(n * deep.tile), lambda n: n * deep.tile)
+        staging = Staging(job, [slices, down.extent(), across.extent()], job.streams)
+        box = staging.best_box(self.stage, self.threadgroup)
+        # Several slices of the target can only be copied out whole.
+        cut = box and self.tile_d > 1 and (box.h, box.w) != (down.tiles, across.tiles)
+        return staging, None if cut else box
+
+    def _work(self, tile: Tile) -> Work | None:
+        staging, box = self._boxes(tile.job, tile.down, tile.across)
+        return box and tile_work.staged(tile, self.threadgroup, self.stage, staging, box)
+
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
+        staging, box = self._boxes(job, down, across)
+        if box is None:
+            return None
+        builder = WindowBuilder(job, fixed_channels=True)
+        describe_tile(builder, down, across, 1, chunked=False)
+        self._describe_depth(builder)
+        staging.describe(builder, box)
+        files, groups = _files(job, "staged_tiles"), staging.groups(box)
+        return builder.launch("pool_staged_tiles", files, groups, self.threadgroup, self.stage)
+
+
+def _lacks_wide_loads(job: WindowJob) -> bool:
+    return job.sliding and job.channel_width * job.full_dtype.size < NARROWEST_WIDE_LOAD
+
+
+def _files(job: WindowJob, entry: str) -> list[str]:
+    return [
+        f"schedules/windows/tile_{'backward' if job.backward else 'forward'}",
+        f"schedules/windows/{entry}",
+    ]
+
+
+def _chunk_widths(job: WindowJob, tile_w: int) -> tuple[int, int]:
+    """Elements in each load and each store, when a thread's wide accesses run along the row."""
+    stride, channels = job.sliding_dhw[2].stride, job.windows.channels
+    step = tile_w // stride if job.backward else tile_w * stride
+    return math.gcd(job.chunk, step * channels), math.gcd(job.chunk, tile_w * channels)
+
+
+def _can_clamp(job: WindowJob) -> bool:
+    """Whether the edge cell may stand in for cells beyond it: every window holds a real cell."""
+    return job.reducer.idempotent and all(
+        axis.dilation == 1
+        and axis.before < axis.kernel
+        and (axis.out - 1) * axis.stride < axis.size + axis.before
+        for axis in job.sliding_dhw
+    )
+
+
+def _depth_cells(job: WindowJob, axis: Sliding) -> Callable[[int], int]:
+    if job.backward:
+        return lambda cells: (cells + axis.span - 2) // axis.stride + 1
+    return axis.reach
+
+
+def _unrolling(job: WindowJob, down: Tiling, across: Tiling, lanes: int) -> tuple[int, int]:
+    """How many taps to unroll down and across."""
+    _, height, width = job.sliding_dhw
+    if job.backward:
+        row_steps = across.tile * width.overlap * lanes
+        short = down.span * row_steps <= _MOST_UNROLLED_STEPS and down.span <= LONGEST_UNROLLED_ROW
+        return down.span if short else 1, across.span
+    row_steps = (across.tile - 1) * width.stride + width.kernel
+    rows = (down.tile - 1) * height.stride + height.kernel
+    return (
+        height.kernel if rows * row_steps <= _MOST_UNROLLED_STEPS // 4 else 1,
+        width.kernel if row_steps <= LONGEST_UNROLLED_ROW else 8,
+    )
+
+
+def describe_tile(
+    builder: WindowBuilder,
+    down: Tiling,
+    across: Tiling,
+    lanes: int,
+    chunked: bool,
+    unrolled: bool = False,
+) -> None:
+    job = builder.job
+    unrolling = (down.span, across.span) if unrolled else _unrolling(job, down, across, lanes)
+    sides = zip(job.sliding_dhw[1:], (down, across), unrolling, strict=True)
+    for name, (axis, tiles, unroll) in zip(("Down", "Across"), sides, strict=True):
+        builder.nested(
+            name,
+            tile=tiles.tile,
+            step=tiles.step,
+            span=tiles.span,
+            first=tiles.first,
+            taps=axis.kernel,
+            stride=axis.stride,
+            dilation=axis.dilation // tiles.spacing,
+            spacing=tiles.spacing,
+            unroll=unroll,
+        )
+    builder.field("shift_h", down.shift, fixed=len(job.axes) == 1)
+    builder.field("shift_w", across.shift, fixed=chunked)
+    read, write = _chunk_widths(job, across.tile) if chunked else (lanes, lanes)
+    builder.trusted_lanes = max(read, write)
+    clamped = not chunked and _can_clamp(job)
+    # A branch for each row keeps its loads from starting early, which only costly rows can afford.
+    long_rows = not chunked and min(down.span, across.span) >= (8 if job.keyed else 16)
+    builder.constants(
+        chunked=chunked,
+        read_width=read,
+        write_width=write,
+        lead=-across.shift * lanes % read if chunked else 0,
+        clamped=clamped,
+        skips_rows=long_rows and not clamped,
+        deep=len(job.axes) == 3,
+    )
