@@ -48,7 +48,7 @@ def _values(node: Node, constants: Mapping[str, np.ndarray]) -> int:
     if kind == "Slice":
         return math.prod(run_node(node, constants)[node.outputs[0]].shape)
     if kind == "ConstantOfShape":
-        return math.prod(integers(inputs[0]))
+        return _broadcast(integers(inputs[0]), [1] * inputs[0].size)
     if kind == "Expand":
         return _broadcast(shapes[0], integers(inputs[1]))
     if kind == "Tile":
@@ -61,6 +61,8 @@ def _values(node: Node, constants: Mapping[str, np.ndarray]) -> int:
     if kind == "GatherND":
         depth = node.attributes.get("batch_dims", 0) + shapes[1][-1]
         return math.prod(shapes[1][:-1]) * math.prod(shapes[0][depth:]) + inputs[1].size
+    if kind == "NonZero":
+        return inputs[0].size * inputs[0].ndim
     if kind == "NonMaxSuppression":
         return inputs[1].size * shapes[1][-1]
     if node.converter.layout == "broadcast" and kind != "Concat":

@@ -13,6 +13,8 @@ from .values import ChannelsLast, Value, in_channels_last, in_onnx_order, on_dev
 
 OLDEST_OPSET = 1
 NEWEST_OPSET = 29
+# No machine holds more, and MLX ends the process when it cannot allocate an array.
+_MOST_IN_A_RESULT = 2**37
 
 # Keyword arguments that the importer supplies to a function that asks for them. A node may have an
 # attribute of such a name only if the converter lists its choices.
@@ -153,6 +155,8 @@ class Converter:
 
         outputs: list[Value] = []
         for output in result if isinstance(result, list | tuple) else [result]:
+            if (size := getattr(output, "size", 0)) > _MOST_IN_A_RESULT:
+                raise ValueError(f"its result of {size:,} values is too large for any memory")
             if isinstance(output, mx.array):
                 # An op that drops axes returns what is left in ONNX's order.
                 outputs.append(ChannelsLast(output) if output.ndim == ndim else output)

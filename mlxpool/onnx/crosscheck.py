@@ -5,6 +5,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
+
+# The inputs that are the activation's zero point, the weight, and the weight's zero point.
+_INTEGER_PRODUCTS = {
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (2, 3, 5)),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger"), (2, 1, 3)),
+    "MatMulIntegerToFloat": (4, 1, 5),
+    "DynamicQuantizeMatMul": (0, 1, 3),
+}
 
 
 def run_onnxruntime(
@@ -21,8 +30,9 @@ def run_onnxruntime(
     """
     import onnxruntime
 
+    model = copy.deepcopy(model)
+    _make_weights_unsigned(model.graph)
     if outputs:
-        model = copy.deepcopy(model)
         del model.graph.output[:]
         model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
     options = onnxruntime.SessionOptions()
@@ -38,6 +48,18 @@ def run_onnxruntime(
     except Exception as error:  # onnxruntime's errors share no narrower base class.
         cause = " ".join(str(error).split())
         raise ValueError(f"onnxruntime cannot run the model: {cause}") from error
+
+
+def _make_weights_unsigned(graph: onnx.GraphProto) -> None:
+    """On x86 without VNNI, onnxruntime's products of unsigned and signed bytes overflow."""
+    signed = {x.name: x for x in graph.initializer if x.data_type == onnx.TensorProto.INT8}
+    for index, node in enumerate(graph.node):
+        slots = _INTEGER_PRODUCTS.get(node.op_type, ())
+        is_signed = [name in signed for slot in slots for name in node.input[slot : slot + 1]]
+        for slot in slots[1:] if is_signed == [False, True, True] else ():
+            shifted = numpy_helper.to_array(signed[node.input[slot]]).view(np.uint8) ^ 128
+            node.input[slot] += f"/unsigned/{index}/{slot}"
+            graph.initializer.append(numpy_helper.from_array(shifted, node.input[slot]))
 
 
 def largest_error(actual: np.ndarray, expected: np.ndarray) -> float:

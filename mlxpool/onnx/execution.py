@@ -10,19 +10,20 @@ from .values import Tensor, Value, in_onnx_order
 Values = MutableMapping[str, Value]
 Runner = Callable[[Node, Mapping[str, Value]], dict[str, Value]]
 
+_FAILURES = (ValueError, TypeError, IndexError, ArithmeticError, AttributeError, MemoryError)
+
 
 def run_node(node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
     """The node's outputs by name. An error names the node and the shapes it was given."""
     inputs = [values.get(name) for name in node.inputs]
     try:
         outputs = node.converter.apply(inputs, node.attributes, node.opset, len(node.outputs))
-    except (ValueError, TypeError, IndexError, ArithmeticError, AttributeError) as error:
-        shapes = ", ".join(
-            str(shape) for x in inputs if (shape := getattr(x, "shape", None)) is not None
-        )
+    except _FAILURES as error:
+        shapes = ", ".join(str(x.shape) for x in inputs if x is not None and hasattr(x, "shape"))
+        given = f", with inputs of shape {shapes}" if shapes else ""
         kind = TypeError if isinstance(error, TypeError) else ValueError
         cause = " ".join(str(error).split())
-        raise kind(f"{node}, with inputs of shape {shapes}: {cause}") from error
+        raise kind(f"{node}{given}: {cause}") from error
     return {name: output for name, output in zip(node.outputs, outputs, strict=False) if name}
 
 

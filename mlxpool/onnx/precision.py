@@ -39,8 +39,9 @@ _COPIED_INPUTS = {
     "Where": slice(1, None),
 }
 _LAYERS = ("Attention", "Conv", "ConvTranspose", "GRU", "LSTM", "RNN")
-# A matrix of this many values or fewer transforms points or boxes, and is not a layer.
-_MOST_IN_A_TRANSFORM = 25
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+# A matrix that takes rows this short transforms points or boxes, and is not a layer.
+_MOST_COORDINATES = 5
 
 
 def precise_tensors(graph: Graph) -> frozenset[str]:
@@ -51,6 +52,7 @@ def precise_tensors(graph: Graph) -> frozenset[str]:
     sources = dict(pair for node in nodes for pair in _sources(node))
     precise: set[str] = set()
     pending = [node.inputs[slot] for node in nodes for slot in _position_slots(node)]
+    pending += _thresholds(nodes, activations)
     while pending:
         if (name := pending.pop()) and name not in precise and name not in activations:
             precise.add(name)
@@ -112,8 +114,21 @@ def _is_layer(node: Node, graph: Graph, fixed: Collection[str]) -> bool:
     kind = node.op_type.removeprefix(f"{DOMAIN}Fused")
     if kind in ("Gemm", "MatMul") and node.inputs[1] in fixed:
         weight = graph.constants.get(node.inputs[1])
-        return weight is None or weight.size > _MOST_IN_A_TRANSFORM
+        if weight is None or weight.ndim != 2:
+            return weight is None or weight.size > _MOST_COORDINATES**2
+        return weight.shape[bool(node.attributes.get("transB"))] > _MOST_COORDINATES
     return kind in _LAYERS
+
+
+def _thresholds(nodes: Sequence[Node], activations: Collection[str]) -> Iterator[str]:
+    """What is compared ahead of any layer, as a length is with each position to make a mask."""
+    learned = set(activations)
+    for node in nodes:
+        reads = (*node.reads, *(x for each in node.subgraphs.values() for x in each.outputs))
+        if node.kind not in SHAPE_READERS and learned.intersection(reads):
+            learned.update(node.outputs)
+        elif node.kind in _COMPARISONS:
+            yield from node.inputs
 
 
 def _sources(node: Node) -> Iterator[tuple[str, Sequence[str]]]:

@@ -204,3 +204,18 @@ def test_an_error_has_the_files_nodes_and_shapes(nodes, cause, how, request):
     [op_type] = (each.op_type for each in nodes if each.name == "culprit")
     assert message.startswith(f"{op_type} node 'culprit', with inputs of shape (1, 3, 6, 6)")
     assert cause in message and "layout" not in message and "6,6,3" not in message.replace(" ", "")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        (
+            [node("SequenceEmpty", "", "none"), node("ConcatFromSequence", "none", axis=0)],
+            "^ConcatFromSequence node 'y': the sequence is empty",
+        ),
+        ([node("ConvTranspose", "x,x", pads=[3, 3])], r"pads=\[3, 3\] cut more than the 3 cells"),
+    ],
+)
+def test_a_failure_is_worded_as_the_file_has_it(nodes, message):
+    with pytest.raises(ValueError, match=message):
+        load(make_model(nodes, {"x": noise(1, 1, 2)}))(noise(1, 1, 2))

@@ -85,7 +85,6 @@ def quantised(folder, form="QOperator", activations="QUInt8", **options):
         Images(),
         quantization.QuantFormat[form],
         activation_type=quantization.QuantType[activations],
-        reduce_range=True,  # Without VNNI, onnxruntime's products overflow otherwise.
         **options,
     )
     return onnx.load(folder / "small.onnx")
@@ -119,7 +118,9 @@ def test_the_optimiser(tmp_path):
     assert_outputs(load(proto, free_sizes=True)(batch), [expected])
 
 
-@pytest.mark.parametrize("options", [{}, {"activations": "QInt8", "per_channel": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"per_channel": True}, {"activations": "QInt8", "per_channel": True}]
+)
 def test_the_quantisers_operators(tmp_path, options):
     proto = quantised(tmp_path, **options)
     kinds = "AveragePool GlobalAveragePool Add Mul Sigmoid LeakyRelu Concat Softmax Conv MatMul"

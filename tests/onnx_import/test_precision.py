@@ -95,6 +95,24 @@ CASES = {
         {"ids": np.arange(3000, 3700)[None]},
         {"rates": floats(0.3711, 0.9137)[:, None]},
     ),
+    "length": model_of(
+        [
+            node("Mul", "share,width", "length"),
+            node("Less", "places,length", "inside"),
+            node("Where", "inside,map,nothing"),
+        ],
+        {"share": floats(0.8589)},
+        {"width": np.float32(700), "places": np.arange(700, dtype="f"), "nothing": np.float32(0)},
+    ),
+    "Fourier features": model_of(
+        [
+            node("MatMul", "point,rates", "angle"),
+            node("Sin", "angle", "wave"),
+            node("Mul", "map,wave"),
+        ],
+        {"point": floats(601.2, 333.3)[None]},
+        {"rates": noise(2, 700)},
+    ),
     "integer sums": model_of(
         [
             node("DynamicQuantizeLinear", "map", "steps,scale,zero"),

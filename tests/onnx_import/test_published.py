@@ -164,6 +164,29 @@ def test_a_constant_beyond_the_limit_is_refused(op_type):
         load(proto)
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [node("Pad", "x,pads")],
+        [node("Shape", "x", "a"), node("Mul", "a,square", "b"), node("ConstantOfShape", "b")],
+    ],
+)
+def test_a_result_beyond_any_memory_is_refused_in_the_call(nodes):
+    constants = {"square": ints(SIDE, SIDE), "pads": ints(0, 0, SIDE, SIDE)}
+    model = load(make_model(nodes, {"x": noise(1, 1)}, constants))
+    with pytest.raises(ValueError, match=r"node 'y'.* too large for any memory"):
+        model(noise(1, 1))
+
+
+def test_the_budget_counts_every_axis(monkeypatch):
+    empty = make_model([node("ConstantOfShape", "shape")], {}, {"shape": ints(2**40, 0)})
+    with pytest.raises(ValueError, match="would compute"):
+        load(empty)
+    monkeypatch.setattr(budget, "FREE_VALUES", 0)
+    model = load(make_model([node("NonZero", "c")], {}, {"c": np.ones([2] * 9, bool)}))
+    assert [each.kind for each in model.program.nodes] == ["NonZero"]
+
+
 def test_what_the_budget_does_not_cover_is_left_to_the_call(monkeypatch):
     monkeypatch.setattr(budget, "FREE_VALUES", 1000)
     nodes = [node("Concat", f"c{n},c{n}", f"c{n + 1}", axis=0) for n in range(20)]

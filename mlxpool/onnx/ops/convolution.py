@@ -125,6 +125,8 @@ def conv_transpose(
         if output_shape is not None or auto_pad.startswith("SAME"):
             wanted = size * stride if output_shape is None else output_shape[axis - rank]
             before, _ = split_padding(max(full - wanted, 0), extra_at_end=auto_pad == "SAME_UPPER")
+        if wanted < 0:
+            raise ValueError(f"pads={pads} cut more than the {full} cells of axis {axis + 2}")
         cuts.append((before, full - extras[axis] - before - wanted))
 
     # What both ends cut is never computed. The rest is cut, or added as zeros, afterwards.
