@@ -17,7 +17,8 @@ import click
 from mlxpool.metal import launcher
 from mlxpool.schedules.tables import APPLE
 from tests import catalogue
-from tests.emulator import build, errors, lint, translate
+from tests.emulator import build, errors
+from tests.emulator.text import lint, translate
 
 # MLX compiles a custom kernel after its own prelude, with safe arithmetic.
 _PRELUDE = f'#include "{lint.MLX_PRELUDE}"\n'

@@ -18,7 +18,7 @@ class Fault(NamedTuple):
 _BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 _ALIGNMENT = "tests/metal/test_alignment.py"
 _HUGE = "tests/metal/test_huge_arrays.py"
-_UNPOOLING = "tests/test_unpooling.py"
+_UNPOOLING = "tests/ops/test_unpooling.py"
 
 FAULTS = {
     "no barrier at all": Fault("barrier", _BARRIER, "", "staged-planes"),

@@ -25,17 +25,17 @@ from mlxpool.runtime import first_use
 from scripts.faults import FAULTS, Fault
 from tests import emulator
 from tests.mac import as_a_mac
+from tests.schedules.test_variants import check_without_nan
 from tests.spy import launches
-from tests.test_variants import check_without_nan
 from tests.variant_cases import variant_case
 from tests.views import misaligned
 
 _PLANTED = "MLXPOOL_PLANTED_FAULT"
 # For each of a fault's pools: its kind, its type, and the test of a variant.
 _POOLS = {
-    "max": ("max", mx.float16, "tests/test_variants.py::test_max"),
-    "max32": ("max", mx.float32, "tests/test_variants.py::test_max_in_float32"),
-    "avg": ("avg", mx.bfloat16, "tests/test_variants.py::test_average"),
+    "max": ("max", mx.float16, "tests/schedules/test_variants.py::test_max"),
+    "max32": ("max", mx.float32, "tests/schedules/test_variants.py::test_max_in_float32"),
+    "avg": ("avg", mx.bfloat16, "tests/schedules/test_variants.py::test_average"),
     "sum": (
         "avg",
         mx.float32,

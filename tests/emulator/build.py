@@ -8,17 +8,17 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from . import lint
 from .alignment import with_cudas_rule
 from .cache import cached, text_of
 from .errors import SOURCE_NAME, KernelError, quote_source
+from .text import lint
+from .text.translate import to_cpp
 from .toolchain import run_clang, run_tool
-from .translate import to_cpp
 
 SANITIZERS = "-fsanitize=address,undefined"
 
 SHIM = Path(__file__).parent / "shim" / "metal_stdlib.h"
-_BUILD_FILES = ("alignment.py", "build.py", "lint.py", "tokens.py", "translate.py", "shim/*.h")
+_BUILD_FILES = ("alignment.py", "build.py", "text/*.py", "shim/*.h")
 
 _PREPROCESS_FLAGS = (
     *("-xc++", "-std=c++14", "-E", "-nostdinc", "-undef"),

@@ -15,8 +15,8 @@ from .build import build_kernel
 from .errors import SOURCE_NAME, RunError, quote_source
 from .node import Memory
 from .runner import Crash, Result, Runner, Sweep
+from .text.translate import parameters
 from .toolchain import run_tool
-from .translate import parameters
 
 MAX_THREADS_PER_THREADGROUP = 1024
 MAX_BUFFERS = 31

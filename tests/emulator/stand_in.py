@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from .build import SHIM, TYPE_CHECK_FLAGS, preprocess
 from .cache import cached, text_of
+from .text.translate import entry_name, parameters, to_cpp
 from .toolchain import run_clang
-from .translate import entry_name, parameters, to_cpp
 
 _FLAGS = (
     *TYPE_CHECK_FLAGS,
@@ -40,7 +40,7 @@ def footprint(source: str) -> Footprint:
         cpp = to_cpp(entry_name(source), source, preprocess(source)) + _entry(source)
         run_clang(*_FLAGS, "-", "-o", assembly, stdin=cpp)
 
-    key = text_of("stand_in.py", "translate.py", "shim/*.h") + source
+    key = text_of("stand_in.py", "text/translate.py", "shim/*.h") + source
     summary = cached(key, compile_to).read_text().rpartition("; Kernel info:")[2]
     labels = ("NumVgprs", "codeLenInByte", "ScratchSize")
     return Footprint(*(int(re.search(rf"; {label}\W+(\d+)", summary)[1]) for label in labels))

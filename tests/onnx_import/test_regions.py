@@ -6,7 +6,7 @@ import pytest
 
 import mlxpool.onnx
 from mlxpool.onnx.crosscheck import run_onnxruntime
-from tests.family.cases import boxes
+from tests.ops.cases import boxes
 
 from .support import (
     assert_matches_onnxruntime,

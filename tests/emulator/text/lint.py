@@ -12,9 +12,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from .errors import SOURCE_NAME, LintError
+from ..errors import SOURCE_NAME, LintError
+from ..toolchain import run_tool
 from .tokens import Token, declarations, declarator, skip_brackets, tokenize
-from .toolchain import run_tool
 
 Finding = tuple[int, str]
 

@@ -4,8 +4,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from . import cases
-from .support import TOLERANCES, assert_matches_reference
+from tests.ops import cases
+from tests.ops.support import TOLERANCES, assert_matches_reference
 
 EVERY_KIND = pytest.mark.parametrize("kind", cases.KINDS, ids=lambda kind: kind.__name__)
 

@@ -9,9 +9,8 @@ import pytest
 import mlxpool
 from mlxpool import reference
 from mlxpool.api.sequences import MASKED_MODES
-
-from . import cases
-from .support import assert_close, assert_matches_reference, normal, value_and_gradient
+from tests.ops import cases
+from tests.ops.support import assert_close, assert_matches_reference, normal, value_and_gradient
 
 NO_BOXES = [
     [0, math.nan, 0, 3, 3],

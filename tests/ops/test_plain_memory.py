@@ -10,9 +10,9 @@ import mlxpool
 from benchmarks.plain import CASES, peak, peak_ratios, random_boxes
 from mlxpool.core import host, slabs
 from mlxpool.runtime import backends
-from tests.family import cases
-from tests.family.support import assert_close, assert_matches_reference
-from tests.family.test_plain_boxes import POOLS
+from tests.ops import cases
+from tests.ops.support import assert_close, assert_matches_reference
+from tests.ops.test_plain_boxes import POOLS
 
 # The others would spend minutes in MLX's compiler. benchmarks.plain measures them.
 QUICK = [name for name in CASES if "compiled" not in name]

@@ -3,8 +3,7 @@
 import numpy as np
 
 from mlxpool.api.sequences import MASKED_MODES, SEGMENT_MODES
-
-from .support import normal
+from tests.ops.support import normal
 
 LAYOUTS = ["channels_last", "channels_first"]
 

@@ -9,8 +9,7 @@ import pytest
 
 import mlxpool
 from mlxpool import nn
-
-from .support import assert_close, normal
+from tests.ops.support import assert_close, normal
 
 FIRST = {"layout": "channels_first"}
 

@@ -6,11 +6,10 @@ import pytest
 
 import mlxpool
 from mlxpool.schedules.runs import ReduceRuns
+from tests.ops import cases
+from tests.ops.support import assert_close, assert_matches_reference, normal, value_and_gradient
 from tests.spy import launches
 from tests.views import misaligned
-
-from . import cases
-from .support import assert_close, assert_matches_reference, normal, value_and_gradient
 
 
 @pytest.mark.parametrize("channels", [1, 12])

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from .errors import CompileError
+from ..errors import CompileError
 
 _PARAMETER = re.compile(r"^  (.+?)([*&]?) (\w+) \[\[(buffer\(\d+\)|\w+)\]\]", re.MULTILINE)
 _INSTANTIATION = re.compile(r"^template \[\[host_name.*decltype\((.*?)\) .*;$", re.MULTILINE)

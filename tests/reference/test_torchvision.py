@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import mlxpool
-
-from . import cases
-from .support import assert_close, normal, value_and_gradient
+from tests.ops import cases
+from tests.ops.support import assert_close, normal, value_and_gradient
 
 ops = pytest.importorskip("torchvision.ops")
 

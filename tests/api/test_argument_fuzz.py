@@ -1,7 +1,7 @@
 """Odd arguments give the reference's answer, or an error at the call that names the argument.
 
 The cases run in a child process, so that a hang or a runaway allocation fails one test and no more.
-For a longer run: python -m tests.test_argument_fuzz SEED CASES
+For a longer run: python -m tests.api.test_argument_fuzz SEED CASES
 """
 
 import collections
@@ -223,12 +223,12 @@ def fuzz(seed, cases):
 
 def run_child(*arguments):
     command = [sys.executable, *map(str, arguments)]
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=900)
 
 
 def test_odd_arguments_are_answered_or_refused_by_name():
-    child = run_child("-m", "tests.test_argument_fuzz", 0, CASES)
+    child = run_child("-m", "tests.api.test_argument_fuzz", 0, CASES)
     ending = "ran out of time" if child.returncode == -signal.SIGPROF else "crashed"
     assert child.returncode == 0, f"the last case {ending}:\n{child.stderr[-1000:]}"
     report = json.loads(child.stdout)
@@ -239,7 +239,7 @@ def test_odd_arguments_are_answered_or_refused_by_name():
 
 def test_the_watchdog_ends_a_case_that_hangs():
     program = (
-        "from tests.test_argument_fuzz import cpu_time_limit\n"
+        "from tests.api.test_argument_fuzz import cpu_time_limit\n"
         "with cpu_time_limit(0.05): sum(range(10**10))"
     )
     assert run_child("-c", program).returncode == -signal.SIGPROF

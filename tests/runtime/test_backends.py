@@ -15,9 +15,9 @@ from mlxpool import reference
 from mlxpool.api.explanation import problem_of
 from mlxpool.core.dtypes import to_numpy
 from mlxpool.runtime import backends, internals
+from tests.api.test_window_transforms import POOLS, assert_same, spaced
 from tests.cases import Case, assert_close
 from tests.conftest import GPU
-from tests.test_transforms import POOLS, assert_same, spaced
 
 CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
 

@@ -16,9 +16,8 @@ from mlxpool.core.streams import Placed
 from mlxpool.ops.regions import bins
 from mlxpool.ops.regions.roi_align import AlignedMax
 from mlxpool.runtime import backends
-
-from . import cases
-from .support import assert_close, assert_matches_reference, normal
+from tests.ops import cases
+from tests.ops.support import assert_close, assert_matches_reference, normal
 
 INF, NAN = math.inf, math.nan
 POOLS = [mlxpool.roi_align, partial(mlxpool.roi_align, mode="max"), mlxpool.roi_pool]
