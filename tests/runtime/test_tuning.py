@@ -164,7 +164,8 @@ def test_a_bad_entry_warns_and_the_others_stay(file, change):
 
 def test_two_processes_lose_nothing():
     program = (
-        "import sys; from mlxpool.runtime import tuning; from mlxpool.schedules.windows import direct\n"
+        "import sys; from mlxpool.runtime import tuning\n"
+        "from mlxpool.schedules.windows import direct\n"
         "for i in range(25):\n"
         "    tuning.save('a GPU', {f'{sys.argv[1]}{i}': direct.Direct(1)})"
     )
