@@ -6,8 +6,11 @@ from mlxpool.runtime import backends
 
 
 @contextmanager
-def launches(gpu, forced=None):
-    """Pools strictly on `gpu`. Yields a dict that maps each task that launches to its choice."""
+def launches(gpu, forced=None, log=None):
+    """Pools strictly on `gpu`. Yields a dict that maps each task that launches to its choice.
+
+    That keeps only the last of each task. Every choice that launches is appended to `log`.
+    """
     copy, ran = gpu.strict(forced), {}
     select = copy.selection
 
@@ -16,6 +19,8 @@ def launches(gpu, forced=None):
 
         def run(inputs, stream):
             ran[selection.job.task] = selection.choice
+            if log is not None:
+                log.append(selection.choice)
             return selection.run(inputs, stream)
 
         return selection._replace(run=run) if selection.run else selection

@@ -48,10 +48,8 @@ def test_the_cut_graph_is_equal(seed, rehearsal, request):
 # The emulator takes seconds to compile a kernel.
 @pytest.mark.parametrize("seed", seeds(120 if GPU else 12))
 def test_the_kernels_are_equal(seed, kernels, exact_buffers):
-    program = RandomProgram(seed)
+    program, ran = RandomProgram(seed), []
     rule = emulator.needing_alignment() if seed % 2 else contextlib.nullcontext()
-    with rule, launches(kernels) as ran:
+    with rule, launches(kernels, log=ran):
         explanation = assert_same(program.function, program.arrays)
-    assert {kernel.how.variant for kernel in explanation.kernels} <= {
-        c.variant for c in ran.values()
-    }
+    assert {kernel.how.variant for kernel in explanation.kernels} <= {c.variant for c in ran}
