@@ -21,8 +21,8 @@ import mlxpool.onnx
 from benchmarks import networks
 from benchmarks.exporting import export, with_statistics
 from mlxpool.core.dtypes import to_numpy
-from mlxpool.onnx.crosscheck import largest_error, run_onnxruntime
-from mlxpool.onnx.reading import read_model
+from mlxpool.onnx.reading.files import read_model
+from mlxpool.tools.onnx.crosscheck import largest_error, run_onnxruntime
 
 Shape = tuple[int, ...]
 TOLERANCE = 1e-3

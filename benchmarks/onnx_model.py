@@ -20,12 +20,12 @@ import onnx2mlx
 import mlxpool.onnx
 from mlxpool.api.explanation import recording
 from mlxpool.core.dtypes import to_numpy
-from mlxpool.onnx.crosscheck import largest_error, run_onnxruntime
-from mlxpool.onnx.dtypes import to_mlx
-from mlxpool.onnx.inspection import example_input
-from mlxpool.onnx.reading import read_model
+from mlxpool.onnx.graph.dtypes import to_mlx
+from mlxpool.onnx.reading.files import read_model
 from mlxpool.tools.bench.timing import LATENCY, measure_in_turns
 from mlxpool.tools.cli.errors import one_line_errors
+from mlxpool.tools.onnx.crosscheck import largest_error, run_onnxruntime
+from mlxpool.tools.onnx.inspection import example_input
 
 Forward = Callable[..., Any]
 

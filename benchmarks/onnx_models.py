@@ -25,8 +25,8 @@ from benchmarks.exporting import export, with_statistics
 from benchmarks.networks import U2NetP
 from benchmarks.pytorch import Torch
 from mlxpool.core.dtypes import to_numpy
-from mlxpool.onnx.crosscheck import largest_error
 from mlxpool.tools.bench.timing import measure
+from mlxpool.tools.onnx.crosscheck import largest_error
 
 NAMES = ("resnet18", "vgg11", "googlenet", "densenet121", "squeezenet1_1", "mobilenet_v3_small")
 NAMES += ("u2netp",)

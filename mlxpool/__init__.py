@@ -14,7 +14,7 @@ except ImportError as error:
         f"'mlxpool[cuda12]' or 'mlxpool[cuda13]'. ({error})"
     ) from None
 
-from mlxpool import nn, reference, stored  # noqa: F401 (stored opens old pickles)
+from mlxpool import nn, reference, stored
 from mlxpool.api.downsampling import (
     blur_pool1d,
     blur_pool2d,
@@ -107,6 +107,9 @@ __all__ = [
     "unpatch",
     "use_backend",
 ]
+
+stored.publish(__name__)
+stored.publish(nn.__name__)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 import mlxpool.onnx
-from mlxpool.onnx.images import read_image, resized, with_channels
 from mlxpool.tools.cli.errors import one_line_errors
+from mlxpool.tools.onnx.images import read_image, resized, with_channels
 
 # The network was trained on ImageNet's normalisation.
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)

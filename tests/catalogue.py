@@ -21,7 +21,7 @@ from mlxpool.core.errors import Declined
 from mlxpool.core.launch import Plan
 from mlxpool.core.problem import Problem
 from mlxpool.core.windows.rows import Rows
-from mlxpool.onnx import bilinear
+from mlxpool.onnx.ops.spatial import bilinear
 from mlxpool.ops.channelwise import Channelwise, Step
 from mlxpool.runtime.miniature import widened
 from mlxpool.schedules.choice import Choice

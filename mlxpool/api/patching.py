@@ -148,6 +148,7 @@ def _rerouted_class(original: Any) -> type:
         "__call__": _rerouted_call,
         "_extra_repr": lambda layer: _rerouted_repr(layer, original._extra_repr),
         "__reduce__": _reduce_layer,
+        "__setstate__": _restore_layer,
         "_original_class": original,
     }
     return type(original.__name__, (original,), members)
@@ -155,15 +156,14 @@ def _rerouted_class(original: Any) -> type:
 
 def _reduce_layer(layer: Any) -> tuple[Any, ...]:
     """Serve `pickle` and `copy`, which can name neither the class nor an MLX function."""
-    state = dict(vars(layer))
-    reduction = state.pop("_pooling_function")
+    state, reduction = dict(vars(layer)), layer._pooling_function
     name = getattr(reduction, "__name__", "")
-    if getattr(mx, name, None) is reduction:
-        reduction = name
-    return _new_layer, (layer._original_class, reduction), state, None, iter(layer.items())
+    state["_pooling_function"] = name if getattr(mx, name, None) is reduction else reduction
+    return patch, (dict.__new__(layer._original_class),), state, None, iter(layer.items())
 
 
-def _new_layer(original: type, reduction: Any) -> Any:
-    layer: Any = dict.__new__(_rerouted_class(original))
-    layer._pooling_function = getattr(mx, reduction) if isinstance(reduction, str) else reduction
-    return layer
+def _restore_layer(layer: Any, state: dict[str, Any]) -> None:
+    if isinstance(name := state.get("_pooling_function"), str):
+        state = {**state, "_pooling_function": getattr(mx, name)}
+    inherited = super(_rerouted_class(layer._original_class), layer)
+    getattr(inherited, "__setstate__", vars(layer).update)(state)

@@ -5,6 +5,7 @@ that are marked here and leaves every other as it was.
 """
 
 import inspect
+import pkgutil
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -93,7 +94,7 @@ def unfuse_module(module: mlx.nn.Module) -> None:
 def fusable_children(module: mlx.nn.Module) -> Iterator[mlx.nn.Module]:
     """Those that may gain from it. A layer such as a convolution has no neighbours of its own."""
     for child in patching.modules_in(dict.values(module), inside_modules=False):
-        is_layer = type(child).__module__.startswith(("mlx.", "mlxpool.api.", "mlxpool.nn."))
+        is_layer = type(child).__module__.startswith(("mlx.", "mlxpool.api.", "mlxpool.nn"))
         holds_modules = any(True for _ in patching.modules_in(dict.values(child)))
         if not callable(child):
             yield from fusable_children(child)
@@ -102,13 +103,8 @@ def fusable_children(module: mlx.nn.Module) -> Iterator[mlx.nn.Module]:
 
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-    """The module's own answer to `pickle` and `copy`, with the mark."""
-    make, arguments, *rest = module.__class__.__reduce_ex__(module, max(protocol, 2))
-    return fused_module, (make, *arguments), *rest
-
-
-def fused_module(make: Callable[..., mlx.nn.Module], *arguments: Any) -> mlx.nn.Module:
-    """Pickles name this function."""
-    module = make(*arguments)
-    fuse_module(module)
-    return module
+    """The module's own answer to `pickle` and `copy`, with `fuse` around the blank it makes."""
+    own = partial(module.__class__.__reduce_ex__, module, max(protocol, 2))
+    make, arguments, *rest = own()
+    mark(blank := make(*arguments), __reduce_ex__=lambda *_: own()[:2])
+    return pkgutil.resolve_name("mlxpool:fuse"), (blank,), *rest

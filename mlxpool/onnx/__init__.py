@@ -1,11 +1,23 @@
 """ONNX for MLX: an importer for convolutional networks, and pooling for other importers."""
 
-from . import ops, stored  # noqa: F401  (importing the ops fills CONVERTERS)
-from .converter import CONVERTERS, Converter, register
+from mlxpool import stored
+
+from . import ops  # noqa: F401  (importing the ops fills CONVERTERS)
+from .graph.converter import CONVERTERS, Converter, register
 from .model import Model, load
 from .onnx2mlx_hook import hook
-from .support import UnsupportedModelError
+from .reading.support import UnsupportedModelError
+from .weights import Weights
 
-__all__ = ["CONVERTERS", "Converter", "Model", "UnsupportedModelError", "hook", "load", "register"]
+__all__ = [
+    "CONVERTERS",
+    "Converter",
+    "Model",
+    "UnsupportedModelError",
+    "Weights",
+    "hook",
+    "load",
+    "register",
+]
 
-stored.keep_retired_paths()
+stored.publish(__name__)

@@ -8,20 +8,21 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxpool import stored
 from mlxpool.runtime import backends
 
-from .dtypes import MLX_DTYPE_OF, to_mlx
-from .execution import Runner, run_as_written, run_node, run_nodes
-from .graph import Input
-from .inputs import bind_inputs, checked_input
-from .parameters import Parameter
-from .parsing import parse_graph
-from .precision import Caster, Casts, precise_tensors
-from .program import Program, Steps, build_program
-from .reading import ModelSource, read_model
-from .support import UnsupportedModelError, find_problems
-from .tracing import unobserved
-from .values import ChannelsLast, Value, in_onnx_order, on_device, stored_arrays
+from .blueprint import Blueprint, Steps, build_blueprint, from_records
+from .graph.dtypes import MLX_DTYPE_OF, to_mlx
+from .graph.nodes import Input
+from .graph.values import ChannelsLast, Value, in_onnx_order, on_device, stored_arrays
+from .passes.parameters import Parameter
+from .passes.precision import Caster, Casts, precise_tensors
+from .reading.files import ModelSource, read_model
+from .reading.parsing import parse_graph
+from .reading.support import UnsupportedModelError, find_problems
+from .running.execution import Runner, run_as_written, run_node, run_nodes
+from .running.inputs import bind_inputs, checked_input
+from .running.tracing import unobserved
 from .weights import FrozenKeys, Weights, matrix_uses
 
 Keys = str | list[str] | None
@@ -55,7 +56,7 @@ def load(
     problems = find_problems(proto, graph)
     if problems:
         raise UnsupportedModelError(problems)
-    return Model(*build_program(graph, free_sizes))
+    return Model(*build_blueprint(graph, free_sizes))
 
 
 class Model(nn.Module):
@@ -69,23 +70,20 @@ class Model(nn.Module):
         statistics: The frozen means and variances of batch norms that were not folded.
     """
 
-    def __init__(self, program: Program, values: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, blueprint: Blueprint, values: Mapping[str, np.ndarray]) -> None:
         super().__init__()
-        self.program = program
-        entries = {name: program.parameters[name] for name in values}
+        self.blueprint = blueprint
         arrays: dict[str, dict[str, mx.array]] = {"weights": {}, "statistics": {}}
-        for name, entry in entries.items():
-            stored = np.moveaxis(values[name], 1, -1) if entry.channels_last else values[name]
-            arrays[entry.group][entry.key] = to_mlx(stored)
-        matrices = matrix_uses(program.graph(), (name for name in values if values[name].ndim == 2))
-        self.weights = Weights(
-            arrays["weights"],
-            [entry.key for entry in entries.values() if entry.buffer and entry.group == "weights"],
-            {entries[name].key: use for name, use in matrices.items()},
-        )
-        self._mark_precise_weights()
-        self.statistics = arrays["statistics"]
-        self._no_grad = FrozenKeys.always(["statistics"])
+        for name, x in values.items():
+            entry = blueprint.parameters[name]
+            in_order = np.moveaxis(x, 1, -1) if entry.channels_last else x
+            arrays[entry.group][entry.key] = to_mlx(in_order)
+        uses = matrix_uses(blueprint.graph(), (name for name in values if values[name].ndim == 2))
+        matrices = {blueprint.parameters[name].key: use for name, use in uses.items()}
+        self.weights, self.statistics = Weights(arrays["weights"], matrices), arrays["statistics"]
+        self._mark_weights()
+        self._no_grad.add("statistics")
+        self.weights.freeze(keys=list(self.weights._no_grad.buffers))
         if backends.on_gpu() and backends.gpu_name() == "cuda":
             # An array made on the host stays in managed memory, which kernels read more slowly.
             mx.eval(self.apply(lambda weight: weight * 1).parameters())
@@ -93,52 +91,56 @@ class Model(nn.Module):
     @property
     def declared_inputs(self) -> list[Input]:
         """Each input's name, ONNX element type and shape, and whether it may be left out."""
-        return list(self.program.inputs)
+        return list(self.blueprint.inputs)
 
     @property
     def input_names(self) -> list[str]:
         """The names of the inputs, in the order the call takes them."""
-        return [value.name for value in self.program.inputs]
+        return [value.name for value in self.blueprint.inputs]
 
     @property
     def output_names(self) -> list[str]:
         """The names of the outputs, in the order the call returns them."""
-        return list(self.program.outputs)
+        return list(self.blueprint.outputs)
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> list[mx.array]:
         return self.run_with(run_node, *inputs, **named_inputs)
 
     def checked_inputs(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, Value]:
         """A call's inputs by name: NumPy arrays where they decide a shape, otherwise MLX arrays."""
-        program, casts = self.program, self._casts()
-        arguments = bind_inputs(program.inputs, inputs, named_inputs, program.named_inputs)
+        blueprint, casts = self.blueprint, self._casts()
+        arguments = bind_inputs(blueprint.inputs, inputs, named_inputs, blueprint.named_inputs)
         return {
-            x.name: checked_input(x, argument, x.name in program.placement.on_host, casts)
+            x.name: checked_input(x, argument, x.name in blueprint.placement.on_host, casts)
             for x, argument in arguments.items()
         }
 
     def run_with(self, runner: Runner, /, *inputs: Any, **named_inputs: Any) -> list[mx.array]:
         """Call the model with `runner` in charge of each node, to watch the nodes as they run."""
         arguments = self.checked_inputs(*inputs, **named_inputs)
-        program, mapped = self.program.for_call(arguments)
+        blueprint, mapped = self.blueprint.for_call(arguments)
         if mapped is None:
-            return self._run(program, runner, arguments)
-        return mapped.joined([self._run(program, runner, x) for x in mapped.samples(arguments)])
+            return self._run(blueprint, runner, arguments)
+        return mapped.joined([self._run(blueprint, runner, x) for x in mapped.samples(arguments)])
 
-    def _run(self, program: Program, runner: Runner, arguments: dict[str, Value]) -> list[mx.array]:
-        steps = program.fused if backends.choose().has_kernels else program.plain
+    def _run(
+        self, blueprint: Blueprint, runner: Runner, arguments: dict[str, Value]
+    ) -> list[mx.array]:
+        steps = blueprint.fused if backends.choose().has_kernels else blueprint.plain
         try:
             values, runner = self.prepared(steps, runner, arguments)
             run_nodes(steps.nodes, values, runner, steps.last_reads)
         except (ValueError, TypeError) as error:
-            raise self.error_as_written(program, arguments) or error from error.__cause__
-        return [in_onnx_order(on_device(values[name])) for name in program.outputs]
+            raise self.error_as_written(blueprint, arguments) or error from error.__cause__
+        return [in_onnx_order(on_device(values[name])) for name in blueprint.outputs]
 
-    def error_as_written(self, program: Program, arguments: dict[str, Value]) -> Exception | None:
+    def error_as_written(
+        self, blueprint: Blueprint, arguments: dict[str, Value]
+    ) -> Exception | None:
         """Rewrites move, join and transpose nodes. An error should name the file's own."""
-        values = {**program.constants, **self._parameter_values(), **arguments}
+        values = {**blueprint.constants, **self._parameter_values(), **arguments}
         try:
-            unobserved(run_nodes, program.nodes, values, run_as_written)
+            unobserved(run_nodes, blueprint.nodes, values, run_as_written)
         except (ValueError, TypeError) as error:
             return error
         return None
@@ -174,25 +176,8 @@ class Model(nn.Module):
         """Load weights as any module does, also those saved with a tied weight's forms apart."""
         is_file = isinstance(file_or_weights, str)
         saved = dict(mx.load(file_or_weights) if is_file else file_or_weights)  # type: ignore
-        held = self.held_parameters()
-        untied = [
-            entry
-            for name, entry in self.program.parameters.items()
-            if name not in held and entry.path in saved
-        ]
-        for entry in held.values():
-            if entry.copy_of in saved:
-                saved.setdefault(entry.path, saved[entry.copy_of])
-            elif untied and entry.only_if_tied:
-                saved.setdefault(entry.path, self[entry.group][entry.key])
-        for entry in untied:
-            self[entry.group][entry.key] = mx.zeros(entry.shape)
-        try:
+        with stored.room_for_untied_weights(self, saved):
             super().load_weights(list(saved.items()), strict)
-        except ValueError:
-            for entry in untied:
-                del self[entry.group][entry.key]
-            raise
         return self
 
     def _set_frozen(self, change: Any, keys: Keys, strict: bool) -> "Model":
@@ -206,7 +191,7 @@ class Model(nn.Module):
 
     def held_parameters(self) -> dict[str, Parameter]:
         """By tensor name: where each parameter is kept, and whether it trains."""
-        entries = self.program.parameters.items()
+        entries = self.blueprint.parameters.items()
         return {name: entry for name, entry in entries if entry.key in self[entry.group]}
 
     def _parameter_values(self) -> dict[str, Value]:
@@ -218,7 +203,7 @@ class Model(nn.Module):
     def _casts(self) -> Casts:
         """The type that `set_dtype` has put in place of each type of the file."""
         types, kept = {}, {}
-        for x in self.program.parameters.values():
+        for x in self.blueprint.parameters.values():
             if not isinstance(array := self[x.group].get(x.key), mx.array):
                 continue
             if x.group == "weights" and (given := self.weights.given_type(x.key)):
@@ -228,17 +213,21 @@ class Model(nn.Module):
         pairs = ((MLX_DTYPE_OF[old], new) for old, new in (kept | types).items())
         return {old: new for old, new in pairs if old != new}
 
-    def _mark_precise_weights(self) -> None:
-        precise, entries = precise_tensors(self.program.graph()), self.program.parameters.items()
-        kept = (x for name, x in entries if name in precise and x.group == "weights")
-        self.weights.keep_precise({x.key: x.dtype.name for x in kept})
+    def _mark_weights(self) -> None:
+        """Which stay frozen in `unfreeze`, and which keep their type in `set_dtype`."""
+        precise = precise_tensors(self.blueprint.graph())
+        held = {name: x for name, x in self.blueprint.parameters.items() if x.group == "weights"}
+        buffers = [x.key for x in held.values() if x.buffer and x.key in self.weights]
+        self.weights.mark(buffers, {x.key: x.dtype.name for k, x in held.items() if k in precise})
+        self._no_grad: set[str] = FrozenKeys(self._no_grad, ["statistics"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(stored.upgraded_model(state))
+        self.blueprint = from_records(self.blueprint)
         # pickle has put the weights in by now. A copy gets them later, marked as they are.
         if "weights" in self:
-            self._mark_precise_weights()
+            self._mark_weights()
 
     def _extra_repr(self) -> str:
-        nodes = len(self.program.nodes)
+        nodes = len(self.blueprint.nodes)
         return f"inputs={self.input_names}, outputs={self.output_names}, nodes={nodes}"

@@ -7,9 +7,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from .converter import CONVERTERS
-from .ops.pooling import POOLING_OPS
-from .ops.regions import REGION_OPS
+from .graph.converter import CONVERTERS
+from .ops.spatial.pooling import POOLING_OPS
+from .ops.spatial.regions import REGION_OPS
 
 _LENT = (*POOLING_OPS, *REGION_OPS)
 

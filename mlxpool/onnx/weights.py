@@ -10,7 +10,7 @@ import mlx.nn as nn
 
 from mlxpool.core.dtypes import dtype_name
 
-from .graph import Graph, Node, walk
+from .graph.nodes import Graph, Node, walk
 
 # How a matrix is used: as an embedding table, or as a product's weight with its outputs first
 # (as in mlx.nn.Linear) or last.
@@ -24,19 +24,14 @@ class Weights(nn.Module):
     _precise: Mapping[str, str] = MappingProxyType({})
     _given_type = ""
 
-    def __init__(
-        self,
-        arrays: Mapping[str, mx.array],
-        buffers: Collection[str],
-        matrices: Mapping[str, MatrixUse],
-    ) -> None:
+    def __init__(self, arrays: Mapping[str, mx.array], matrices: Mapping[str, MatrixUse]) -> None:
         super().__init__()
         dict.update(self, arrays)
-        self._no_grad = FrozenKeys.always(buffers)
         self._matrices = frozenset(matrices.items())
 
-    def keep_precise(self, types: Mapping[str, str]) -> None:
-        vars(self)["_precise"] = dict(types)  # Module would file a dict among the parameters.
+    def mark(self, buffers: Collection[str], precise_types: Mapping[str, str]) -> None:
+        self._no_grad: FrozenKeys = FrozenKeys(self._no_grad, buffers)
+        vars(self)["_precise"] = dict(precise_types)  # Module would file a dict as parameters.
 
     def __setitem__(self, key: str, value: Any) -> None:
         """`set_dtype` on any module above this one ends here. It rounds no position or scale."""
@@ -75,19 +70,20 @@ class Weights(nn.Module):
 
 
 class FrozenKeys(set[str]):
-    """A module's frozen keys, which `unfreeze()` on it or on any module above it clears."""
+    """A module's frozen keys. `unfreeze()` on it or above it clears all but those of buffers."""
 
-    buffers: frozenset[str] = frozenset()
-
-    @classmethod
-    def always(cls, buffers: Collection[str]) -> "FrozenKeys":
-        """The keys of buffers, which clearing leaves in."""
-        keys = cls(buffers)
-        keys.buffers = frozenset(buffers)
-        return keys
+    def __init__(self, keys: Iterable[str], buffers: Iterable[str] = ()) -> None:
+        super().__init__(keys)
+        self.buffers = frozenset(buffers)
 
     def clear(self) -> None:
         self.intersection_update(self.buffers)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FrozenKeys":
+        return FrozenKeys(self, self.buffers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, (list(self),)  # A model marks its buffers again when it is opened.
 
 
 def matrix_uses(graph: Graph, matrices: Iterable[str]) -> dict[str, MatrixUse]:

@@ -277,10 +277,3 @@ def test_a_fault_inside_mlxpool_is_not_taken_for_a_refusal(monkeypatch, fault):
     monkeypatch.setattr(pooling, "apply", broken)
     with pytest.raises(fault, match="planner's fault"):
         patch(nn.MaxPool2d(2))(image(1, 8, 8, 3))
-
-
-def test_a_layer_pickled_by_the_first_release_loads():
-    current = pickle.dumps(patch(nn.MaxPool2d(2)), protocol=0)
-    old = current.replace(b"mlxpool.api.patching", b"mlxpool.patching")
-    assert old != current
-    assert pickle.loads(old)(image(1, 8, 8, 3)).shape == (1, 4, 4, 3)

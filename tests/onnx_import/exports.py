@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.exporting import export
-from mlxpool.onnx.reading import read_model
+from mlxpool.onnx.reading.files import read_model
 
 
 class Function(torch.nn.Module):

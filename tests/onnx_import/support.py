@@ -11,9 +11,9 @@ from onnx import helper, numpy_helper
 import mlxpool.onnx
 from mlxpool.api.explanation import recording
 from mlxpool.core.dtypes import dtype_name, to_numpy
-from mlxpool.onnx.crosscheck import run_onnxruntime
-from mlxpool.onnx.dtypes import is_floating, to_mlx
-from mlxpool.onnx.execution import run_node
+from mlxpool.onnx.graph.dtypes import is_floating, to_mlx
+from mlxpool.onnx.running.execution import run_node
+from mlxpool.tools.onnx.crosscheck import run_onnxruntime
 
 
 def node(op_type, inputs, outputs="y", **attributes):

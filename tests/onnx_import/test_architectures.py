@@ -10,8 +10,8 @@ from torch import nn
 from benchmarks import networks
 from benchmarks.exporting import with_statistics
 from mlxpool.onnx import load
-from mlxpool.onnx.crosscheck import run_onnxruntime
-from mlxpool.onnx.inspection import inspect_model
+from mlxpool.tools.onnx.crosscheck import run_onnxruntime
+from mlxpool.tools.onnx.inspection import inspect_model
 
 from .exports import exported, outputs_of
 from .support import assert_outputs, noise, pools_on_kernels
@@ -106,7 +106,7 @@ def test_a_dynamic_export_matches_onnxruntime_at_two_sizes(name, dynamo):
         with pools_on_kernels():
             mx.compile(model)(mx.array(first))
     assert not inspect_model(proto, {"x": first.shape}).syncs
-    assert "ScatterND" not in {step.op_type for step in model.program.plain.nodes}
+    assert "ScatterND" not in {step.op_type for step in model.blueprint.plain.nodes}
 
 
 @pytest.mark.parametrize("batch", [1, 2])

@@ -16,7 +16,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlxpool.onnx import load
-from mlxpool.onnx.crosscheck import run_onnxruntime
+from mlxpool.tools.onnx.crosscheck import run_onnxruntime
 
 from .support import assert_outputs, ints, make_model, node, noise, small_cnn
 from .weight_cases import CASES, TIED, tuned_values

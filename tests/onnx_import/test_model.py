@@ -12,8 +12,8 @@ from onnx import TensorProto
 
 import mlxpool.onnx
 from mlxpool.onnx import CONVERTERS, load
-from mlxpool.onnx.converter import BUILTINS
-from mlxpool.onnx.crosscheck import run_onnxruntime
+from mlxpool.onnx.graph.converter import BUILTINS
+from mlxpool.tools.onnx.crosscheck import run_onnxruntime
 
 from .support import (
     assert_matches_onnxruntime,

@@ -16,10 +16,10 @@ from onnx import numpy_helper
 from PIL import Image, ImageDraw
 
 from mlxpool.onnx import load
-from mlxpool.onnx.crosscheck import run_onnxruntime
-from mlxpool.onnx.parsing import input_names
-from mlxpool.onnx.reading import with_free_sizes
-from mlxpool.onnx.values import ChannelsLast
+from mlxpool.onnx.graph.values import ChannelsLast
+from mlxpool.onnx.reading.files import with_free_sizes
+from mlxpool.onnx.reading.parsing import input_names
+from mlxpool.tools.onnx.crosscheck import run_onnxruntime
 
 from .support import (
     assert_matches_onnxruntime,

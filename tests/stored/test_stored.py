@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import mlx.core as mx
@@ -20,6 +22,7 @@ CASES = {
     for file in sorted(FOLDER.glob("*.pkl"))
     for name, case in pickle.loads(file.read_bytes()).items()
 }
+PUBLIC = {(x.__name__, name) for x in (mlxpool, mlxpool.nn, mlxpool.onnx) for name in x.__all__}
 
 
 def named(*kinds):
@@ -64,23 +67,64 @@ def test_a_fused_module_is_still_fused(name, kernels):
     assert len(mlxpool.explain(opened(name), *arguments).kernels) == 1
 
 
-def test_new_pickles_of_models_name_only_what_they_have_to():
-    """Each path that a pickle names has to stay open for good."""
+def paths_in(data):
     paths = set()
 
     class Watcher(pickle.Unpickler):
         def find_class(self, module, name):
-            paths.add(f"{module}.{name}")
+            paths.add((module, name))
             return super().find_class(module, name)
 
-    for name in (name for name in CASES if name.startswith("models")):
-        assert_gives_its_outputs(model := opened(name), name)
-        Watcher(io.BytesIO(pickle.dumps(model))).load()
-    assert {path.removeprefix("mlxpool.onnx.") for path in paths if "mlxpool" in path} == {
-        *("model.Model", "weights.Weights", "weights.FrozenKeys", "program.Program"),
-        *("parameters.Parameter", "graph.Node", "graph.Subgraph", "graph.Input"),
-        *("converter.Converter", "converter._builtin_named"),
+    Watcher(io.BytesIO(data)).load()
+    return {path for path in paths if path[0].startswith("mlxpool")}
+
+
+@named("layers", "patched", "fused", "models")
+def test_new_pickles_name_only_public_paths(name):
+    """Each path that a pickle names has to stay open for good."""
+    assert_gives_its_outputs(stored := opened(name), name)
+    for protocol in (2, pickle.HIGHEST_PROTOCOL):
+        assert paths_in(pickle.dumps(stored, protocol)) <= PUBLIC
+
+
+def test_so_do_those_of_functions():
+    functions = [mlxpool.fuse(mlxpool.avg_pool1d), mlxpool.onnx.CONVERTERS["Add"]]
+    assert paths_in(pickle.dumps(functions)) == {
+        ("mlxpool", "fuse"),
+        ("mlxpool", "avg_pool1d"),
+        ("mlxpool.onnx", "Converter"),
     }
+
+
+def test_a_function_that_a_module_held_is_found_again():
+    """A pickle of release 0.1 names each by the module that defined it then."""
+    functions = pickle.loads((FOLDER / "functions.pickle").read_bytes())
+    assert functions and all(x is getattr(mlxpool, name) for name, x in functions.items())
+
+
+def test_a_patched_layer_of_the_first_release_opens():
+    layer = pickle.loads((FOLDER / "first_patched_layer.pickle").read_bytes())
+    assert "patched by mlxpool" in repr(layer)
+    assert layer(mx.arange(4.0).reshape(1, 2, 2, 1)).item() == 3
+
+
+def test_a_new_process_opens_them_and_imports_onnx_only_for_a_model():
+    script = f"""
+import pickle, sys
+for kind in ("fused", "patched", "layers", "models"):
+    assert not any("onnx" in name for name in sys.modules)
+    for stored, _ in pickle.load(open({str(FOLDER)!r} + f"/{{kind}}.pkl", "rb")).values():
+        pickle.loads(stored)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=FOLDER.parents[2])
+
+
+@named("patched/subclass", "fused/patched", "fused/own_class", "models/buffers")
+def test_a_shallow_copy_is_as_its_original(name):
+    stored = opened(name)
+    twin = copy.copy(stored)
+    assert_gives_its_outputs(twin, name)
+    assert paths_in(pickle.dumps(twin)) == paths_in(pickle.dumps(stored))
 
 
 def test_a_pickled_model_gains_what_loading_now_works_out():
@@ -94,10 +138,12 @@ def test_a_pickled_model_keeps_what_is_frozen():
     def trainable(model):
         return {name for name, _ in tree_flatten(model.trainable_parameters())}
 
-    model = opened("models/frozen")
+    model = pickle.loads(pickle.dumps(opened("models/frozen")))
     before = trainable(model)
     assert trainable(model.unfreeze()) - before == {"weights.conv_bias"}
-    assert "weights.blur" not in trainable(opened("models/buffers").unfreeze())
+    model = opened("models/buffers")
+    for each in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model), model):
+        assert "weights.blur" not in trainable(each.unfreeze())
 
 
 @named("weights")

@@ -4,6 +4,7 @@
 
 Each file maps a case's name to the stored bytes and to calls, as (arguments, outputs). Files that
 exist are a record of their release: add a folder, and never write one again.
+`first_patched_layer.pickle` is `patch(mlx.nn.MaxPool2d(2))` as commit ecdd185 pickled it.
 """
 
 import pickle
@@ -278,6 +279,8 @@ if __name__ == "__main__":
     mx.random.seed(0)
     folder = Path(sys.argv[1])
     folder.mkdir()
+    functions = {name: getattr(mlxpool, name) for name in mlxpool.__all__ if "_" in name}
+    (folder / "functions.pickle").write_bytes(pickle.dumps(functions))
     for kind in (layers, patched, fused, models, weights):
         cases = weights() if kind is weights else before_and_after_a_call(kind())
         (folder / f"{kind.__name__}.pkl").write_bytes(pickle.dumps(cases))

@@ -4,28 +4,9 @@ A function takes inputs by position and attributes by keyword, under ONNX's name
 defaults. An argument that was an attribute before it became an input is accepted either way.
 """
 
-from . import (  # noqa: F401  (importing a module registers its ops)
-    activation,
-    arithmetic,
-    constants,
-    control,
-    convolution,
-    grids,
-    indexing,
-    matrices,
-    normalization,
-    onnxruntime_fused,
-    onnxruntime_quantized,
-    pooling,
-    pytorch_pools,
-    quantization,
-    randomness,
-    recurrent,
-    reduction,
-    regions,
-    resize,
-    scattering,
-    selection,
-    shapes,
-    spectra,
-)
+import importlib
+import pkgutil
+
+# Importing a module registers its ops.
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Node
-from ..ops.onnxruntime_fused import DOMAIN
-from ..ops.pooling import POOLING_OPS
-from ..ops.pytorch_pools import PYTORCH_POOLS
-from ..values import TensorSequence, Value, integers
+from ..graph.nodes import Node
+from ..graph.values import TensorSequence, Value, integers
+from ..ops.layers.onnxruntime_fused import DOMAIN
+from ..ops.spatial.pooling import POOLING_OPS
+from ..ops.spatial.pytorch_pools import PYTORCH_POOLS
 
 Labels = Sequence[Hashable | None]
 

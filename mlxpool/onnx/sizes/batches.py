@@ -14,12 +14,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..execution import run_as_written
-from ..graph import Graph, Node
-from ..ops.randomness import RANDOM_OPS
-from ..ops.shapes import reshaped_sizes
-from ..placement import SHAPE_READERS
-from ..values import TensorSequence, Value, integers, on_device
+from ..graph.nodes import Graph, Node
+from ..graph.values import TensorSequence, Value, integers, on_device
+from ..ops.tensors.randomness import RANDOM_OPS
+from ..ops.tensors.shapes import reshaped_sizes
+from ..passes.placement import SHAPE_READERS
+from ..running.execution import run_as_written
 from .axes import Labels, Subscripts, shape_of, subscripts_of
 from .images import changed_axes
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from ..dtypes import MLX_DTYPES
-from ..execution import run_as_written
-from ..graph import Graph, Input
-from ..placement import place
-from ..tracing import Shapes, Trace, trace, unobserved
-from ..values import Value
+from ..graph.dtypes import MLX_DTYPES
+from ..graph.nodes import Graph, Input
+from ..graph.values import Value
+from ..passes.placement import place
+from ..running.execution import run_as_written
+from ..running.tracing import Shapes, Trace, trace, unobserved
 from .batches import BatchRewriter, batch_refusal
 from .images import nodes_with_old_size
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..graph import Node
-from ..tracing import Trace
+from ..graph.nodes import Node
+from ..running.tracing import Trace
 
 Shape = tuple[int, ...]
 

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     import onnx
 
     from mlxpool.onnx import Model
-    from mlxpool.onnx.inspection import PoolReport
-    from mlxpool.onnx.parameters import Parameter
-    from mlxpool.onnx.profiling import OpTime
+    from mlxpool.onnx.passes.parameters import Parameter
+    from mlxpool.tools.onnx.inspection import PoolReport
+    from mlxpool.tools.onnx.profiling import OpTime
 
 _SECONDS_BETWEEN_NOTES = 3.0
 
@@ -70,10 +70,10 @@ def inspect_command(
 
     Exits with status 1 if the model cannot be imported.
     """
-    from mlxpool.onnx.inputs import format_shape
-    from mlxpool.onnx.inspection import inspect_model
-    from mlxpool.onnx.parsing import default_opset, input_names
-    from mlxpool.onnx.reading import read_model
+    from mlxpool.onnx.reading.files import read_model
+    from mlxpool.onnx.reading.parsing import default_opset, input_names
+    from mlxpool.onnx.running.inputs import format_shape
+    from mlxpool.tools.onnx.inspection import inspect_model
 
     model = read_model(model_path)
     report = inspect_model(model, _sizes(shapes, input_names(model)), free_sizes, cut or None)
@@ -144,12 +144,13 @@ def run_command(
     under the inputs' names. An image is scaled to run from 0 to 1, and resized to the input's
     shape. A missing batch axis is added.
     """
-    from mlxpool.onnx import array_files, load
-    from mlxpool.onnx.dtypes import MLX_DTYPES
-    from mlxpool.onnx.inputs import format_shape
-    from mlxpool.onnx.inspection import example_input
-    from mlxpool.onnx.profiling import profile
-    from mlxpool.onnx.reading import read_model, with_free_sizes
+    from mlxpool.onnx import load
+    from mlxpool.onnx.graph.dtypes import MLX_DTYPES
+    from mlxpool.onnx.reading.files import read_model, with_free_sizes
+    from mlxpool.onnx.running.inputs import format_shape
+    from mlxpool.tools.onnx import array_files
+    from mlxpool.tools.onnx.inspection import example_input
+    from mlxpool.tools.onnx.profiling import profile
 
     if check and importlib.util.find_spec("onnxruntime") is None:
         raise click.ClickException("--check needs onnxruntime: pip install onnxruntime")
@@ -162,7 +163,7 @@ def run_command(
         inputs = array_files.read_inputs(input_files, model.declared_inputs, sizes)
     else:
         click.echo("No input files given: using random inputs.")
-        as_in_file = model.program.exported_inputs or model.program.inputs
+        as_in_file = model.blueprint.exported_inputs or model.blueprint.inputs
         inputs = {
             x.name: example_input(x, seed, sizes.get(x.name))
             for seed, x in enumerate(as_in_file)
@@ -177,7 +178,7 @@ def run_command(
         return model(**{**arguments, **arrays})
 
     # mx.compile cannot trace a graph whose sizes depend on tensor data.
-    call = mx.compile(forward) if compiled and not model.program.placement.syncs else forward
+    call = mx.compile(forward) if compiled and not model.blueprint.placement.syncs else forward
     with _notes_while_slow("Still in the first call, which compiles kernels"):
         outputs, first = _timed(lambda: call(traced))
     times = [_timed(lambda: call(traced))[1] for _ in range(repeat)]
@@ -196,7 +197,7 @@ def run_command(
 
 
 def _describe_pool(pool: PoolReport) -> str:
-    from mlxpool.onnx.graph import printable
+    from mlxpool.onnx.graph.nodes import printable
 
     given = pool.node.attributes.items()
     attributes = ", ".join(f"{printable(name)}={printable(repr(value))}" for name, value in given)
@@ -229,7 +230,7 @@ def _report_profile(times: Sequence[OpTime]) -> None:
 
 
 def _sizes(shapes: Sequence[str], names: Sequence[str]) -> dict[str, tuple[int, ...]]:
-    from mlxpool.onnx.array_files import by_input_name
+    from mlxpool.tools.onnx.array_files import by_input_name
 
     return {name: _parse_shape(text) for name, text in by_input_name(shapes, names).items()}
 
@@ -272,9 +273,9 @@ def _check(
     results: Sequence[np.ndarray],
     tolerance: float,
 ) -> None:
-    from mlxpool.onnx.crosscheck import largest_error, run_onnxruntime
-    from mlxpool.onnx.departures import compare_nodes
-    from mlxpool.onnx.values import on_host
+    from mlxpool.onnx.graph.values import on_host
+    from mlxpool.tools.onnx.crosscheck import largest_error, run_onnxruntime
+    from mlxpool.tools.onnx.departures import compare_nodes
 
     # onnxruntime takes only the declared types.
     inputs = {**given, **{name: on_host(x) for name, x in model.checked_inputs(**given).items()}}

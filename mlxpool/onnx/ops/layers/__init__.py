@@ -1,0 +1,1 @@
+"""A network's layers and activations, in floats and quantised."""

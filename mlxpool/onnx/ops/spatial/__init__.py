@@ -1,0 +1,1 @@
+"""Ops that pool or resample a feature map."""

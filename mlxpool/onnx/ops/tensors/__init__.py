@@ -1,0 +1,1 @@
+"""Ops on tensors of any meaning, and control flow."""

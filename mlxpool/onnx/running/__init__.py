@@ -1,0 +1,1 @@
+"""Running a graph's nodes, on inputs or on placeholders."""

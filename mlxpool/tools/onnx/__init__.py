@@ -1,0 +1,1 @@
+"""What `mlxpool inspect` and `mlxpool run` do with a model."""
