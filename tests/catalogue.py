@@ -18,11 +18,12 @@ import numpy as np
 import mlxpool
 from mlxpool.api.explanation import problems_of
 from mlxpool.core.errors import Declined
+from mlxpool.core.formula.terms import Term
 from mlxpool.core.launch import Plan
 from mlxpool.core.problem import Problem
 from mlxpool.core.windows.rows import Rows
 from mlxpool.onnx.ops.spatial import bilinear
-from mlxpool.ops.channelwise import Channelwise, Step
+from mlxpool.ops.channelwise import Channelwise
 from mlxpool.runtime.miniature import widened
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.planner import variants
@@ -243,8 +244,8 @@ def _fused_convolution(r):
 def _between_convolutions(r):
     dtype, widths = r.choice(FLOATS), tuple(r.choices(CHANNELS, k=r.randint(1, 3)))
     spreads = tuple((spread, dtype) for spread in r.sample(["cell", "sample", "channel"], 2))
-    activation = r.choice([Step("maximum", (4, 0.0)), *(Step(f, (4,)) for f in ("sigmoid", "erf"))])
-    op = Channelwise(spreads, (Step("multiply", (0, 1)), Step("add", (3, 2)), activation))
+    x = Term.variable(0) * Term.variable(1) + Term.variable(2)
+    op = Channelwise(spreads, r.choice([x.maximum(0), x.sigmoid(), x.erf()]).formula)
     return [Problem(op, Rows((r.choice([1, 32]), *r.choices(SIZES[2][:8], k=2)), widths), dtype)]
 
 

@@ -114,6 +114,14 @@ POOL_TEST(LogicalOr, (x != 0.0f) | (y != 0.0f))
 POOL_TEST(NotEqual, x != y)
 POOL_FUNCTION(LogicalNot, bool, (float x), x == 0.0f)
 
+// For a float32 formula that need not round as MLX does. A product may join the sum after it.
+POOL_BINARY(LooseAdd, x + y)
+POOL_BINARY(LooseSubtract, x - y)
+POOL_BINARY(LooseMultiply, x * y)
+POOL_BINARY(LooseMaximum, x > y || pool_is_nan(x) ? x : y)
+POOL_BINARY(LooseMinimum, x < y || pool_is_nan(x) ? x : y)
+POOL_UNARY(LooseSigmoid, 1.0f / (1.0f + pool_exp(-x)))
+
 template <int POWER>
 struct PoolWholePower {
   static POOL_FN float of(float x) {

@@ -81,13 +81,13 @@ class Blueprint:
 
     @cached_property
     def fused(self) -> Steps:
-        """For a back end with kernels, where a node may be a block of the file's."""
+        """For a back end with kernels, where a node may be a cluster of the file's."""
         graph = replace(self._rewritten)
         rewrites.activate_after_concat(graph)
         rewrites.share_concats(graph)
         rewrites.spell_out_affines(graph)
         precise = precise_tensors(graph)
-        clustering.group(graph, self.parameters, precise)
+        clustering.gather(graph, self.parameters, precise)
         return self._steps(graph, precise)
 
     def for_call(self, arguments: dict[str, Value]) -> tuple["Blueprint", free.Mapped | None]:

@@ -25,15 +25,6 @@ struct PoolRowOffsets {
   int cell, sample, channel;
 };
 
-// These two let NaN through, as MLX's do.
-POOL_FN float pool_larger(float a, float b) {
-  return a > b || pool_is_nan(a) ? a : b;
-}
-
-POOL_FN float pool_smaller(float a, float b) {
-  return a < b || pool_is_nan(a) ? a : b;
-}
-
 template <typename K>
 POOL_FN void pool_rows(thread const PoolRowParams<K::parts>& p, PoolRowBuffers<K> b, PoolThread t) {
   const int item = pool_thread_item(t);

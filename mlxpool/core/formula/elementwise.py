@@ -10,9 +10,6 @@ from mlxpool.core.formula.graph import Node
 FLOATS = (mx.float16, mx.bfloat16, mx.float32)
 
 
-Functions = dict[str, Callable[..., mx.array]]
-
-
 class Elementwise(NamedTuple):
     function: Callable[..., mx.array]
     # An expression over pool_vec operands {0}, {1} and {2}. Without one, MLX runs the primitive.
@@ -20,89 +17,46 @@ class Elementwise(NamedTuple):
     exact: bool = True  # whether every implementation gives the same bits
 
 
-def _mapped(
-    name: str, function: Callable[..., mx.array], exact: bool = True
-) -> tuple[str, Elementwise]:
-    text = f"pool_map<{{result}}, Pool{name}<{{result}}, {{quick}}>>({{operands}})"
-    return name, Elementwise(function, text, exact)
+# The text of a step that goes lane by lane, through a struct of metal/transforms/elementwise.metal.
+MAPPED = "pool_map<{result}, Pool{name}<{result}, {quick}>>({operands})"
 
-
-COMPARISONS: Functions = {
-    "Equal": mx.equal,
-    "Greater": mx.greater,
-    "GreaterEqual": mx.greater_equal,
-    "Less": mx.less,
-    "LessEqual": mx.less_equal,
-    "NotEqual": mx.not_equal,
-}
+COMPARISONS = ("Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "NotEqual")
 # Their results jump, so they show a last bit as comparisons do.
-STEPS: Functions = {"Ceil": mx.ceil, "Floor": mx.floor, "Round": mx.round, "Sign": mx.sign}
-_OTHER_EXACT: Functions = {
-    "Abs": mx.abs,
-    "LogicalAnd": mx.logical_and,
-    "LogicalNot": mx.logical_not,
-    "LogicalOr": mx.logical_or,
-    "Negative": mx.negative,
-}
-_INEXACT: Functions = {
-    "Cos": mx.cos,
-    "Divide": mx.divide,
-    "Erf": mx.erf,
-    "Exp": mx.exp,
-    "Expm1": mx.expm1,
-    "Log": mx.log,
-    "Log10": mx.log10,
-    "Log1p": mx.log1p,
-    "Log2": mx.log2,
-    "LogAddExp": mx.logaddexp,
-    "Power": mx.power,
-    "Rsqrt": mx.rsqrt,
-    "Sigmoid": mx.sigmoid,
-    "Sin": mx.sin,
-    "Sqrt": mx.sqrt,
-    "Tanh": mx.tanh,
-}
-_LEFT_TO_MLX: Functions = {
-    "ArcCos": mx.arccos,
-    "ArcCosh": mx.arccosh,
-    "ArcSin": mx.arcsin,
-    "ArcSinh": mx.arcsinh,
-    "ArcTan": mx.arctan,
-    "ArcTan2": mx.arctan2,
-    "ArcTanh": mx.arctanh,
-    "BitwiseAnd": mx.bitwise_and,
-    "BitwiseOr": mx.bitwise_or,
-    "BitwiseXor": mx.bitwise_xor,
-    "Conjugate": mx.conjugate,
-    "Cosh": mx.cosh,
-    "ErfInv": mx.erfinv,
-    "FloorDivide": mx.floor_divide,
-    "Imag": mx.imag,
-    "LeftShift": mx.left_shift,
-    "Real": mx.real,
-    "Remainder": mx.remainder,
-    "RightShift": mx.right_shift,
-    "Sinh": mx.sinh,
-    "Tan": mx.tan,
-}
-
-ELEMENTWISE: dict[str, Elementwise] = dict(
-    [
-        ("Add", Elementwise(mx.add, "pool_add({0}, {1})")),
-        ("AsType", Elementwise(mx.astype, "pool_cast<{result}>({0})")),
-        # Of two equal values, such as 0 and -0, MLX gives the second and the dialect the first.
-        ("Maximum", Elementwise(mx.maximum, "pool_max({1}, {0})")),
-        ("Minimum", Elementwise(mx.minimum, "pool_min({1}, {0})")),
-        ("Multiply", Elementwise(mx.multiply, "pool_multiply({0}, {1})")),
-        ("Select", Elementwise(mx.where, "pool_select({0}, {1}, {2})")),
-        ("Square", Elementwise(mx.square, "pool_multiply({0}, {0})")),
-        ("StopGradient", Elementwise(mx.stop_gradient, "{0}")),
-        ("Subtract", Elementwise(mx.subtract, "pool_subtract({0}, {1})")),
-        *(_mapped(*item) for item in {**COMPARISONS, **STEPS, **_OTHER_EXACT}.items()),
-        *(_mapped(name, function, False) for name, function in _INEXACT.items()),
-        *((name, Elementwise(function)) for name, function in _LEFT_TO_MLX.items()),
-    ]
+STEPS = ("Ceil", "Floor", "Round", "Sign")
+# With the argument "loose", these take their cheapest float32 form, and need not round as MLX does.
+LOOSE = ("Add", "Maximum", "Minimum", "Multiply", "Sigmoid", "Subtract")
+_OTHER_EXACT = ("Abs", "LogicalAnd", "LogicalNot", "LogicalOr", "Negative")
+_INEXACT = (
+    *("Exp", "Expm1", "Log", "Log10", "Log1p", "Log2", "LogAddExp"),
+    *("Cos", "Erf", "Sigmoid", "Sin", "Tanh"),
+    *("Divide", "Power", "Rsqrt", "Sqrt"),
 )
+_LEFT_TO_MLX = (
+    *("ArcCos", "ArcCosh", "ArcSin", "ArcSinh", "ArcTan", "ArcTan2", "ArcTanh"),
+    *("BitwiseAnd", "BitwiseOr", "BitwiseXor", "FloorDivide", "LeftShift", "RightShift"),
+    *("Conjugate", "Cosh", "ErfInv", "Imag", "Real", "Remainder", "Sinh", "Tan"),
+)
+_TEXTS: dict[str, str | None] = {
+    "Add": "pool_add({0}, {1})",
+    "AsType": "pool_cast<{result}>({0})",
+    # Of two equal values, such as 0 and -0, MLX gives the second and the dialect the first.
+    "Maximum": "pool_max({1}, {0})",
+    "Minimum": "pool_min({1}, {0})",
+    "Multiply": "pool_multiply({0}, {1})",
+    "Select": "pool_select({0}, {1}, {2})",
+    "Square": "pool_multiply({0}, {0})",
+    "StopGradient": "{0}",
+    "Subtract": "pool_subtract({0}, {1})",
+    **dict.fromkeys((*COMPARISONS, *STEPS, *_OTHER_EXACT, *_INEXACT), MAPPED),
+    **dict.fromkeys(_LEFT_TO_MLX),
+}
+# A primitive has the name of its function, but for case and underscores.
+_FUNCTIONS = {name.replace("_", ""): x for name, x in vars(mx).items()} | {"select": mx.where}
+
+ELEMENTWISE = {
+    name: Elementwise(_FUNCTIONS[name.lower()], text, name not in _INEXACT)
+    for name, text in _TEXTS.items()
+}
 
 # A cast to bool is not among them: MLX passes a gradient through it.
 _ON_BOOLEANS = {*COMPARISONS, "LogicalAnd", "LogicalNot", "LogicalOr", "StopGradient"}

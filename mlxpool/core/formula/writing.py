@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import mlx.core as mx
 
 from mlxpool.core.formula import graph
-from mlxpool.core.formula.elementwise import ELEMENTWISE
+from mlxpool.core.formula.elementwise import ELEMENTWISE, MAPPED
 from mlxpool.core.formula.graph import Node
 from mlxpool.core.job import float_bits, type_name
 
@@ -40,10 +40,12 @@ def _expression(node: Node, inputs: list[str]) -> str:
         power = graph.value_of(last)
         if power in _WHOLE_POWERS:
             return f"pool_map<{result}, PoolWholePower<{int(power)}>>({inputs[0]})"
-    text = ELEMENTWISE[node.primitive].text
+    name, text = node.primitive, ELEMENTWISE[node.primitive].text
+    if "loose" in node.arguments:
+        name, text = f"Loose{name}", MAPPED
     assert text is not None
-    quick = "true" if any(node.arguments) else "false"
-    return text.format(*inputs, result=result, quick=quick, operands=", ".join(inputs))
+    quick = "true" if True in node.arguments else "false"
+    return text.format(*inputs, name=name, result=result, quick=quick, operands=", ".join(inputs))
 
 
 def block(opening: str, lines: Iterable[str], closing: str = "}") -> list[str]:

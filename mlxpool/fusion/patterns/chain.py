@@ -6,12 +6,11 @@ from typing import ClassVar, NamedTuple
 
 import mlx.core as mx
 
-from mlxpool.core.formula import writing
+from mlxpool.core.formula import formulas, writing
 from mlxpool.core.job import Part, Spec, type_name
 from mlxpool.core.problem import Arrays, Problem, Run
 from mlxpool.core.windows.axes import Sliding
 from mlxpool.core.windows.planes import Windows
-from mlxpool.fusion import formulas
 from mlxpool.fusion.patterns.base import FusedOp
 from mlxpool.fusion.patterns.transforms import Transform
 from mlxpool.ops.average import Average

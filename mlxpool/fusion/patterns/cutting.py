@@ -6,7 +6,7 @@ from mlxpool.core.formula import graph
 from mlxpool.core.formula.elementwise import COMPARISONS, ELEMENTWISE, STEPS, has_text
 from mlxpool.core.formula.graph import Node
 from mlxpool.core.problem import Problem
-from mlxpool.fusion.formulas import Lowering
+from mlxpool.fusion.graph.lowering import Lowering
 from mlxpool.fusion.graph.views import VIEWS, beneath
 from mlxpool.fusion.patterns.sharing import Sharing
 from mlxpool.fusion.patterns.window import Transformed

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 
 from mlxpool.core import limits
-from mlxpool.core.formula import graph
+from mlxpool.core.formula import formulas, graph
 from mlxpool.core.formula.elementwise import FLOATS
+from mlxpool.core.formula.formulas import Operand
 from mlxpool.core.formula.graph import Node, Shape
 from mlxpool.core.problem import Problem
-from mlxpool.fusion import formulas
-from mlxpool.fusion.formulas import Lowering, Operand, TooLarge
+from mlxpool.fusion.graph.lowering import Lowering, TooLarge
 from mlxpool.fusion.graph.views import beneath, inverse
 from mlxpool.fusion.patterns.cutting import Cutting
 from mlxpool.fusion.patterns.sweep import TALLIES, Sweep, Tally, tally_name

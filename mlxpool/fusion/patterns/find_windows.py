@@ -7,7 +7,7 @@ from mlxpool.core.formula.elementwise import FLOATS
 from mlxpool.core.formula.graph import Node
 from mlxpool.core.problem import Problem
 from mlxpool.core.windows.axes import Sliding
-from mlxpool.fusion.formulas import TooLarge
+from mlxpool.fusion.graph.lowering import TooLarge
 from mlxpool.fusion.graph.views import beneath
 from mlxpool.fusion.patterns import transforms
 from mlxpool.fusion.patterns.convolved import ConvolvedPool

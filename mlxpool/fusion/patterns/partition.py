@@ -5,7 +5,7 @@ from typing import Any
 
 from mlxpool.core.formula import graph
 from mlxpool.core.formula.graph import Node
-from mlxpool.fusion.formulas import TooLarge
+from mlxpool.fusion.graph.lowering import TooLarge
 from mlxpool.fusion.patterns import find_chains, find_sweeps, find_windows
 from mlxpool.fusion.patterns.cutting import Cutting
 from mlxpool.schedules.tables import Table

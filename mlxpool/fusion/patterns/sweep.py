@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxpool.core.formula import writing
+from mlxpool.core.formula import formulas, writing
+from mlxpool.core.formula.formulas import Operand, operand_name
 from mlxpool.core.formula.graph import Node
 from mlxpool.core.job import Part, Spec, type_name
 from mlxpool.core.problem import Arrays, Call, Gradients, Problem, Run
-from mlxpool.fusion import formulas
-from mlxpool.fusion.formulas import Operand, operand_name
 from mlxpool.fusion.graph import replay
 from mlxpool.fusion.patterns.base import FusedOp
 from mlxpool.ops.extreme import Extreme

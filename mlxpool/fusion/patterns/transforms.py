@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxpool.core.formula import graph, writing
+from mlxpool.core.formula import formulas, graph, writing
+from mlxpool.core.formula.formulas import Operand, operand_name
 from mlxpool.core.formula.graph import Node, Shape
 from mlxpool.core.job import Part, Spec, type_name
 from mlxpool.core.windows.planes import Windows
-from mlxpool.fusion import formulas
-from mlxpool.fusion.formulas import Lowering, Operand, operand_name
+from mlxpool.fusion.graph.lowering import Lowering
 
 RESULT = "result"  # a store's name for what the pool gave
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
+from mlxpool.core.formula import formulas
 from mlxpool.core.formula.elementwise import FLOATS
 from mlxpool.core.job import Spec, WindowJob
 from mlxpool.core.problem import Arrays, Op, Problem, Run, draw
 from mlxpool.core.streams import Placed
-from mlxpool.fusion import formulas
 from mlxpool.fusion.patterns.base import FusedOp
 from mlxpool.fusion.patterns.transforms import RESULT, Transform
 from mlxpool.runtime.gpu import steps_of

@@ -45,7 +45,9 @@ class Node:
     @property
     def label(self) -> str:
         """The op type, or those of the nodes that this one stands for."""
-        return printable(self.attributes.get("block", self.op_type) if self.kind else self.op_type)
+        return printable(
+            self.attributes.get("cluster", self.op_type) if self.kind else self.op_type
+        )
 
     @cached_property
     def subgraphs(self) -> dict[str, "Subgraph"]:

@@ -13,6 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.core.dtypes import to_numpy
+from mlxpool.core.formula.terms import Term
 
 from .dtypes import is_floating, to_mlx
 
@@ -47,7 +48,7 @@ class TensorSequence:
 
 Value: TypeAlias = np.ndarray | mx.array | ChannelsLast
 
-# An operand of an op written once for both NumPy and MLX; see `library_of`.
+# An operand of an op written once for NumPy, MLX and kernels; see `library_of`.
 Tensor: TypeAlias = Any
 
 # Integers that older opsets give as an attribute and newer ones as an input.
@@ -55,8 +56,8 @@ Integers: TypeAlias = Sequence[int] | np.ndarray
 
 
 def library_of(x: Tensor) -> Any:
-    """`numpy` for a host tensor and `mlx.core` otherwise."""
-    return np if isinstance(x, np.ndarray | np.generic) else mx
+    """`numpy` for a host tensor, `Term` while a kernel is being written, and else `mlx.core`."""
+    return np if isinstance(x, np.ndarray | np.generic) else Term if type(x) is Term else mx
 
 
 def integers(values: Integers) -> list[int]:

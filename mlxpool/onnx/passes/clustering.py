@@ -1,4 +1,4 @@
-"""Gathering the nodes that a GPU can run as one kernel into blocks."""
+"""Gathering the nodes that a GPU can run as one kernel into clusters."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -6,8 +6,7 @@ from collections.abc import Collection, Sequence
 from mlxpool.core.windows.rows import MOST_PARTS
 
 from ..graph.nodes import Graph, Node
-from ..running.clusters import Block
-from ..running.formulas import FORMULAS
+from ..running.clusters import FORMULA_OPS, Cluster
 from .placement import fixed_tensors, known_on_host
 
 # With at most three inputs each, they leave a kernel within the buffers that Metal binds.
@@ -15,18 +14,18 @@ _MOST_NODES = 10
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 
 
-def group(graph: Graph, parameters: Collection[str], precise: Collection[str]) -> None:
-    """Each block grows back from its last node, over nodes that nothing else reads."""
-    grouper, replacements = _Grouper(graph, parameters, precise), dict[Node, Sequence[Node]]()
+def gather(graph: Graph, parameters: Collection[str], precise: Collection[str]) -> None:
+    """Each cluster grows back from its last node, over nodes that nothing else reads."""
+    gatherer, replacements = _Gatherer(graph, parameters, precise), dict[Node, Sequence[Node]]()
     for last in reversed(graph.nodes):
-        if last not in replacements and grouper.role(last):
-            members = grouper.grown_from(last)
+        if last not in replacements and gatherer.role(last):
+            members = gatherer.grown_from(last)
             replacements.update(dict.fromkeys(members, ()))
-            replacements[last] = [grouper.node_for(members)]
+            replacements[last] = [gatherer.node_for(members)]
     graph.substitute(replacements)
 
 
-class _Grouper:
+class _Gatherer:
     def __init__(self, graph: Graph, parameters: Collection[str], precise: Collection[str]) -> None:
         self.precise = precise
         self.graph, self.producers, self.uses = graph, graph.producers(), graph.use_counts()
@@ -44,8 +43,8 @@ class _Grouper:
             return "join" if is_join and self.not_activations.isdisjoint(node.inputs) else None
         if node.kind in _POOLS or self._is_global_pool(node):
             return "pool"
-        fits = node.kind in FORMULAS and len(node.inputs) <= 3
-        return "elementwise" if fits and not any(map(self._is_a_table, node.inputs)) else None
+        fits = node.kind in FORMULA_OPS and len(node.inputs) <= 3
+        return "elementwise" if fits and not any(map(self._is_a_matrix, node.inputs)) else None
 
     def _is_global_pool(self, node: Node) -> bool:
         if node.kind not in ("ReduceMean", "ReduceMax"):
@@ -53,7 +52,7 @@ class _Grouper:
         axes = self.graph.constants.get(node.inputs[-1], node.attributes.get("axes", ()))
         return sorted(axes) in ([2, 3], [-2, -1])
 
-    def _is_a_table(self, name: str) -> bool:
+    def _is_a_matrix(self, name: str) -> bool:
         """Such a constant seldom broadcasts as a kernel's operand has to."""
         shape = self.graph.constants[name].shape if name in self.graph.constants else ()
         return len(shape) > 1 and shape[0] > 1 and max(shape[1:]) > 1
@@ -73,7 +72,7 @@ class _Grouper:
         role, roles = self.role(node), {self.role(member) for member in members}
         if node in members or role is None:
             return False
-        # A block computes in one type.
+        # A cluster computes in one type.
         if (node.outputs[0] in self.precise) != (members[0].outputs[0] in self.precise):
             return False
         is_part = any(x.kind == "Concat" and node.outputs[0] in x.inputs for x in members)
@@ -96,5 +95,5 @@ class _Grouper:
         inputs = sorted(
             (x for x in read if x not in numbers), key=self.not_activations.__contains__
         )
-        block = Block(tuple(members), tuple(inputs), numbers)
-        return last.becomes("FusedPool" if has_pool else "Elementwise", inputs, block=block)
+        cluster = Cluster(tuple(members), tuple(inputs), numbers)
+        return last.becomes("FusedPool" if has_pool else "Elementwise", inputs, cluster=cluster)

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 
+from mlxpool.core.formula.elementwise import FLOATS
+from mlxpool.core.formula.terms import Term
 from mlxpool.core.problem import Problem
 from mlxpool.core.windows.rows import Rows
 from mlxpool.fusion.capture.trust import Trusted
@@ -27,15 +29,19 @@ from ..graph.values import (
     on_device,
     stored_arrays,
 )
-from .execution import run_node
-from .formulas import formula_of
+from .execution import run_node, run_nodes
 
-_KERNEL_TYPES = (mx.float32, mx.float16, mx.bfloat16)
+# The ops whose functions also run on terms.
+FORMULA_OPS = (
+    *("Add", "Affine", "Bias", "Div", "Mul", "Sub", "Sum"),
+    *("Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Relu"),
+    *("Erf", "Gelu", "Sigmoid", "Swish", "Tanh"),
+)
 _SPREADS: tuple[Spread, ...] = ("channel", "sample", "cell")
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Cluster:
     """Nodes of which only the last is read from outside.
 
     Attributes:
@@ -77,32 +83,46 @@ class Block:
 
 
 @builtin("Elementwise", internal=True, layout="own")
-def elementwise(*inputs: Value, block: Block) -> Value:
+def elementwise(*inputs: Value, cluster: Cluster) -> Value:
     """One kernel, if the channels come last and each operand broadcasts as a layer's would."""
-    values = dict(zip(block.inputs, inputs, strict=True))
+    values = dict(zip(cluster.inputs, inputs, strict=True))
     largest = max(inputs, key=lambda x: (math.prod(x.shape), x.ndim, isinstance(x, ChannelsLast)))
-    parts = block.join.inputs if block.join else [next(k for k in values if values[k] is largest)]
+    parts = (
+        cluster.join.inputs if cluster.join else [next(k for k in values if values[k] is largest)]
+    )
     ndim, dtype = values[parts[0]].ndim, on_device(inputs[0]).dtype
     is_last = any(isinstance(values[name], ChannelsLast) for name in parts)
-    if not (is_last or ndim == 2) or dtype not in _KERNEL_TYPES:
-        return block.one_by_one(*inputs)
+    if not (is_last or ndim == 2) or dtype not in FLOATS:
+        return cluster.one_by_one(*inputs)
     if any(x.ndim > ndim for x in inputs) or any(values[name].ndim < ndim for name in parts):
-        return block.one_by_one(*inputs)
+        return cluster.one_by_one(*inputs)
 
-    arrays = {name: _operand(x, ndim, name in block.vectors) for name, x in values.items()}
+    arrays = {name: _operand(x, ndim, name in cluster.vectors) for name, x in values.items()}
     arrays.update({name: in_channels_last(on_device(values[name]), ndim) for name in parts})
     rows = Rows(arrays[parts[0]].shape[:-1], tuple(arrays[name].shape[-1] for name in parts))
-    joined = block.join.outputs[0] if block.join else parts[0]
-    names, formula = formula_of(block, joined)
+    joined = cluster.join.outputs[0] if cluster.join else parts[0]
+    names, result = _formula(cluster, joined)
     spreads = [_spread_of(arrays[name], rows) for name in names]
     if None in spreads or not all(
         arrays[name].shape[:-1] == rows.leading and arrays[name].size for name in parts
     ):
-        return block.one_by_one(*inputs)
-    op = Channelwise(tuple(spreads), formula)  # type: ignore[arg-type]
+        return cluster.one_by_one(*inputs)
+    op = Channelwise(tuple(spreads), result.formula)  # type: ignore[arg-type]
     operands = [arrays[name].astype(dtype) for name in parts] + [arrays[name] for name in names]
     [y] = dispatch.run(Problem(op, rows, dtype), operands)
     return ChannelsLast(y) if is_last else y
+
+
+@lru_cache(maxsize=4096)
+def _formula(cluster: Cluster, first: str) -> tuple[list[str], Term]:
+    """The names of the operands besides `first`, and the result."""
+    nodes = [node for node in cluster.nodes if node is not cluster.join]
+    read = {name for node in nodes for name in node.inputs}
+    names = [name for name in cluster.inputs if name in read and name != first]
+    terms: dict[str, Any] = {name: Term.of(x) for name, x in cluster.numbers.items()}
+    terms.update({name: Term.variable(position) for position, name in enumerate([first, *names])})
+    run_nodes(nodes, terms)
+    return names, terms[cluster.nodes[-1].outputs[0]]
 
 
 def _operand(x: Value, ndim: int, is_vector: bool) -> mx.array:
@@ -113,18 +133,18 @@ def _operand(x: Value, ndim: int, is_vector: bool) -> mx.array:
 def _spread_of(x: mx.array, rows: Rows) -> tuple[Spread, mx.Dtype] | None:
     fitting = (spread for spread in _SPREADS if shape_of(spread, rows) == x.shape)
     spread = next(fitting, None)
-    return (spread, x.dtype) if spread and x.dtype in _KERNEL_TYPES else None
+    return (spread, x.dtype) if spread and x.dtype in FLOATS else None
 
 
 @builtin("FusedPool", internal=True, layout="own")
-def fused_pool(*inputs: Value, block: Block) -> Value:
-    y, is_last = _fused(block)(*_arguments(inputs))
+def fused_pool(*inputs: Value, cluster: Cluster) -> Value:
+    y, is_last = _fused(cluster)(*_arguments(inputs))
     return ChannelsLast(y) if is_last else y
 
 
-def explain_block(block: Block, inputs: Sequence[Value]) -> Any:
-    """The kernels of a block that has a pool, as `mlxpool.explain` reports them."""
-    return explain(_fused(block), *_arguments(inputs))
+def explain_cluster(cluster: Cluster, inputs: Sequence[Value]) -> Any:
+    """The kernels of a cluster that has a pool, as `mlxpool.explain` reports them."""
+    return explain(_fused(cluster), *_arguments(inputs))
 
 
 def _arguments(inputs: Sequence[Value]) -> list[Any]:
@@ -132,11 +152,11 @@ def _arguments(inputs: Sequence[Value]) -> list[Any]:
     return [layouts, *stored_arrays(map(on_device, inputs))]
 
 
-# A fused function holds what it has compiled, and cannot be pickled with its block.
-_FUSED: WeakKeyDictionary[Block, Callable[..., tuple[mx.array, bool]]] = WeakKeyDictionary()
+# A fused function holds what it has compiled, and cannot be pickled with its cluster.
+_FUSED: WeakKeyDictionary[Cluster, Callable[..., tuple[mx.array, bool]]] = WeakKeyDictionary()
 
 
-def _fused(block: Block) -> Callable[..., tuple[mx.array, bool]]:
-    if block not in _FUSED:
-        _FUSED[block] = fuse(Trusted(replace(block).on_arrays))
-    return _FUSED[block]
+def _fused(cluster: Cluster) -> Callable[..., tuple[mx.array, bool]]:
+    if cluster not in _FUSED:
+        _FUSED[cluster] = fuse(Trusted(replace(cluster).on_arrays))
+    return _FUSED[cluster]

@@ -7,11 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.api import pooling
+from mlxpool.core.formula.terms import Term
 from mlxpool.core.problem import Problem
 from mlxpool.core.windows.axes import Adaptive
 from mlxpool.core.windows.planes import Windows
 from mlxpool.core.windows.rows import Rows
-from mlxpool.ops.channelwise import Channelwise, Step
+from mlxpool.ops.channelwise import Channelwise
 from mlxpool.ops.resize import Bilinear, table_of
 from mlxpool.runtime import dispatch
 from mlxpool.tools.check.specimen import Specimen, sixteenths
@@ -43,7 +44,8 @@ def _resize(windows: Windows, layout: str) -> Specimen:
 
 
 def _join_bias_relu(left: mx.array, right: mx.array, bias: mx.array) -> mx.array:
-    op = Channelwise((("channel", bias.dtype),), (Step("add", (0, 1)), Step("maximum", (2, 0.0))))
+    result = Term.maximum(Term.variable(0) + Term.variable(1), 0)
+    op = Channelwise((("channel", bias.dtype),), result.formula)
     rows = Rows(left.shape[:-1], (left.shape[-1], right.shape[-1]))
     return dispatch.run(Problem(op, rows, left.dtype), (left, right, bias))[0]
 

@@ -206,7 +206,7 @@ def _describe_pool(pool: PoolReport) -> str:
         return f"{heading}\n    not placed: the node is unsupported, or its input shape is unknown"
     layout = "channels-last" if pool.channels_last else "channels-first"
     placement = pool.explanation or "nothing to compute"
-    fused = f"\n    in one kernel: {pool.block}" if pool.block else ""
+    fused = f"\n    in one kernel: {pool.cluster}" if pool.cluster else ""
     return f"{heading}\n    {pool.input_shape} -> {pool.output_shape}, {layout}: {placement}{fused}"
 
 

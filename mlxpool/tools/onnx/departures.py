@@ -19,7 +19,7 @@ from mlxpool.tools.onnx.crosscheck import largest_error, run_onnxruntime
 
 # onnxruntime runs again for each so many tensors, which bounds the memory that they take.
 _TENSORS_AT_ONCE = 128
-_BLOCKS = ("Elementwise", "FusedPool")
+_CLUSTERS = ("Elementwise", "FusedPool")
 
 
 @dataclass
@@ -79,7 +79,7 @@ def _as_in_file(nodes: Sequence[Node], proto: onnx.ModelProto) -> str:
     op_types = {node.name or "".join(node.output[:1]): node.op_type for node in proto.graph.node}
     names = []
     for node in nodes:
-        for x in node.attributes["block"].nodes if node.kind in _BLOCKS else [node]:
+        for x in node.attributes["cluster"].nodes if node.kind in _CLUSTERS else [node]:
             op_type = x.op_type if x.op_type in CONVERTERS else op_types.get(x.name, x.op_type)
             names.append(f"{printable(op_type)} node {x.name!r}")
     return " with ".join(dict.fromkeys(names))

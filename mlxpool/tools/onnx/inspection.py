@@ -19,7 +19,7 @@ from mlxpool.onnx.ops.spatial.pytorch_pools import PYTORCH_POOLS
 from mlxpool.onnx.passes.parameters import Parameter
 from mlxpool.onnx.reading.parsing import parse_graph, parse_input
 from mlxpool.onnx.reading.support import find_problems
-from mlxpool.onnx.running.clusters import Block, explain_block
+from mlxpool.onnx.running.clusters import Cluster, explain_cluster
 from mlxpool.onnx.running.execution import Runner, run_node
 from mlxpool.onnx.running.inputs import bind_inputs
 from mlxpool.onnx.running.tracing import Shapes, Trace, placeholders, trace
@@ -39,7 +39,7 @@ class PoolReport:
     output_shape: tuple[int, ...] | None = None
     channels_last: bool | None = None
     explanation: Explanation | None = None
-    block: str = ""  # the nodes that share its kernel
+    cluster: str = ""  # the nodes that share its kernel
 
 
 @dataclass(frozen=True)
@@ -123,20 +123,22 @@ def _pools_of_a_call(model: Model, shapes: Shapes) -> list[PoolReport]:
     for error in traced(blueprint.plain, watch).failures.values():
         raise model.error_as_written(blueprint, arguments) or error
     if backends.choose().has_kernels:
-        for block, explanation in _fused_pools(traced(blueprint.fused, run_node)):
-            for key in reports.keys() & {node.outputs for node in block.nodes}:
+        for cluster, explanation in _fused_pools(traced(blueprint.fused, run_node)):
+            for key in reports.keys() & {node.outputs for node in cluster.nodes}:
                 if reports[key].explanation:
-                    reports[key] = replace(reports[key], explanation=explanation, block=str(block))
+                    reports[key] = replace(
+                        reports[key], explanation=explanation, cluster=str(cluster)
+                    )
     found = (reports.get(x.outputs, PoolReport(x)) for x in walk(blueprint.plain.nodes))
     return [pool for pool in found if pool.explanation or pool.node.op_type in _POOLS]
 
 
-def _fused_pools(run: Trace) -> Iterator[tuple[Block, Explanation]]:
+def _fused_pools(run: Trace) -> Iterator[tuple[Cluster, Explanation]]:
     for node in (node for node in run.nodes if node.kind == "FusedPool"):
-        block = node.attributes["block"]
-        report = explain_block(block, [run.values[name] for name in node.inputs])
+        cluster = node.attributes["cluster"]
+        report = explain_cluster(cluster, [run.values[name] for name in node.inputs])
         if len(report.kernels) == 1:
-            yield block, report.kernels[0].how
+            yield cluster, report.kernels[0].how
 
 
 def _pools_one_by_one(

@@ -9,7 +9,7 @@ import pytest
 
 import mlxpool
 from mlxpool.onnx import load
-from mlxpool.onnx.running.formulas import FORMULAS
+from mlxpool.onnx.running.clusters import FORMULA_OPS
 from mlxpool.tools.onnx.crosscheck import run_onnxruntime
 from mlxpool.tools.onnx.inspection import inspect_model
 from tests.spy import launches
@@ -86,7 +86,7 @@ def test_every_formula_matches_its_op(kernels):
     proto = network([conv("a", 6)], nodes, {**constants, "three": np.float32(3)})
     ops = [op for op, _, _ in chain]
     assert_runs_as(kernels, proto, ["Bias", "+".join(ops[:4]), "+".join(ops[4:])])
-    assert FORMULAS.keys() - set(ops) == {"Add", "Relu", "Bias", "Affine", "Swish"}
+    assert set(FORMULA_OPS) - set(ops) == {"Add", "Relu", "Bias", "Affine", "Swish"}
 
 
 def test_a_gate_for_each_sample_joins_its_product(kernels):
@@ -150,10 +150,10 @@ def test_a_pool_and_its_neighbours_are_one_kernel(kernels, build):
     model = load(build())
     with launches(kernels) as ran:
         assert_outputs(model(X), run_onnxruntime(build(), {"x": X}))
-        [block] = labels(model)
+        [cluster] = labels(model)
         pools = inspect_model(build(), {}).pools
     assert ran and "row" not in ran
-    assert {pool.block for pool in pools} == {block}
+    assert {pool.cluster for pool in pools} == {cluster}
 
 
 def test_an_operand_along_another_axis_runs_node_by_node(kernels):
@@ -164,7 +164,7 @@ def test_an_operand_along_another_axis_runs_node_by_node(kernels):
     assert not ran
 
 
-def test_a_block_keeps_nans_gradients_and_casts(kernels):
+def test_a_cluster_keeps_nans_gradients_and_casts(kernels):
     model, x = pickle.loads(pickle.dumps(load(residual()))), X.copy()
     x[1, 0, 2, 3] = np.nan
 

@@ -1,93 +1,103 @@
-"""Activation functions."""
+"""Activation functions. Those that take a `Tensor` also run on terms, which writes a kernel."""
 
 import math
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from mlxpool.core.formula.terms import Term
+
 from ...graph.converter import builtin
 from ...graph.values import Tensor, library_of, stored_axes, stored_axis, widened
 
-
-@builtin("Relu", layout="broadcast")
-def relu(x: mx.array) -> mx.array:
-    return mx.maximum(x, 0)
+activation = partial(builtin, layout="broadcast")
 
 
-@builtin("LeakyRelu", layout="broadcast")
-def leaky_relu(x: mx.array, *, alpha: float = 0.01) -> mx.array:
-    return mx.where(x < 0, alpha * x, x)
+@activation("Relu")
+def relu(x: Tensor) -> Tensor:
+    return library_of(x).maximum(x, 0)
 
 
-@builtin("PRelu", layout="broadcast")
-def prelu(x: mx.array, slope: mx.array) -> mx.array:
-    return mx.where(x < 0, slope * x, x)
+@activation("PRelu")
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return library_of(x).where(x < 0, slope * x, x)
 
 
-@builtin("Sigmoid", layout="broadcast")
-def sigmoid(x: mx.array) -> mx.array:
-    return mx.sigmoid(x)
+@activation("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return prelu(x, alpha)
 
 
-@builtin("HardSigmoid", layout="broadcast")
-def hard_sigmoid(x: mx.array, *, alpha: float = 0.2, beta: float = 0.5) -> mx.array:
-    return mx.clip(alpha * x + beta, 0, 1)
+@activation("Sigmoid")
+def sigmoid(x: Tensor) -> Tensor:
+    return library_of(x).sigmoid(x)
 
 
-@builtin("HardSwish", layout="broadcast")
-def hard_swish(x: mx.array) -> mx.array:
-    return x * mx.clip(x + 3, 0, 6) / 6
+@activation("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return clip(alpha * x + beta, 0, 1)
 
 
-@builtin("Gelu", layout="broadcast", choices={"approximate": ["none", "tanh"]})
-def gelu(x: mx.array, *, approximate: str = "none") -> mx.array:
-    if approximate == "tanh":
-        return x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
-    return x * ((1 + mx.erf(x / math.sqrt(2))) / 2)
+@activation("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    if isinstance(x, Term):  # A kernel computes in float32, which holds a sixth well enough.
+        return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
+    return x * clip(x + 3, 0, 6) / 6
 
 
-@builtin("Swish", layout="broadcast")
-def swish(x: mx.array, *, alpha: float = 1.0) -> mx.array:
-    return x * mx.sigmoid(x if alpha == 1 else alpha * x)
+@activation("Gelu", choices={"approximate": ["none", "tanh"]})
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return x * ((1 + erf(x / math.sqrt(2))) / 2)
+    gain, weight = math.sqrt(2 / math.pi), 0.044715
+    if isinstance(x, Term):  # In this order, a kernel has a multiply-add.
+        return x * ((tanh(x * gain * (x * x * weight + 1)) + 1) / 2)
+    return x * (1 + tanh(gain * (x + weight * x * x * x))) / 2
 
 
-@builtin("Elu", layout="broadcast")
+@activation("Swish")
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * sigmoid(x if alpha == 1 else alpha * x)
+
+
+@activation("Elu")
 def elu(x: mx.array, *, alpha: float = 1.0) -> mx.array:
     return mx.where(x < 0, alpha * mx.expm1(mx.minimum(x, 0)), x)
 
 
-@builtin("Selu", layout="broadcast")
+@activation("Selu")
 def selu(x: mx.array, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> mx.array:
     return gamma * elu(x, alpha=alpha)
 
 
-@builtin("Softplus", layout="broadcast")
+@activation("Softplus")
 def softplus(x: mx.array) -> mx.array:
     return mx.logaddexp(x, 0)
 
 
-@builtin("Softsign", layout="broadcast")
+@activation("Softsign")
 def softsign(x: mx.array) -> mx.array:
     return x / (1 + mx.abs(x))
 
 
-@builtin("Mish", layout="broadcast")
+@activation("Mish")
 def mish(x: mx.array) -> mx.array:
     return x * mx.tanh(softplus(x))
 
 
-@builtin("Tanh", layout="broadcast")
-def tanh(x: mx.array) -> mx.array:
-    return mx.tanh(x)
+@activation("Tanh")
+def tanh(x: Tensor) -> Tensor:
+    return library_of(x).tanh(x)
 
 
-@builtin("Erf", layout="broadcast")
-def erf(x: mx.array) -> mx.array:
-    return mx.erf(x).astype(x.dtype)
+@activation("Erf")
+def erf(x: Tensor) -> Tensor:
+    return library_of(x).erf(x).astype(x.dtype)
 
 
-@builtin("Clip", layout="broadcast", folds=True)
+@activation("Clip", folds=True)
 def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
     library = library_of(x)
     y = x if min is None else library.maximum(x, min)

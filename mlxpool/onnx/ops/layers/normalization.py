@@ -75,14 +75,14 @@ def gain_and_offset(
 
 
 @builtin("Affine", internal=True, layout="first_input")
-def affine(x: mx.array, gain: mx.array, offset: mx.array, *, channels_last: bool) -> mx.array:
+def affine(x: Tensor, gain: Tensor, offset: Tensor, *, channels_last: bool) -> Tensor:
     gain, offset = (_per_channel(vector, x, channels_last) for vector in (gain, offset))
     return (x * gain + offset).astype(x.dtype)
 
 
 @builtin("Bias", internal=True, layout="first_input")
-def add_bias(x: mx.array, bias: mx.array, *, channels_last: bool) -> mx.array:
-    return x + (bias if channels_last else _per_channel(bias, x, channels_last))
+def add_bias(x: Tensor, bias: Tensor, *, channels_last: bool) -> Tensor:
+    return x + _per_channel(bias, x, channels_last)
 
 
 @builtin("InstanceNormalization", layout="first_input")
@@ -196,5 +196,7 @@ def local_response_normalization(
 
 def _per_channel(values: mx.array, x: mx.array, channels_last: bool) -> mx.array:
     """Values whose first axis runs over the channels of `x`, as they broadcast against it."""
+    if values.ndim == 1 and (channels_last or x.ndim <= 2):
+        return values
     values = values.reshape(values.shape + (1,) * (x.ndim - 1 - values.ndim))
     return in_channels_last(values, x.ndim) if channels_last else values
