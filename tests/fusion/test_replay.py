@@ -178,6 +178,11 @@ def test_any_slice(seed, rehearsal):
     assert rehearsal
 
 
+def test_reversing_one_cell(rehearsal):
+    assert_same(lambda x: (x[::-1] * 2).mean(1), [X[:1]])
+    assert rehearsal
+
+
 def test_a_negative_end(rehearsal):
     mean = mlxpool.fuse(lambda t: t[:, :-1].mean(1))
     value, gradient = mx.value_and_grad(lambda t: mean(t).sum())(mx.array([[[1.0], [2], [99]]]))

@@ -220,6 +220,8 @@ def _results(event: dict[str, Any], inputs: list[Node], marks: list[Any]) -> lis
         return [graph.cast(graph.make(primitive, inputs, arguments, shape, mx.float32), dtype)]
     if primitive == "Slice":
         arguments = _sliced(shape, *arguments)
+        if shape == inputs[0].shape and arguments[1:] == ((1,) * len(shape),):
+            return inputs  # an axis of one cell, reversed
     elif primitive == "SliceUpdate":
         arguments = (arguments[0], *_sliced(inputs[1].shape, *arguments[1:]))
     elif primitive == "CustomKernel":
