@@ -84,8 +84,9 @@ class Blueprint:
         """For a back end with kernels, where a node may be a cluster of the file's."""
         graph = replace(self._rewritten)
         rewrites.activate_after_concat(graph)
-        rewrites.share_concats(graph)
-        rewrites.spell_out_affines(graph)
+        rewrites.share_concats(graph, joined={})
+        rewrites.split_off_biases(graph)
+        rewrites.batch_norms_as_affines(graph)
         precise = precise_tensors(graph)
         clustering.gather(graph, self.parameters, precise)
         return self._steps(graph, precise)

@@ -122,8 +122,9 @@ class Converter:
             accepted = name in self._parameters or inspect.Parameter.VAR_KEYWORD in kinds
             if not accepted or name in given or (name in _CONTEXT and name not in self.choices):
                 yield f"attribute {name!r} is not supported"
-        for name in self._required:
-            if name not in given and name not in attributes:
+        for name, x in self._parameters.items():
+            is_named = x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)
+            if is_named and name not in (*self.defaults, *_CONTEXT, *given, *attributes):
                 yield f"{name!r} is missing"
         modes = dict(attributes)
         for name in given.keys() & self.choices.keys():
@@ -207,21 +208,11 @@ class Converter:
 
     @cached_property
     def _input_names(self) -> list[str]:
-        return [
-            name
-            for name, parameter in self._parameters.items()
-            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-        ]
+        return [name for name, x in self._parameters.items() if x.kind < x.VAR_POSITIONAL]
 
     @cached_property
-    def _required(self) -> list[str]:
-        return [
-            name
-            for name, parameter in self._parameters.items()
-            if parameter.default is parameter.empty
-            and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            and name not in _CONTEXT
-        ]
+    def defaults(self) -> dict[str, Any]:
+        return {name: x.default for name, x in self._parameters.items() if x.default is not x.empty}
 
     @cached_property
     def _host_if_known_slots(self) -> frozenset[int]:
@@ -264,18 +255,28 @@ def register(op_type: str, **options: Any) -> Callable[[Function], Function]:
     return add
 
 
-def builtin(
-    op_type: str, *, max_outputs: int | None = 1, internal: bool = False, **options: Any
-) -> Callable[[Function], Function]:
+def builtin(op_type: str, internal: bool = False, **options: Any) -> Callable[[Function], Function]:
     """`register` for the ops of this package. No file can ask for an `internal` one."""
 
     def add(function: Function) -> Function:
-        BUILTINS[op_type] = Converter(op_type, function, max_outputs=max_outputs, **options)
+        BUILTINS[op_type] = Converter(op_type, function, **{"max_outputs": 1, **options})
         if not internal:
             CONVERTERS[op_type] = BUILTINS[op_type]
         return function
 
     return add
+
+
+def attributes_of(other: Callable[..., Any]) -> Callable[[Function], Function]:
+    """For a function that hands its `**attributes` on: only those that `other` takes are valid."""
+
+    def declare(function: Any) -> Any:
+        own, theirs = (inspect.signature(x).parameters.values() for x in (function, other))
+        shared = [x for x in theirs if x.kind == x.KEYWORD_ONLY]
+        function.__signature__ = inspect.Signature([*list(own)[:-1], *shared])
+        return function
+
+    return declare
 
 
 def decode_text(value: Any) -> Any:

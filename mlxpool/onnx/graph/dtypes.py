@@ -7,27 +7,15 @@ import mlx.core as mx
 import numpy as np
 from onnx import TensorProto, helper
 
-MLX_DTYPES: dict[int, mx.Dtype] = {
-    TensorProto.BOOL: mx.bool_,
-    TensorProto.INT8: mx.int8,
-    TensorProto.INT16: mx.int16,
-    TensorProto.INT32: mx.int32,
-    TensorProto.INT64: mx.int64,
-    TensorProto.UINT8: mx.uint8,
-    TensorProto.UINT16: mx.uint16,
-    TensorProto.UINT32: mx.uint32,
-    TensorProto.UINT64: mx.uint64,
-    TensorProto.BFLOAT16: mx.bfloat16,
-    TensorProto.FLOAT16: mx.float16,
-    TensorProto.FLOAT: mx.float32,
-    TensorProto.DOUBLE: mx.float64,
-}
-NUMPY_DTYPES: dict[int, np.dtype] = {
-    code: helper.tensor_dtype_to_np_dtype(code) for code in MLX_DTYPES
-}
-MLX_DTYPE_OF: dict[np.dtype, mx.Dtype] = {
-    NUMPY_DTYPES[code]: dtype for code, dtype in MLX_DTYPES.items()
-}
+from mlxpool.core.dtypes import dtype_name
+
+_INTEGERS = (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)
+_DTYPES = (mx.bool_, *_INTEGERS, mx.bfloat16, mx.float16, mx.float32, mx.float64)
+
+MLX_DTYPE_OF = {np.dtype(dtype_name(dtype)): dtype for dtype in _DTYPES}
+# By ONNX's number for the type.
+NUMPY_DTYPES = {int(helper.np_dtype_to_tensor_dtype(x)): x for x in MLX_DTYPE_OF}
+MLX_DTYPES = {code: MLX_DTYPE_OF[dtype] for code, dtype in NUMPY_DTYPES.items()}
 
 
 def onnx_type_name(code: int) -> str:
@@ -40,8 +28,9 @@ def check_types(*names: str) -> Callable[[Mapping[str, Any]], Iterator[str]]:
     """A converter's `check` of the attributes that name an element type."""
 
     def check(attributes: Mapping[str, Any]) -> Iterator[str]:
-        for code in filter(None, map(attributes.get, names)):
-            if code not in MLX_DTYPES:
+        for name in attributes.keys() & names:
+            # Where the type may be left out, 0 says so.
+            if (code := attributes[name]) not in MLX_DTYPES and (code or name == "to"):
                 yield f"type {onnx_type_name(code)} is not supported"
 
     return check

@@ -54,10 +54,25 @@ class Node:
         return {name: x for name, x in self.attributes.items() if isinstance(x, Subgraph)}
 
     @cached_property
+    def host_inputs(self) -> list[str]:
+        """The inputs that decide a shape or a branch."""
+        return [x for slot, x in enumerate(self.inputs) if x and slot in self.converter.host_slots]
+
+    @cached_property
+    def operands(self) -> list[str]:
+        """The other inputs that are given."""
+        slots = self.converter.host_slots
+        return [x for slot, x in enumerate(self.inputs) if x and slot not in slots]
+
+    @cached_property
     def reads(self) -> tuple[str, ...]:
         """The inputs that are given, and the outer tensors that the subgraphs use."""
         captured = (name for subgraph in self.subgraphs.values() for name in subgraph.captures())
         return (*filter(None, self.inputs), *captured)
+
+    def attribute(self, name: str) -> Any:
+        """Its value, or else the default of the built-in op, which is None if it has none."""
+        return self.attributes.get(name, BUILTINS[self.op_type].defaults.get(name))
 
     def becomes(
         self,
@@ -124,16 +139,6 @@ class Graph:
 
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}
-
-    def sole_readers(self) -> dict[str, Node]:
-        """For each tensor that one node uses, as an input, and nothing else does: that node."""
-        uses = self.use_counts()
-        return {
-            name: node
-            for node in self.nodes
-            for name, count in Counter(node.inputs).items()
-            if uses[name] == count
-        }
 
     def fresh_name(self, wanted: str) -> str:
         """Take `wanted` for a new tensor, with underscores added if it is in use."""

@@ -47,9 +47,3 @@ def pad_pairs(pads: Sequence[int] | None, rank: int) -> list[tuple[int, int]]:
     if pads is not None and len(pads) != 2 * rank:
         raise ValueError(f"pads={list(pads)} must have two values for each of {rank} axes")
     return [(0, 0)] * rank if pads is None else list(zip(pads[:rank], pads[rank:], strict=True))
-
-
-def split_padding(total: int, extra_at_end: bool) -> tuple[int, int]:
-    """Share padding between the two ends of an axis."""
-    half = total // 2
-    return (half, total - half) if extra_at_end else (total - half, half)

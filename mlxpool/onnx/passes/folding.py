@@ -10,10 +10,10 @@ import numpy as np
 
 from ..graph.dtypes import MLX_DTYPE_OF, is_floating
 from ..graph.nodes import Graph, Node, Subgraph, needed_for
-from ..ops.layers.normalization import DEFAULT_EPSILON
 from ..running.execution import run_node
 from ..running.tracing import placeholders, trace, unobserved
 from .budget import Budget
+from .patterns import Match, Op, Replacements, rewrite
 
 _CONVOLUTIONS_AND_PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
 
@@ -26,7 +26,8 @@ def fold(graph: Graph) -> list[Node]:
     folded: list[Node] = []
     budget = Budget(graph)
     graph.nodes = _fold_constants(graph.nodes, graph.constants, folded, budget)
-    folded += _fold_batch_norms(graph, budget)
+    while _fold_batch_norm(graph, folded=folded, budget=budget):
+        pass  # The Conv may now feed another.
     graph.substitute({})
     return folded
 
@@ -128,27 +129,24 @@ def _fold_branch(
     return replace(branch, nodes=tuple(remaining))
 
 
-def _fold_batch_norms(graph: Graph, budget: Budget) -> list[Node]:
-    """Merge a BatchNormalization into the weights of the Conv that feeds only it."""
-    producers, uses = graph.producers(), graph.use_counts()
-    folded: list[Node] = []
-    for index, norm in enumerate(graph.nodes):
-        if not norm.is_fixed_batch_norm:
-            continue
-        conv = producers.get(norm.inputs[0])
-        if conv is None or conv.op_type != "Conv" or uses[norm.inputs[0]] > 1:
-            continue
-        operands = [conv.inputs[1], *norm.inputs[1:], *conv.inputs[2:]]
-        if not all(name in graph.constants for name in operands):
-            continue
-        names = [graph.fresh_name(f"{name}_folded") for name in (conv.inputs[1], norm.inputs[2])]
-        epsilon = norm.attributes.get("epsilon", DEFAULT_EPSILON)
-        merge = norm.becomes("FoldedBatchNormalization", operands, names, epsilon=epsilon)
-        if _fold_constants([merge], graph.constants, folded, budget):
-            continue
-        merged = replace(conv, inputs=(conv.inputs[0], *names), outputs=norm.outputs)
-        graph.nodes[index] = producers[norm.outputs[0]] = merged
-    return folded
+def _has_constant_weights(m: Match) -> bool:
+    weights = *m.conv.inputs[1:], *m.last.inputs[1:]
+    return m.last.is_fixed_batch_norm and all(name in m.graph.constants for name in weights)
+
+
+_CONV = Op("Conv", "x", "weight", ..., name="conv", private=True, replaced_too=True)
+
+
+@rewrite(Op("BatchNormalization", _CONV, ..., replaced_too=True), _has_constant_weights)
+def _fold_batch_norm(m: Match) -> Replacements:
+    """Merge it into the weights of the Conv that feeds only it."""
+    norm, operands = m.last, [m.weight, *m.last.inputs[1:], *m.conv.inputs[2:]]
+    names = [m.graph.fresh_name(f"{name}_folded") for name in (m.weight, norm.inputs[2])]
+    epsilon = norm.attribute("epsilon")
+    merge = norm.becomes("FoldedBatchNormalization", operands, names, epsilon=epsilon)
+    if _fold_constants([merge], m.graph.constants, m.folded, m.budget):
+        return {}
+    return {norm: [replace(m.conv, inputs=(m.x, *names), outputs=norm.outputs)]}
 
 
 def _weights_in_several_forms(graph: Graph, folded: Sequence[Node]) -> set[str]:
@@ -175,9 +173,8 @@ def _float_operands(node: Node, graph: Graph) -> list[str]:
     """What a gradient could flow back to."""
     if node.op_type.endswith("DequantizeLinear") or not _is_float(node.outputs[0], graph):
         return []
-    inputs = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
-    slots = node.converter.host_slots
-    return [x for index, x in enumerate(inputs) if index not in slots and _is_float(x, graph)]
+    operands = node.inputs[:1] if node.op_type == "CastLike" else node.operands
+    return [name for name in operands if _is_float(name, graph)]
 
 
 def _is_float(name: str, graph: Graph) -> bool:

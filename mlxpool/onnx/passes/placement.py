@@ -66,16 +66,11 @@ def _operands(node: Node) -> list[str]:
     """The tensors that decide whether the outputs are on the host or on the device."""
     if node.kind == "If":
         return [name for branch in node.subgraphs.values() for name in branch.outputs]
-    slots = node.converter.host_slots
-    return [name for index, name in enumerate(node.inputs) if name and index not in slots]
+    return node.operands
 
 
 def _host_reads(node: Node) -> list[str]:
-    slots = node.converter.host_slots
-    reads = [name for index, name in enumerate(node.inputs) if name and index in slots]
-    if node.kind == "Loop":
-        reads += _body(node).outputs[:1]
-    return reads
+    return [*node.host_inputs, *(_body(node).outputs[:1] if node.kind == "Loop" else ())]
 
 
 def _body(loop: Node) -> Subgraph:

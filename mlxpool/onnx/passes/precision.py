@@ -61,8 +61,7 @@ def precise_tensors(graph: Graph) -> frozenset[str]:
     types = ((x.name, MLX_DTYPES.get(x.element_type, mx.float32)) for x in graph.inputs)
     precise.update(name for name, dtype in types if not is_floating(dtype))
     for node in (node for node in nodes if node not in layers):
-        slots = node.converter.host_slots
-        operands = {name for slot, name in enumerate(node.inputs) if name and slot not in slots}
+        operands = set(node.operands)
         if node.kind in _POSITION_OUTPUTS:
             precise.update(node.outputs[_POSITION_OUTPUTS[node.kind]])
         elif node.kind in _COPIED_INPUTS:

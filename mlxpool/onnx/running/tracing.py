@@ -42,8 +42,7 @@ def trace(nodes: Iterable[Node], values: Mapping[str, Value], runner: Runner = r
     result, unknown = Trace(dict(values)), set[str]()
 
     def watch(node: Node, known: Mapping[str, Value]) -> dict[str, Value]:
-        sizes = [x for index, x in enumerate(node.inputs) if index in node.converter.host_slots]
-        waits = any(name and not isinstance(known.get(name), np.ndarray) for name in sizes)
+        waits = any(not isinstance(known.get(name), np.ndarray) for name in node.host_inputs)
         outputs = {}
         given = node.kind.startswith("Optional") or all(x in known for x in node.inputs if x)
         if given and not waits and unknown.isdisjoint(node.reads):

@@ -16,6 +16,7 @@ import numpy as np
 
 from ..graph.nodes import Graph, Node
 from ..graph.values import TensorSequence, Value, integers, on_device
+from ..ops.spatial.pytorch_pools import plane_offsets
 from ..ops.tensors.randomness import RANDOM_OPS
 from ..ops.tensors.shapes import reshaped_sizes
 from ..passes.placement import SHAPE_READERS
@@ -268,10 +269,10 @@ class BatchRewriter:
         named = [sizes[axis] for axis in node.attributes.get("axes", range(len(sizes)))]
         inputs = [*node.inputs[:slot], self._constant(node, named)]
         if node.kind == "torch.max_unpool":
-            before = _plane_offsets(self._shape(node.outputs[0]))
+            before = plane_offsets(self._shape(node.outputs[0]))
             if not np.array_equal(self.exported[inputs[2]], before):
                 raise self.refusal(node)
-            inputs[2] = self._constant(node, _plane_offsets(sizes))
+            inputs[2] = self._constant(node, plane_offsets(sizes))
         attributes = {"allowzero": 1} if node.kind == "Reshape" else node.attributes
         return replace(node, inputs=tuple(inputs), attributes=attributes)
 
@@ -326,8 +327,3 @@ def batch_refusal(reason: str, old: int, new: int) -> ValueError:
 def _output_labels(node: Node, subscripts: Subscripts) -> dict[str, Labels]:
     last = len(subscripts.outputs) - 1
     return {name: subscripts.outputs[min(n, last)] for n, name in enumerate(node.outputs) if name}
-
-
-def _plane_offsets(shape: Sequence[int]) -> np.ndarray:
-    planes = np.arange(math.prod(shape[:2])).reshape(*shape[:2], *(1 for _ in shape[2:]))
-    return planes * math.prod(shape[2:])

@@ -158,10 +158,8 @@ def _pools_one_by_one(
 
 def _can_run(node: Node, values: Mapping[str, Value]) -> bool:
     inputs = [values.get(name) for name in node.inputs]
-    known = all(
-        isinstance(value, np.ndarray) if index in node.converter.host_slots else value is not None
-        for index, value in enumerate(inputs)
-    )
+    known = all(isinstance(values.get(name), np.ndarray) for name in node.host_inputs)
+    known &= all(name in values for name in node.operands)
     return known and not any(node.converter.problems(inputs, node.attributes, len(node.outputs)))
 
 

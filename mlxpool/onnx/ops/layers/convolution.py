@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from mlxpool.core.windows.planes import sliding_axis
 
-from ...graph.converter import builtin
+from ...graph.converter import attributes_of, builtin
 from ...graph.values import equal_parts
 from ..tensors.indexing import crop
 from ..windows import (
@@ -21,38 +21,50 @@ from ..windows import (
     check_window,
     pad_pairs,
     per_axis,
-    split_padding,
 )
 
 
-def _check_convolution(attributes: Mapping[str, Any]) -> Iterator[str]:
+def check_convolution(attributes: Mapping[str, Any]) -> Iterator[str]:
     yield from check_window(attributes)
     if attributes.get("group", 1) < 1:
         yield f"group={attributes['group']} must be at least 1"
 
 
 convolution = partial(
-    builtin, layout="channels_last", choices={"auto_pad": AUTO_PADS}, check=_check_convolution
+    builtin, layout="channels_last", choices={"auto_pad": AUTO_PADS}, check=check_convolution
 )
 
 
+def _window(
+    x: mx.array,
+    weight: mx.array,
+    *,
+    dilations: Sequence[int] | None = None,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> tuple[tuple[int, ...], tuple[int, ...], list[tuple[int, int]]]:
+    """The stride, the dilation and the pair of pads of each spatial axis."""
+    if x.ndim != weight.ndim or not 1 <= (rank := x.ndim - 2) <= MAX_SPATIAL_AXES:
+        raise ValueError("the input and the weight must both have 3, 4 or 5 axes")
+    if kernel_shape is not None and tuple(kernel_shape) != weight.shape[1:-1]:
+        raise ValueError(f"kernel_shape={list(kernel_shape)} is not the shape of the weight")
+    return per_axis(strides, rank), per_axis(dilations, rank), pad_pairs(pads, rank)
+
+
 @convolution("Conv")
+@attributes_of(_window)
 def conv(
     x: mx.array,
     weight: mx.array,
     bias: mx.array | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
     group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **window: Any,
 ) -> mx.array:
-    rank = _spatial_rank(x, weight, kernel_shape)
+    strides, dilations, padding = _window(x, weight, **window)
     _check_channels(x, weight, bias, group, weight.shape[-1] * group, len(weight))
-    strides, dilations = per_axis(strides, rank), per_axis(dilations, rank)
-    padding = pad_pairs(pads, rank)
     for axis, span in enumerate(_spans(weight, dilations)):
         size, stride = x.shape[axis + 1], strides[axis]
         if auto_pad in SAME_PADDING:
@@ -96,37 +108,34 @@ def _sum_of_shifted_products(
 
 
 @convolution("ConvTranspose")
+@attributes_of(_window)
 def conv_transpose(
     x: mx.array,
     weight: mx.array,
     bias: mx.array | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
     group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
     output_padding: Sequence[int] | None = None,
     output_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **window: Any,
 ) -> mx.array:
-    rank = _spatial_rank(x, weight, kernel_shape)
+    rank, (strides, dilations, padding) = x.ndim - 2, _window(x, weight, **window)
     _check_channels(x, weight, bias, group, len(weight), weight.shape[-1] * group)
-    strides, dilations = per_axis(strides, rank), per_axis(dilations, rank)
     spans, extras = _spans(weight, dilations), per_axis(output_padding, rank, default=0)
     # From (inputs, ..., outputs per group) to (outputs, ..., inputs per group).
     weight = mx.flatten(mx.swapaxes(mx.unflatten(weight, 0, (group, -1)), 1, -1), 0, 1)
 
     cuts = []
-    for axis, (before, after) in enumerate(pad_pairs(pads, rank)):
+    for axis, (before, after) in enumerate(padding):
         size, stride = x.shape[axis + 1], strides[axis]
         full = stride * (size - 1) + extras[axis] + spans[axis]
         wanted = full - before - after
         if output_shape is not None or auto_pad.startswith("SAME"):
             wanted = size * stride if output_shape is None else output_shape[axis - rank]
-            before, _ = split_padding(max(full - wanted, 0), extra_at_end=auto_pad == "SAME_UPPER")
+            before = (max(full - wanted, 0) + (auto_pad != "SAME_UPPER")) // 2
         if wanted < 0:
-            raise ValueError(f"pads={pads} cut more than the {full} cells of axis {axis + 2}")
+            raise ValueError(f"pads={window.get('pads')} cut more than the {full} cells of an axis")
         cuts.append((before, full - extras[axis] - before - wanted))
 
     # What both ends cut is never computed. The rest is cut, or added as zeros, afterwards.
@@ -141,14 +150,6 @@ def conv_transpose(
     rest = [(cut - before, cut - after) for cut, (before, after) in zip(even, cuts, strict=True)]
     y = _pad_spatial(_in_groups(convolve, x, weight, group), rest)
     return y if bias is None else y + bias
-
-
-def _spatial_rank(x: mx.array, weight: mx.array, kernel_shape: Sequence[int] | None) -> int:
-    if x.ndim != weight.ndim or not 1 <= x.ndim - 2 <= MAX_SPATIAL_AXES:
-        raise ValueError("the input and the weight must both have 3, 4 or 5 axes")
-    if kernel_shape is not None and tuple(kernel_shape) != weight.shape[1:-1]:
-        raise ValueError(f"kernel_shape={list(kernel_shape)} is not the shape of the weight")
-    return x.ndim - 2
 
 
 def _check_channels(

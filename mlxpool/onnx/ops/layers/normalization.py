@@ -13,8 +13,6 @@ from ...graph.values import (
     widened,
 )
 
-DEFAULT_EPSILON = 1e-5
-
 
 @builtin("BatchNormalization", layout="first_input", max_outputs=3)
 def batch_normalization(
@@ -24,7 +22,7 @@ def batch_normalization(
     mean: mx.array,
     variance: mx.array,
     *,
-    epsilon: float = DEFAULT_EPSILON,
+    epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
@@ -91,7 +89,7 @@ def instance_normalization(
     scale: mx.array,
     bias: mx.array,
     *,
-    epsilon: float = DEFAULT_EPSILON,
+    epsilon: float = 1e-5,
     channels_last: bool,
 ) -> mx.array:
     groups = x.shape[stored_axis(1, x.ndim, channels_last)]
@@ -107,7 +105,7 @@ def group_normalization(
     bias: mx.array,
     *,
     num_groups: int,
-    epsilon: float = DEFAULT_EPSILON,
+    epsilon: float = 1e-5,
     stash_type: int = 1,
     channels_last: bool,
 ) -> mx.array:
@@ -137,7 +135,7 @@ def layer_normalization(
     bias: mx.array | None = None,
     *,
     axis: int = -1,
-    epsilon: float = DEFAULT_EPSILON,
+    epsilon: float = 1e-5,
     stash_type: int = 1,
     output_count: int,
 ) -> list[mx.array]:
@@ -159,7 +157,7 @@ def rms_normalization(
     scale: mx.array,
     *,
     axis: int = -1,
-    epsilon: float = DEFAULT_EPSILON,
+    epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> mx.array:
     rows = mx.flatten(x, stored_axis(axis, x.ndim))

@@ -6,13 +6,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...graph.converter import BUILTINS, NEWEST_OPSET, builtin
+from ...graph.converter import BUILTINS, NEWEST_OPSET, attributes_of, builtin
 from ...graph.values import ChannelsLast, Value, along, in_channels_last, in_onnx_order, on_device
 from ..spatial import pooling
 from ..tensors.indexing import concat
-from ..windows import AUTO_PADS, check_window, pad_pairs, per_axis
-from . import activation, quantization
-from .convolution import convolution
+from ..windows import AUTO_PADS, check_window
+from . import quantization
+from .convolution import check_convolution
 from .onnxruntime_fused import DOMAIN
 
 Array = mx.array
@@ -32,164 +32,85 @@ SCALES: dict[str, Sequence[int]] = {
     f"{DOMAIN}DynamicQuantizeMatMul": (2,),
 }
 
-_ON_IMAGES = {"channels_last": (0, 1), "auto_pad": AUTO_PADS, "ceil_mode": (0, 1)}
-
-elementwise = partial(builtin, layout="broadcast")
-# `channels_last` is an attribute of these: the file itself has the channels last.
-on_images = partial(builtin, layout="own", choices=_ON_IMAGES, check=check_window)
-
-
-def _real(x: Array, scale: Array, zero_point: Array | None) -> Array:
-    return quantization.dequantize_linear(x, scale, zero_point, channels_last=False)
-
 
 def _steps(y: Array, scale: Array, zero_point: Array | None, like: Array) -> Array:
     zero_point = mx.zeros((), like.dtype) if zero_point is None else zero_point
     return quantization.quantize_linear(y, scale, zero_point, channels_last=False)
 
 
-def _with_channels_last(
-    function: Callable[..., Array], x: Value, *others: Value | None, channels_last: int
-) -> Value:
-    x = on_device(x)
-    images = in_onnx_order(x) if channels_last else in_channels_last(x, x.ndim)
-    y = function(images, *map(on_device, others))
-    return y if channels_last else ChannelsLast(y)
+def _through_floats(function: Callable[..., Array], *inputs: Any) -> Array:
+    """Each operand comes with its scale and zero point, and then come those of the result."""
+    last, real = (len(inputs) - 1) // 3 * 3, quantization.dequantize_linear
+    y = function(*(real(*inputs[n : n + 3], channels_last=False) for n in range(0, last, 3)))
+    scale, zero_point, *_ = *inputs[last:], None
+    return _steps(y, scale, zero_point, like=inputs[0])
 
 
-def _unary(op_type: str, function: Callable[..., Array]) -> None:
-    @elementwise(DOMAIN + op_type)
-    def op(
-        x: Array,
-        x_scale: Array,
-        x_zero_point: Array | None = None,
-        y_scale: Any = None,
-        y_zero_point: Array | None = None,
-        **attributes: float,
-    ) -> Array:
-        y = function(_real(x, x_scale, x_zero_point), **attributes)
-        return _steps(y, y_scale, y_zero_point, x)
+def _quantized(name: str, **options: Any) -> None:
+    plain = BUILTINS[name]
+
+    @builtin(f"{DOMAIN}QLinear{name}", layout=plain.layout, **options)
+    @attributes_of(plain.function)
+    def op(x: Array, x_scale: Array, *others: Array, **attributes: Any) -> Array:
+        return _through_floats(partial(plain.function, **attributes), x, x_scale, *others)
 
 
-def _binary(op_type: str, function: Callable[[Array, Array], Array]) -> None:
-    @elementwise(DOMAIN + op_type)
-    def op(
-        a: Array,
-        a_scale: Array,
-        a_zero_point: Array | None = None,
-        b: Any = None,
-        b_scale: Any = None,
-        b_zero_point: Array | None = None,
-        y_scale: Any = None,
-        y_zero_point: Array | None = None,
-    ) -> Array:
-        y = function(_real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
-        return _steps(y, y_scale, y_zero_point, a)
+for _name in ("Add", "LeakyRelu", "Mul", "Sigmoid"):
+    _quantized(_name)
+_quantized("Softmax", choices={"opset": range(1, NEWEST_OPSET + 1)})
 
 
-_unary("QLinearSigmoid", activation.sigmoid)
-_unary("QLinearLeakyRelu", activation.leaky_relu)
-_binary("QLinearAdd", mx.add)
-_binary("QLinearMul", mx.multiply)
+@builtin(f"{DOMAIN}QLinearWhere", layout="broadcast")
+def where(condition: Array, *inputs: Array) -> Array:
+    return _through_floats(partial(mx.where, condition), *inputs)
 
 
-@elementwise(f"{DOMAIN}QLinearWhere")
-def where(
-    condition: Array,
-    a: Array,
-    a_scale: Array,
-    a_zero_point: Array,
-    b: Array,
-    b_scale: Array,
-    b_zero_point: Array,
-    y_scale: Array,
-    y_zero_point: Array,
-) -> Array:
-    y = mx.where(condition, _real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
-    return _steps(y, y_scale, y_zero_point, a)
+@builtin(f"{DOMAIN}QLinearConcat", layout="broadcast")
+@attributes_of(concat)
+def join(y_scale: Array, y_zero_point: Array, *parts: Array, **attributes: Any) -> Array:
+    return _through_floats(partial(concat, **attributes), *parts, y_scale, y_zero_point)
 
 
-@elementwise(f"{DOMAIN}QLinearConcat")
-def join(
-    y_scale: Array, y_zero_point: Array, *triples: Array, axis: int, channels_last: bool
-) -> Array:
-    parts = map(_real, triples[::3], triples[1::3], triples[2::3])
-    y = concat(*parts, axis=axis, channels_last=channels_last)
-    return _steps(y, y_scale, y_zero_point, y_zero_point)
+def _on_images(name: str, function: Callable[..., Array], check: Any = check_window) -> None:
+    """`channels_last` is an attribute of these: the file itself has the channels last."""
+    choices = {"channels_last": (0, 1), "auto_pad": AUTO_PADS, "ceil_mode": (0, 1)}
+
+    @builtin(DOMAIN + name, layout="own", choices=choices, check=check)
+    def op(x: Value, *others: Value, channels_last: int, **window: Any) -> Value:
+        x = on_device(x)
+        images = in_onnx_order(x) if channels_last else in_channels_last(x, x.ndim)
+        y = function(images, *map(on_device, others), **window)
+        return y if channels_last else ChannelsLast(y)
 
 
-@builtin(
-    f"{DOMAIN}QLinearSoftmax", layout="first_input", choices={"opset": range(1, NEWEST_OPSET + 1)}
-)
-def softmax(
-    x: Array,
-    x_scale: Array,
-    x_zero_point: Array | None = None,
-    y_scale: Any = None,
-    y_zero_point: Array | None = None,
-    *,
-    axis: int | None = None,
-    opset: int,
-    channels_last: bool,
-) -> Array:
-    real = _real(x, x_scale, x_zero_point)
-    y = activation.softmax(real, axis=axis, opset=opset, channels_last=channels_last)
-    return _steps(y, y_scale, y_zero_point, x)
+def _conv(x: Array, scale: Array, zero_point: Array, w: Value, *rest: Any, **window: Any) -> Array:
+    filters = in_channels_last(w, w.ndim)
+    return quantization.quantized_conv(x, scale, zero_point, filters, *rest, **window)
 
 
-def _pool(op_type: str, function: Callable[..., Array]) -> None:
-    @on_images(DOMAIN + op_type)
-    def op(
-        x: Value,
-        x_scale: Value,
-        x_zero_point: Value | None = None,
-        y_scale: Any = None,
-        y_zero_point: Value | None = None,
-        *,
-        channels_last: int,
-        **window: Any,
-    ) -> Value:
-        def pooled(x: Array, x_scale: Array, x_zero: Array, y_scale: Array, y_zero: Array) -> Array:
-            y = function(_real(x, x_scale, x_zero), **window, channels_last=True)
-            return _steps(y, y_scale, y_zero, x)
-
-        operands = x, x_scale, x_zero_point, y_scale, y_zero_point
-        return _with_channels_last(pooled, *operands, channels_last=channels_last)
-
-
-def _average(x: Array, *, channels_last: bool, count_include_pad: int = 0, **window: Any) -> Array:
+def _average(x: Array, **window: Any) -> Array:
     """Unlike AveragePool, this counts the overhang of `ceil_mode` as padding."""
-    y = pooling.average_pool(x, **window, count_include_pad=count_include_pad, channels_last=True)
-    if (
-        not (count_include_pad and window.get("ceil_mode"))
-        or window.get("auto_pad", "NOTSET") != "NOTSET"
-    ):
-        return y
-    rank = x.ndim - 2
-    pads, strides = pad_pairs(window.get("pads"), rank), per_axis(window.get("strides"), rank)
-    for axis, kernel in enumerate(window["kernel_shape"]):
-        left = x.shape[axis + 1] + sum(pads[axis]) - strides[axis] * mx.arange(y.shape[axis + 1])
-        y = y * along(mx.minimum(left, kernel) / kernel, axis + 1, x.ndim)
+    y = pooling.average_pool(x, **window, channels_last=True)
+    if window.pop("count_include_pad", 0) and window.get("ceil_mode"):
+        for index, axis in enumerate(pooling.fitted_window(x, True, **window)[1], 1):
+            left = axis.before + axis.size + axis.after - axis.stride * mx.arange(axis.out)
+            y = y * along(mx.minimum(left, axis.kernel) / axis.kernel, index, x.ndim)
     return y
 
 
-_pool("QLinearAveragePool", _average)
-_pool("QLinearGlobalAveragePool", pooling.global_average_pool)
+def _pool(function: Callable[..., Array], *inputs: Array, **window: Any) -> Array:
+    return _through_floats(partial(function, **window), *inputs)
 
 
-@builtin(f"{DOMAIN}NhwcMaxPool", choices=BUILTINS["MaxPool"].choices, check=check_window)
+_on_images("QLinearConv", _conv, check_convolution)
+_on_images("QLinearAveragePool", partial(_pool, _average))
+_global_average = partial(pooling.global_average_pool, channels_last=True)
+_on_images("QLinearGlobalAveragePool", partial(_pool, _global_average))
+
+
+@builtin(f"{DOMAIN}NhwcMaxPool", choices=pooling.MAX_POOL_CHOICES, check=check_window)
 def max_pool(x: Array, **window: Any) -> list[Array]:
     return pooling.max_pool(x, **window, output_count=1, channels_last=True)
-
-
-@convolution(f"{DOMAIN}QLinearConv", layout="own", choices=_ON_IMAGES)
-def conv(
-    x: Value, x_scale: Value, x_zero_point: Value, w: Value, *others: Value, **window: Any
-) -> Value:
-    last, filters = window.pop("channels_last", 0), in_channels_last(on_device(w), w.ndim)
-    function = partial(quantization.quantized_conv, **window)
-    operands = x, x_scale, x_zero_point, filters, *others
-    return _with_channels_last(function, *operands, channels_last=last)
 
 
 @builtin(f"{DOMAIN}QGemm")

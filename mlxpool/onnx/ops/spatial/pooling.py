@@ -12,23 +12,17 @@ from mlxpool.api import functional, pooling
 from mlxpool.core.arguments import layout_name
 from mlxpool.core.windows.axes import Sliding, sliding_axis
 
-from ...graph.converter import builtin
+from ...graph.converter import attributes_of, builtin
 from ...graph.dtypes import is_floating
 from ...graph.values import along, in_stored_order, integers, onnx_shape, stored_axis
 from ..windows import AUTO_PADS, MAX_SPATIAL_AXES, SAME_PADDING, check_window, pad_pairs, per_axis
 
-POOLING_OPS = (
-    "MaxPool",
-    "AveragePool",
-    "LpPool",
-    "GlobalMaxPool",
-    "GlobalAveragePool",
-    "GlobalLpPool",
-    "MaxUnpool",
-)
+_SLIDING = ("MaxPool", "AveragePool", "LpPool")
+POOLING_OPS = (*_SLIDING, *(f"Global{name}" for name in _SLIDING), "MaxUnpool")
 
 _FLAG = (0, 1)
 _WINDOW_CHOICES = {"auto_pad": AUTO_PADS, "ceil_mode": _FLAG}
+MAX_POOL_CHOICES = {**_WINDOW_CHOICES, "storage_order": _FLAG}
 
 pool = partial(builtin, layout="first_input")
 
@@ -39,30 +33,45 @@ def _check_norm(attributes: Mapping[str, Any]) -> Iterator[str]:
         yield f"p={attributes['p']} must be positive"
 
 
-@pool(
-    "MaxPool",
-    max_outputs=2,
-    choices={**_WINDOW_CHOICES, "storage_order": _FLAG},
-    check=check_window,
-)
-def max_pool(
+def fitted_window(
     x: mx.array,
+    channels_last: bool,
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
-    storage_order: int = 0,
     strides: Sequence[int] | None = None,
-    output_count: int,
-    channels_last: bool,
+) -> tuple[dict[str, Any], list[Sliding]]:
+    """ONNX's attributes as arguments of mlxpool's functions, and the windows along each axis."""
+    rank, axes = _spatial_rank(x, kernel_shape), []
+    strides, dilations = per_axis(strides, rank), per_axis(dilations, rank)
+    padding: Any = SAME_PADDING.get(auto_pad) or tuple(pad_pairs(pads, rank))
+    # Every auto_pad fixes the output size, whichever way it would be rounded.
+    rounds_up = bool(ceil_mode) and auto_pad == "NOTSET"
+    for index, size in enumerate(_map_sizes(x, channels_last)):
+        own = kernel_shape[index], strides[index], dilations[index]
+        axis = sliding_axis(size, *own, SAME_PADDING.get(auto_pad) or padding[index], rounds_up)
+        if axis.out < 1:
+            span, padded = (axis.kernel - 1) * axis.dilation + 1, axis.before + axis.after
+            raise ValueError(
+                f"kernel_shape={list(kernel_shape)} does not fit: it spans {span} cells on axis "
+                f"{index + 2}, which has {size + padded}{' with its pads' * bool(padded)}"
+            )
+        axes.append(axis)
+    window: dict = {"kernel_size": tuple(kernel_shape), "stride": strides, "dilation": dilations}
+    window.update(padding=padding, ceil_mode=rounds_up, layout=layout_name(channels_last))
+    return window, axes
+
+
+@pool("MaxPool", max_outputs=2, choices=MAX_POOL_CHOICES, check=check_window)
+@attributes_of(fitted_window)
+def max_pool(
+    x: mx.array, *, storage_order: int = 0, output_count: int, channels_last: bool, **given: Any
 ) -> list[mx.array]:
-    window = _window(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    axes = fitted_axes(x, channels_last, **window)
-    result = pooling.max_pool(
-        x.ndim - 2, x, **window, return_indices=output_count == 2, layout=layout_name(channels_last)
-    )
+    window, axes = fitted_window(x, channels_last, **given)
+    result = pooling.max_pool(x.ndim - 2, x, **window, return_indices=output_count == 2)
     y, indices = result if output_count == 2 else (result, None)
     empty = _empty_windows(x, axes, channels_last)
     if empty is not None and is_floating(y.dtype):
@@ -75,40 +84,18 @@ def max_pool(
 
 
 @pool("AveragePool", choices={**_WINDOW_CHOICES, "count_include_pad": _FLAG}, check=check_window)
+@attributes_of(fitted_window)
 def average_pool(
-    x: mx.array,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    channels_last: bool,
+    x: mx.array, *, count_include_pad: int = 0, channels_last: bool, **given: Any
 ) -> mx.array:
-    window = _window(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    fitted_axes(x, channels_last, **window)
-    window["count_include_pad"] = bool(count_include_pad)
-    return pooling.avg_pool(x.ndim - 2, x, **window, layout=layout_name(channels_last))
+    window, _ = fitted_window(x, channels_last, **given)
+    return pooling.avg_pool(x.ndim - 2, x, **window, count_include_pad=bool(count_include_pad))
 
 
 @pool("LpPool", choices=_WINDOW_CHOICES, check=_check_norm)
-def lp_pool(
-    x: mx.array,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] | None = None,
-    p: float = 2,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    channels_last: bool,
-) -> mx.array:
-    window = _window(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    fitted_axes(x, channels_last, **window)
-    return pooling.norm_pool(x.ndim - 2, x, p, **window, layout=layout_name(channels_last))
+@attributes_of(fitted_window)
+def lp_pool(x: mx.array, *, p: float = 2, channels_last: bool, **given: Any) -> mx.array:
+    return pooling.norm_pool(x.ndim - 2, x, p, **fitted_window(x, channels_last, **given)[0])
 
 
 @pool("GlobalMaxPool")
@@ -169,50 +156,6 @@ def _spatial_rank(x: mx.array, kernel_shape: Sequence[int]) -> int:
             f"got {x.ndim}"
         )
     return len(kernel_shape)
-
-
-def _window(
-    x: mx.array,
-    kernel_shape: Sequence[int],
-    auto_pad: str,
-    ceil_mode: int,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
-    strides: Sequence[int] | None,
-) -> dict[str, Any]:
-    """ONNX's window attributes as arguments of mlxpool's functions."""
-    rank = _spatial_rank(x, kernel_shape)
-    return {
-        "kernel_size": tuple(kernel_shape),
-        "stride": per_axis(strides, rank),
-        "padding": SAME_PADDING.get(auto_pad) or tuple(pad_pairs(pads, rank)),
-        "dilation": per_axis(dilations, rank),
-        # Every auto_pad fixes the output size, whichever way it would be rounded.
-        "ceil_mode": bool(ceil_mode) and auto_pad == "NOTSET",
-    }
-
-
-def fitted_axes(
-    x: mx.array,
-    channels_last: bool,
-    kernel_size: Sequence[int],
-    stride: Sequence[int],
-    padding: str | Sequence[tuple[int, int]],
-    dilation: Sequence[int],
-    ceil_mode: bool,
-) -> list[Sliding]:
-    """The windows along each axis. If none fits, this says so in ONNX's terms."""
-    sizes, axes = _map_sizes(x, channels_last), []
-    pads: Sequence[Any] = [padding] * len(sizes) if isinstance(padding, str) else padding
-    for index, window in enumerate(zip(sizes, kernel_size, stride, dilation, pads, strict=True)):
-        axes.append(axis := sliding_axis(*window, ceil_mode))
-        if axis.out < 1:
-            span, padded = (axis.kernel - 1) * axis.dilation + 1, axis.before + axis.after
-            raise ValueError(
-                f"kernel_shape={list(kernel_size)} does not fit: it spans {span} cells on axis "
-                f"{index + 2}, which has {sizes[index] + padded}{' with its pads' * bool(padded)}"
-            )
-    return axes
 
 
 def _map_sizes(x: mx.array, channels_last: bool) -> tuple[int, ...]:

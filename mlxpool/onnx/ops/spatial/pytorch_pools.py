@@ -22,7 +22,7 @@ from ...graph.values import (
     onnx_shape,
 )
 from ..tensors.shapes import reshaped_sizes
-from .pooling import fitted_axes, max_unpool
+from .pooling import fitted_window, max_unpool
 
 PYTORCH_POOLS = ("torch.lp_pool", "torch.max_pool", "torch.max_unpool", "torch.adaptive_avg_pool")
 
@@ -34,57 +34,32 @@ def _function(name: str, rank: int) -> Any:
 
 
 @pool("torch.lp_pool")
-def lp_pool(
-    x: mx.array,
-    *,
-    p: float,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    ceil_mode: int,
-    channels_last: bool,
-) -> mx.array:
-    rank = len(kernel_shape)
-    fitted_axes(
-        x, channels_last, kernel_shape, strides, [(0, 0)] * rank, [1] * rank, bool(ceil_mode)
-    )
-    function, layout = _function("lp_pool", rank), layout_name(channels_last)
-    return function(x, p, kernel_shape, strides, ceil_mode=bool(ceil_mode), layout=layout)
+def lp_pool(x: mx.array, *, p: float, channels_last: bool, **given: Any) -> mx.array:
+    window, _ = fitted_window(x, channels_last, **given)
+    del window["padding"], window["dilation"]
+    return _function("lp_pool", x.ndim - 2)(x, p, **window)
 
 
 @pool("torch.max_pool", max_outputs=2)
-def max_pool(
-    x: mx.array,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    pads: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
-    ceil_mode: int,
-    channels_last: bool,
-) -> list[mx.array]:
-    """The indices count within each plane."""
-    fitted_axes(x, channels_last, kernel_shape, strides, pads, dilations, bool(ceil_mode))
-    y, indices = _function("max_pool", len(kernel_shape))(
-        x,
-        kernel_shape,
-        strides,
-        pads,
-        dilation=dilations,
-        ceil_mode=bool(ceil_mode),
-        return_indices=True,
-        layout=layout_name(channels_last),
-    )
+def max_pool(x: mx.array, *, pads: Any, channels_last: bool, **given: Any) -> list[mx.array]:
+    """`pads` has a pair for each axis. The indices count within each plane."""
+    window, _ = fitted_window(x, channels_last, pads=integers(np.transpose(pads)), **given)
+    y, indices = _function("max_pool", x.ndim - 2)(x, **window, return_indices=True)
     return [y, indices.astype(mx.int64)]
+
+
+def plane_offsets(shape: Sequence[int]) -> np.ndarray:
+    planes = np.arange(math.prod(shape[:2])).reshape(*shape[:2], *(1 for _ in shape[2:]))
+    return planes * math.prod(shape[2:])
 
 
 @pool("torch.max_unpool", layout="own", host_inputs=["offsets", "shape"])
 def unpool(x: Value, indices: Value, offsets: np.ndarray, shape: np.ndarray) -> Value:
     """`indices + offsets` count through the whole output, which has the shape `shape`."""
     x, indices, sizes = on_device(x), on_device(indices), reshaped_sizes((), shape, allowzero=1)
-    rank, plane = x.ndim - 2, math.prod(sizes[2:])
-    planes = np.arange(math.prod(sizes[:2])).reshape(*sizes[:2], *(1,) * rank)
+    rank = x.ndim - 2
     by_plane = len(sizes) == x.ndim and sizes[1] == x.shape[1] and 1 <= rank <= 3
-    if not (by_plane and np.array_equal(offsets, planes * plane)):
+    if not (by_plane and np.array_equal(offsets, plane_offsets(sizes))):
         row = in_onnx_order(x).reshape(1, 1, -1)
         positions = (in_onnx_order(indices) + on_device(offsets)).reshape(1, 1, -1)
         whole = np.array([1, 1, math.prod(sizes)])

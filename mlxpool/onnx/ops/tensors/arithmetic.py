@@ -1,14 +1,13 @@
 """Elementwise arithmetic. It runs in NumPy on shapes and constants, and in MLX on the rest."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from ...graph.converter import builtin
-from ...graph.dtypes import MLX_DTYPES, NUMPY_DTYPES, is_floating, onnx_type_name
+from ...graph.dtypes import MLX_DTYPES, NUMPY_DTYPES, check_types, is_floating
 from ...graph.values import Tensor, Value, library_of
 
 elementwise = partial(builtin, layout="broadcast", folds=True)
@@ -54,66 +53,36 @@ def _variadic(name: str) -> Callable[..., Tensor]:
     return lambda first, *others: reduce(_binary(name), others, first)
 
 
-# The ops that are one function, which has the same name in NumPy and in MLX.
-_FUNCTIONS: dict[Callable[[str], Callable[..., Tensor]], dict[str, str]] = {
-    _unary: {
-        "Abs": "abs",
-        "Acos": "arccos",
-        "Acosh": "arccosh",
-        "Asin": "arcsin",
-        "Asinh": "arcsinh",
-        "Atan": "arctan",
-        "Atanh": "arctanh",
-        "Ceil": "ceil",
-        "Cos": "cos",
-        "Cosh": "cosh",
-        "Exp": "exp",
-        "Expm1": "expm1",
-        "Floor": "floor",
-        "IsNaN": "isnan",
-        "Log": "log",
-        "Log1p": "log1p",
-        "Neg": "negative",
-        "Not": "logical_not",
-        "Reciprocal": "reciprocal",
-        "Round": "round",
-        "Sign": "sign",
-        "Sin": "sin",
-        "Sinh": "sinh",
-        "Sqrt": "sqrt",
-        "Tan": "tan",
-    },
-    _binary: {
-        "Add": "add",
-        "And": "logical_and",
-        "BitwiseAnd": "bitwise_and",
-        "BitwiseOr": "bitwise_or",
-        "BitwiseXor": "bitwise_xor",
-        "Equal": "equal",
-        "Greater": "greater",
-        "GreaterOrEqual": "greater_equal",
-        "Less": "less",
-        "LessOrEqual": "less_equal",
-        "Mul": "multiply",
-        "Or": "logical_or",
-        "Sub": "subtract",
-        "Xor": "not_equal",
-    },
-    _variadic: {"Max": "maximum", "Min": "minimum", "Sum": "add"},
-}
-for _wrap, _names in _FUNCTIONS.items():
-    for _op_type, _name in _names.items():
-        elementwise(_op_type)(_wrap(_name))
+# These ops are one function, which NumPy and MLX both name as ONNX does, but in lower case.
+_UNARY = ("Abs", "Ceil", "Floor", "IsNaN", "Reciprocal", "Round", "Sign", "Sqrt")
+_EXPONENTIAL = ("Exp", "Expm1", "Log", "Log1p", "Cos", "Cosh", "Sin", "Sinh", "Tan")
+for _name in (*_UNARY, *_EXPONENTIAL):
+    elementwise(_name)(_unary(_name.lower()))
+for _name in ("Add", "Equal", "Greater", "Less"):
+    elementwise(_name)(_binary(_name.lower()))
+
+for _name in ("cos", "cosh", "sin", "sinh", "tan", "tanh"):
+    elementwise(f"A{_name}")(_unary(f"arc{_name}"))
+for _name in ("And", "Or", "Xor"):
+    elementwise(f"Bitwise{_name}")(_binary(f"bitwise_{_name.lower()}"))
+elementwise("BitwiseNot")(lambda x: ~x)
+elementwise("Neg")(_unary("negative"))
+elementwise("Not")(_unary("logical_not"))
+elementwise("And")(_binary("logical_and"))
+elementwise("Or")(_binary("logical_or"))
+elementwise("Xor")(_binary("not_equal"))
+elementwise("GreaterOrEqual")(_binary("greater_equal"))
+elementwise("LessOrEqual")(_binary("less_equal"))
+elementwise("Mul")(_binary("multiply"))
+elementwise("Sub")(_binary("subtract"))
+elementwise("Max")(_variadic("maximum"))
+elementwise("Min")(_variadic("minimum"))
+elementwise("Sum")(_variadic("add"))
 
 
 @elementwise("Mean")
 def mean(first: Tensor, *others: Tensor) -> Tensor:
     return (reduce(_binary("add"), others, first) / (1 + len(others))).astype(first.dtype)
-
-
-@elementwise("BitwiseNot")
-def bitwise_not(x: Tensor) -> Tensor:
-    return ~x
 
 
 @elementwise("IsInf")
@@ -133,12 +102,7 @@ def identity(x: Value) -> Value:
     return x
 
 
-def _check_cast(attributes: Mapping[str, Any]) -> Iterator[str]:
-    if "to" in attributes and attributes["to"] not in MLX_DTYPES:
-        yield f"type {onnx_type_name(attributes['to'])} is not supported"
-
-
-@elementwise("Cast", check=_check_cast)
+@elementwise("Cast", check=check_types("to"))
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> mx.array | np.ndarray:
     """`saturate` and `round_mode` apply only to 8-bit floats, which are refused."""
     return x.astype(MLX_DTYPES[to] if isinstance(x, mx.array) else NUMPY_DTYPES[to])
