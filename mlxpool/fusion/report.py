@@ -24,7 +24,7 @@ from mlxpool.fusion.program import Program
 from mlxpool.runtime import backends
 from mlxpool.runtime.explanation import Explanation
 
-_FREE = (*VIEWS, "Constant", "Input", "Pool", "StopGradient", "Table")
+_FREE = (*VIEWS, "Constant", "Input", "Pool", "StopGradient", "Literal")
 
 
 class FusedKernel(NamedTuple):

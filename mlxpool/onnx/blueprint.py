@@ -7,13 +7,11 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from mlxpool import stored
 
 from .graph.converter import fields_only
-from .graph.dtypes import MLX_DTYPE_OF
 from .graph.nodes import Graph, Input, Node, Subgraph, walk
 from .graph.values import Value
 from .passes import clustering, folding, rewrites
@@ -22,6 +20,7 @@ from .passes.placement import Placement, fixed_tensors, place
 from .passes.precision import precise_tensors
 from .passes.recognition import recognise_pools
 from .running.execution import find_last_reads
+from .running.tracing import constants_of
 from .sizes import free
 
 _REMEMBERED_SHAPES = 64
@@ -103,27 +102,20 @@ class Blueprint:
             if len(self._findings) >= _REMEMBERED_SHAPES:
                 self._findings.clear()
             known = self._findings[key] = self._compare(arguments)
-        blueprint, mapped, warning = known
-        if warning:
-            warnings.warn(warning, stacklevel=4)
-        return blueprint or self, mapped
+        blueprint, found = known
+        if found.warning:
+            warnings.warn(found.warning, stacklevel=4)
+        return blueprint or self, found.mapped
 
-    def _compare(self, arguments: dict[str, Value]) -> "_Finding":
+    def _compare(self, arguments: dict[str, Value]) -> tuple["Blueprint | None", free.Finding]:
         graph = replace(self.graph(), inputs=self.exported_inputs or [])
-        blanks = {
-            name: mx.zeros(x.shape, MLX_DTYPE_OF[x.dtype])
-            for name, x in graph.constants.items()
-            if name in self.parameters
-        }
-        found = free.compare(graph, {**self.constants, **blanks, **self.uniform}, arguments)
-        blueprint = None
-        if found.graph:
-            constants = self._constants_of(found.graph)
-            blueprint = replace(self, nodes=found.graph.nodes, constants=constants)
-        return blueprint, found.mapped, found.warning
+        fixed = {**constants_of(graph, self.parameters), **self.uniform}
+        if not (found := free.compare(graph, fixed, arguments)).is_rewritten:
+            return None, found
+        return replace(self, nodes=graph.nodes, constants=self._constants_of(graph)), found
 
     @cached_property
-    def _findings(self) -> dict[tuple, "_Finding"]:
+    def _findings(self) -> dict[tuple, tuple["Blueprint | None", free.Finding]]:
         return {}
 
     @cached_property
@@ -155,7 +147,6 @@ class Blueprint:
         return self
 
 
-_Finding = tuple[Blueprint | None, free.Mapped | None, str]
 _RECORDED = {kind.__name__: kind for kind in (Blueprint, Input, Node, Parameter, Subgraph)}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -70,15 +70,10 @@ class _MaxPoolOutputs(Sequence[mx.array]):
     """
 
     def __init__(self, convert: Callable[..., list[mx.array]]) -> None:
-        self._convert = convert
-        self._values = convert()[0]
-
-    @cached_property
-    def _indices(self) -> mx.array:
-        return self._convert(output_count=2)[1]
+        self._values, self._indices = convert()[0], cache(lambda: convert(output_count=2)[1])
 
     def __len__(self) -> int:
         return 2
 
     def __getitem__(self, index: Any) -> Any:
-        return self._values if index == 0 else [self._values, self._indices][index]
+        return self._values if index == 0 else [self._values, self._indices()][index]

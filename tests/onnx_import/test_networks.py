@@ -17,9 +17,8 @@ from PIL import Image, ImageDraw
 
 from mlxpool.onnx import load
 from mlxpool.onnx.graph.values import ChannelsLast
-from mlxpool.onnx.reading.files import with_free_sizes
 from mlxpool.onnx.reading.parsing import input_names
-from mlxpool.tools.onnx.crosscheck import run_onnxruntime
+from mlxpool.tools.onnx.crosscheck import run_onnxruntime, with_free_sizes
 
 from .support import (
     assert_matches_onnxruntime,

@@ -61,12 +61,8 @@ def precise(formula: Node) -> Node:
     """Without quick forms."""
 
     def slowed(node: Node) -> Node:
-        is_inexact = node.inputs and node.arguments
-        return (
-            graph.make(node.primitive, node.inputs, (False,), (), node.dtype)
-            if is_inexact
-            else node
-        )
+        arguments = (False,) if node.inputs and node.arguments else node.arguments
+        return graph.make(node.primitive, node.inputs, arguments, node.shape, node.dtype)
 
     return graph.rewrite([formula], slowed)[0]
 

@@ -19,7 +19,7 @@ class Node:
     """One result of one primitive. Make it with `make`, so that identity is equality.
 
     Primitives have MLX's names, and these are our own: "Input" (its position), "Constant" (a
-    scalar's text), "Table" (any other array made in the body), "Pool" (a `Problem`), "Call" (a
+    scalar's text), "Literal" (any other array made in the body), "Pool" (a `Problem`), "Call" (a
     function of its inputs), "Deviation" (the axes of a sum of squared distances from the mean) and
     "GlobalPool" (an op, then axes).
     """
@@ -52,7 +52,7 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class LiteralArray:
     """Holds an array as a node's argument, where `==` must not compare elements."""
 
     array: mx.array

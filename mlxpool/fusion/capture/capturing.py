@@ -150,9 +150,9 @@ class _Run:
                 results.append(node)
         draws = key is not graph.placeholder(KEY, key)
         results += [key] * draws
-        # As inputs, the contents of a table make no new program.
-        tables = (node for node in graph.ordered(results) if node.primitive == "Table")
-        others: dict[Node, Input] = {x: partial(_given, x.arguments[0].array) for x in tables}
+        # As inputs, the contents of a literal make no new program.
+        literals = (node for node in graph.ordered(results) if node.primitive == "Literal")
+        others: dict[Node, Input] = {x: partial(_given, x.arguments[0].array) for x in literals}
         for number, (source, convert, like) in enumerate(self.mirror.lifted):
             node = graph.placeholder(FIRST_LIFTED - number, like)
             others[node] = partial(_converted, convert, positions[source])

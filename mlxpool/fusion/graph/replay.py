@@ -146,7 +146,7 @@ _OWN: dict[str, Rule] = {
     "Deviation": _reducing(deviation),
     "GlobalPool": _global_pool,
     "Pool": lambda node, *arrays: pool(*node.arguments, *arrays),
-    "Table": lambda node, *_: copy.copy(node.arguments[0].array),
+    "Literal": lambda node, *_: copy.copy(node.arguments[0].array),
 }
 
 

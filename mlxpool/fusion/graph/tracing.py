@@ -201,7 +201,7 @@ def _assemble(steps: list[_Step], events: list[dict[str, Any]], marks: list[Any]
 def _literal(array: mx.array) -> Node:
     if array.ndim == 0 and array.dtype not in (mx.complex64, mx.uint64):
         return graph.constant(array.item(), array.dtype)
-    return graph.make("Table", (), (graph.Table(array),), array.shape, array.dtype)
+    return graph.make("Literal", (), (graph.LiteralArray(array),), array.shape, array.dtype)
 
 
 def _results(event: dict[str, Any], inputs: list[Node], marks: list[Any]) -> list[Node]:

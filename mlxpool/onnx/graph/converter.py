@@ -178,10 +178,8 @@ class Converter:
             if value is not None and index not in self.host_slots
         }
         if not (self.folds and all(isinstance(x, np.ndarray) for x in operands.values())):
-            operands = {
-                index: value if index in self._host_if_known_slots else on_device(value)
-                for index, value in operands.items()
-            }
+            stay = list(map(self._input_names.index, self.host_if_known))
+            operands = {n: x if n in stay else on_device(x) for n, x in operands.items()}
         moved, ndim = self._channels_last_operands(operands)
         for index, value in operands.items():
             arguments[index] = (
@@ -213,10 +211,6 @@ class Converter:
     @cached_property
     def defaults(self) -> dict[str, Any]:
         return {name: x.default for name, x in self._parameters.items() if x.default is not x.empty}
-
-    @cached_property
-    def _host_if_known_slots(self) -> frozenset[int]:
-        return frozenset(map(self._input_names.index, self.host_if_known))
 
 
 CONVERTERS: dict[str, Converter] = {}

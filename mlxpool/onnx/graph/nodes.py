@@ -1,7 +1,7 @@
 """An ONNX graph as plain Python objects."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -167,6 +167,16 @@ def needed_for(outputs: Iterable[str], nodes: Sequence[Node]) -> list[Node]:
             kept.append(node)
             live.update(node.reads)
     return kept[::-1]
+
+
+def following(sources: Iterable[str], nodes: Iterable[Node], but: Container[str] = ()) -> set[str]:
+    """The tensors that depend on `sources`, but not through the ops that `but` names."""
+    found = set(sources)
+    for node in nodes:
+        results = (name for each in node.subgraphs.values() for name in each.outputs)
+        if node.op_type not in but and found.intersection([*node.reads, *results]):
+            found.update(node.outputs)
+    return found
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:

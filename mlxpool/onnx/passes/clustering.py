@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from mlxpool.core.windows.rows import MOST_PARTS
 
 from ..graph.nodes import Graph, Node
+from ..ops.tensors.reduction import GLOBAL_POOLS
 from ..running.clusters import FORMULA_OPS, Cluster
 from .placement import fixed_tensors, known_on_host
 
@@ -47,7 +48,7 @@ class _Gatherer:
         return "elementwise" if fits and not any(map(self._is_a_matrix, node.inputs)) else None
 
     def _is_global_pool(self, node: Node) -> bool:
-        if node.kind not in ("ReduceMean", "ReduceMax"):
+        if node.kind not in GLOBAL_POOLS:
             return False
         axes = self.graph.constants.get(node.inputs[-1], node.attributes.get("axes", ()))
         return sorted(axes) in ([2, 3], [-2, -1])

@@ -5,13 +5,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
-from ..graph.dtypes import MLX_DTYPE_OF, is_floating
+from ..graph.dtypes import is_floating
 from ..graph.nodes import Graph, Node, Subgraph, needed_for
 from ..running.execution import run_node
-from ..running.tracing import placeholders, trace, unobserved
+from ..running.tracing import constants_of, placeholders, trace, unobserved
 from .budget import Budget
 from .patterns import Match, Op, Replacements, rewrite
 
@@ -38,11 +37,7 @@ def fold_shapes(graph: Graph, parameters: Collection[str]) -> None:
     fixed = all(x is not None and all(isinstance(n, int) for n in x) for x in shapes.values())
     if not fixed or not any(node.kind == "Shape" for node in graph.nodes):
         return
-    varying = {*parameters, *(x.name for x in graph.overridable)}
-    values = {
-        name: mx.zeros(x.shape, MLX_DTYPE_OF[x.dtype]) if name in varying else x
-        for name, x in graph.constants.items()
-    }
+    values = constants_of(graph, {*parameters, *(x.name for x in graph.overridable)})
     inputs = placeholders((x for x in graph.inputs if not x.optional), shapes)
     # Whether an optional input is given, and what a user's op returns, may change between calls.
     steady = (x for x in graph.nodes if x.kind and not x.kind.startswith("Optional"))

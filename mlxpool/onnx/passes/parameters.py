@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..graph.dtypes import is_floating
-from ..graph.nodes import Graph, walk
+from ..graph.nodes import Graph, Node, following, needed_for, walk
 from ..ops.layers.onnxruntime_quantized import SCALES
 from .placement import place
 
@@ -89,23 +89,18 @@ def _inputs_at(graph: Graph, positions: Mapping[str, Collection[int]]) -> Iterat
 
 def _input_normalisers(graph: Graph) -> Iterator[str]:
     """Vectors that shift or scale an input on its way to the first layer."""
-    raw = {value.name for value in graph.inputs}
-    learned: set[str] = set()
-    for node in graph.nodes:
+
+    def is_layer(node: Node) -> bool:
         embeds = node.op_type == "Gather" and node.inputs[0] in graph.constants
-        is_layer = node.op_type in _LAYERS or node.op_type.endswith("Normalization") or embeds
-        reads = () if node.op_type == "Shape" else node.reads
-        if is_layer or learned.intersection(reads):
-            learned.update(node.outputs)
-        elif raw.intersection(reads):
-            raw.update(node.outputs)
-    ahead_of_a_layer: set[str] = set()
-    for node in reversed(graph.nodes):
-        if node.op_type in _LAYERS or ahead_of_a_layer.intersection(node.outputs):
-            ahead_of_a_layer.update(node.reads)
-            if node.op_type in _ARITHMETIC and node.outputs[0] in raw:
-                operands = ((x, graph.constants[x]) for x in node.inputs if x in graph.constants)
-                yield from (name for name, value in operands if value.size in value.shape)
+        return node.op_type in _LAYERS or node.op_type.endswith("Normalization") or embeds
+
+    nodes, shapes = graph.nodes, ["Shape"]
+    learned = following((y for x in filter(is_layer, nodes) for y in x.outputs), nodes, shapes)
+    raw = following((x.name for x in graph.inputs), nodes, shapes) - learned
+    for node in needed_for((y for x in nodes if x.op_type in _LAYERS for y in x.reads), nodes):
+        if node.op_type in _ARITHMETIC and node.outputs[0] in raw:
+            operands = ((x, graph.constants[x]) for x in node.inputs if x in graph.constants)
+            yield from (name for name, value in operands if value.size in value.shape)
 
 
 def _fixed_filters(graph: Graph) -> Iterator[str]:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import mlx.core as mx
 
 from ..graph.dtypes import MLX_DTYPES, is_floating
-from ..graph.nodes import Graph, Node, walk
+from ..graph.nodes import Graph, Node, following, walk
 from ..graph.values import ChannelsLast, Value, cast_floats
 from ..ops.layers.onnxruntime_fused import DOMAIN
 from ..ops.layers.onnxruntime_quantized import SCALES
@@ -52,7 +52,10 @@ def precise_tensors(graph: Graph) -> frozenset[str]:
     sources = dict(pair for node in nodes for pair in _sources(node))
     precise: set[str] = set()
     pending = [node.inputs[slot] for node in nodes for slot in _position_slots(node)]
-    pending += _thresholds(nodes, activations)
+    # What is compared ahead of any layer, as a length is with each position to make a mask.
+    learned = following(activations, nodes, but=SHAPE_READERS)
+    compared = (node.inputs for node in nodes if node.kind in _COMPARISONS)
+    pending += (name for pair in compared if learned.isdisjoint(pair) for name in pair)
     while pending:
         if (name := pending.pop()) and name not in precise and name not in activations:
             precise.add(name)
@@ -117,17 +120,6 @@ def _is_layer(node: Node, graph: Graph, fixed: Collection[str]) -> bool:
             return weight is None or weight.size > _MOST_COORDINATES**2
         return weight.shape[bool(node.attributes.get("transB"))] > _MOST_COORDINATES
     return kind in _LAYERS
-
-
-def _thresholds(nodes: Sequence[Node], activations: Collection[str]) -> Iterator[str]:
-    """What is compared ahead of any layer, as a length is with each position to make a mask."""
-    learned = set(activations)
-    for node in nodes:
-        reads = (*node.reads, *(x for each in node.subgraphs.values() for x in each.outputs))
-        if node.kind not in SHAPE_READERS and learned.intersection(reads):
-            learned.update(node.outputs)
-        elif node.kind in _COMPARISONS:
-            yield from node.inputs
 
 
 def _sources(node: Node) -> Iterator[tuple[str, Sequence[str]]]:

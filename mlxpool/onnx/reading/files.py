@@ -2,16 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
+from .ordering import nodes_within
+
 _LFS_POINTER = b"version https://git-lfs"
 _PICKLE = rb"PK\x03\x04.{26,400}/(data\.pkl|data/)|\x80[\x02-\x05]"
 _EXPORT = ", and not ONNX: export the model to ONNX first"
+# How the files start that people mistake for ONNX models, and what to do about each.
 _OTHER_FORMATS = (
     (_PICKLE, f"a PyTorch or pickle file{_EXPORT}"),
     (rb'.{4}\0{4}\{"', f"a safetensors file, which holds only weights{_EXPORT}"),
@@ -40,7 +43,7 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
     _check_file(path, "model file")
     damaged = f"model file {str(path)!r} is truncated or is not an ONNX model"
     data = path.read_bytes()
-    if kind := _other_format(data):
+    for kind in (kind for start, kind in _OTHER_FORMATS if re.match(start, data, re.DOTALL)):
         raise ValueError(f"model file {str(path)!r} is {kind}")
     try:
         model = onnx.load_model_from_string(data)
@@ -59,30 +62,6 @@ def is_pickle(start: bytes) -> bool:
     return re.match(_PICKLE, start, re.DOTALL) is not None
 
 
-def _other_format(data: bytes) -> str | None:
-    """What a file that people mistake for an ONNX model is, and what to do, from its start."""
-    return next((kind for start, kind in _OTHER_FORMATS if re.match(start, data, re.DOTALL)), None)
-
-
-def with_free_sizes(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy of the model whose inputs take any batch and image sizes, for other runtimes."""
-    relaxed = onnx.ModelProto()
-    relaxed.CopyFrom(model)
-    graph = relaxed.graph
-    weights = {tensor.name for tensor in graph.initializer}
-    for position, value in enumerate(graph.input):
-        dims = value.type.tensor_type.shape.dim
-        if value.name not in weights and len(dims) >= 2:
-            for axis, dim in enumerate(dims):
-                if axis != 1:
-                    dim.dim_param = f"size{position}_{axis}"
-    for value in graph.output:
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
-    del graph.value_info[:]
-    return relaxed
-
-
 def _check_file(path: Path, role: str) -> None:
     if not path.exists():
         raise FileNotFoundError(f"{role} {str(path)!r} does not exist")
@@ -94,14 +73,9 @@ def _check_file(path: Path, role: str) -> None:
 
 
 def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    in_functions = (node for function in model.functions for node in function.node)
-    tensors = [*model.graph.initializer, *_tensors_in([*model.graph.node, *in_functions])]
-    return filter(external_data_helper.uses_external_data, tensors)
-
-
-def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    for attribute in (attribute for node in nodes for attribute in node.attribute):
-        yield from (attribute.t, *attribute.g.initializer, *_tensors_in(attribute.g.node))
+    nodes = nodes_within(node for body in (model.graph, *model.functions) for node in body.node)
+    held = (x for node in nodes for each in node.attribute for x in (each.t, *each.g.initializer))
+    return filter(external_data_helper.uses_external_data, [*model.graph.initializer, *held])
 
 
 def _weight_file(location: str, model_path: Path) -> Path:

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Container, Iterable, Iterator, Sequence
+from copy import deepcopy
 
 import onnx
 
@@ -14,8 +15,7 @@ def in_running_order(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model itself if it is in order, or else a sorted copy. A cycle is a `ValueError`."""
     if all(order == sorted(order) for _, order in _orders([model.graph, *model.functions])):
         return model
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     for body, order in _orders([copy.graph, *copy.functions]):
         nodes = [body.node[index] for index in order]
         del body.node[:]
@@ -25,6 +25,11 @@ def in_running_order(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def nodes_within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield from (node, *nodes_within(x for graph in subgraphs_of(node) for x in graph.node))
 
 
 def _orders(

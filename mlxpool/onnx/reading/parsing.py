@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..graph.converter import CONVERTERS, converter_for, decode_text
 from ..graph.dtypes import onnx_type_name
 from ..graph.nodes import Graph, Input, Node, Subgraph, printable
 from ..passes.budget import MOST_NODES_FROM_FUNCTIONS
-from .ordering import in_running_order, subgraphs_of
+from .ordering import in_running_order, nodes_within, subgraphs_of
 from .upgrading import upgrade
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
@@ -47,7 +48,13 @@ def parse_graph(model: onnx.ModelProto, outputs: Sequence[str] | None = None) ->
     """
     model = in_running_order(model)
     model = _inlined(model) if model.functions else model
-    return _Parser(_with_inferred_shapes(model) if _scans(model.graph) else model).parse(outputs)
+    # After no trip, only inference can tell the shapes of a Loop's scan outputs.
+    loops = (node for node in nodes_within(model.graph.node) if node.op_type == "Loop")
+    if any(len(loop.output) > max(len(loop.input) - 2, 0) for loop in loops):
+        # If the model is inconsistent or over 2 GB, what it declares has to do.
+        with suppress(onnx.shape_inference.InferenceError, EncodeError, ValueError):
+            model = onnx.shape_inference.infer_shapes(model)
+    return _Parser(model).parse(outputs)
 
 
 def parse_input(value: onnx.ValueInfoProto) -> Input:
@@ -93,22 +100,6 @@ def _nodes_written_out(model: onnx.ModelProto, kept: Sequence[tuple[str, str]]) 
         return counts.get(key, 1) + sum(count(x) for each in subgraphs_of(node) for x in each.node)
 
     return sum(map(count, model.graph.node))
-
-
-def _scans(graph: onnx.GraphProto) -> bool:
-    """Whether a Loop has scan outputs. With no trip, only inference can tell their shapes."""
-    return any(
-        (node.op_type == "Loop" and len(node.output) > max(len(node.input) - 2, 0))
-        or any(map(_scans, subgraphs_of(node)))
-        for node in graph.node
-    )
-
-
-def _with_inferred_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
-    try:
-        return onnx.shape_inference.infer_shapes(model)
-    except (onnx.shape_inference.InferenceError, EncodeError, ValueError):
-        return model  # It is inconsistent or over 2 GB, and what it declares has to do.
 
 
 class _Parser:

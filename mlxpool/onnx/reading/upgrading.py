@@ -16,16 +16,12 @@ _RENAMED = {"paddings": "pads"}
 
 
 def upgrade(graph: Graph) -> None:
-    graph.nodes = [
-        new
-        for node in graph.nodes
-        for new in (
-            _upgraded(node, graph) if node.kind and node.opset < _CURRENT_SPELLING else [node]
-        )
-    ]
+    graph.nodes = [new for node in graph.nodes for new in _upgraded(node, graph)]
 
 
 def _upgraded(node: Node, graph: Graph) -> list[Node]:
+    if not node.kind or node.opset >= _CURRENT_SPELLING:
+        return [node]
     given = node.attributes.items()
     attributes = {_RENAMED.get(name, name): x for name, x in given if name not in _OBSOLETE}
     if node.kind == "Concat":

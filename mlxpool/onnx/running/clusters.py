@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 
@@ -14,7 +13,7 @@ from mlxpool.core.formula.terms import Term
 from mlxpool.core.problem import Problem
 from mlxpool.core.windows.rows import Rows
 from mlxpool.fusion.capture.trust import Trusted
-from mlxpool.fusion.interface import explain, fuse
+from mlxpool.fusion.interface import fuse
 from mlxpool.ops.channelwise import Channelwise, Spread, shape_of
 from mlxpool.runtime import dispatch
 
@@ -75,11 +74,21 @@ class Cluster:
             values[name] = cast_floats(y, dtype)
         return values[name]
 
-    def on_arrays(self, layouts: Sequence[bool], *arrays: mx.array) -> tuple[mx.array, bool]:
-        """`one_by_one`, with whether each array is channels-last told apart from it."""
+    def _on_arrays(self, layouts: Sequence[bool], *arrays: mx.array) -> tuple[mx.array, bool]:
         pairs = zip(arrays, layouts, strict=True)
         y = self.one_by_one(*(ChannelsLast(x) if is_last else x for x, is_last in pairs))
         return stored_arrays([y])[0], isinstance(y, ChannelsLast)
+
+    @cached_property
+    def fused(self) -> Callable[..., tuple[mx.array, bool]]:
+        """`one_by_one` under `fuse`, on what `as_arrays` gives. A copy saves a reference cycle."""
+        return fuse(Trusted(replace(self)._on_arrays))
+
+
+def as_arrays(inputs: Sequence[Value]) -> list[Any]:
+    """Whether each input is channels-last, and then their arrays."""
+    layouts = tuple(isinstance(x, ChannelsLast) for x in inputs)
+    return [layouts, *stored_arrays(map(on_device, inputs))]
 
 
 @builtin("Elementwise", internal=True, layout="own")
@@ -138,25 +147,5 @@ def _spread_of(x: mx.array, rows: Rows) -> tuple[Spread, mx.Dtype] | None:
 
 @builtin("FusedPool", internal=True, layout="own")
 def fused_pool(*inputs: Value, cluster: Cluster) -> Value:
-    y, is_last = _fused(cluster)(*_arguments(inputs))
+    y, is_last = cluster.fused(*as_arrays(inputs))
     return ChannelsLast(y) if is_last else y
-
-
-def explain_cluster(cluster: Cluster, inputs: Sequence[Value]) -> Any:
-    """The kernels of a cluster that has a pool, as `mlxpool.explain` reports them."""
-    return explain(_fused(cluster), *_arguments(inputs))
-
-
-def _arguments(inputs: Sequence[Value]) -> list[Any]:
-    layouts = tuple(isinstance(x, ChannelsLast) for x in inputs)
-    return [layouts, *stored_arrays(map(on_device, inputs))]
-
-
-# A fused function holds what it has compiled, and cannot be pickled with its cluster.
-_FUSED: WeakKeyDictionary[Cluster, Callable[..., tuple[mx.array, bool]]] = WeakKeyDictionary()
-
-
-def _fused(cluster: Cluster) -> Callable[..., tuple[mx.array, bool]]:
-    if cluster not in _FUSED:
-        _FUSED[cluster] = fuse(Trusted(replace(cluster).on_arrays))
-    return _FUSED[cluster]

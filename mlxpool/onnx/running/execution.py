@@ -46,7 +46,9 @@ def run_nodes(
     midway would hold every activation before that point.
     """
     for node in nodes:
-        for name, output in runner(_with_callable_subgraphs(node, values, runner), values).items():
+        bodies = {name: Body(x, values, runner) for name, x in node.subgraphs.items()}
+        ready = replace(node, attributes={**node.attributes, **bodies}) if bodies else node
+        for name, output in runner(ready, values).items():
             values.setdefault(name, output)
         for name in last_reads.get(node, ()) if last_reads else ():
             values.pop(name, None)
@@ -73,10 +75,3 @@ class Body:
         values = ChainMap(dict(zip(self.subgraph.inputs, inputs, strict=True)), self.outer)
         run_nodes(self.subgraph.nodes, values, self.runner)
         return [values[name] for name in self.subgraph.outputs]
-
-
-def _with_callable_subgraphs(node: Node, values: Values, runner: Runner) -> Node:
-    if not node.subgraphs:
-        return node
-    bodies = {name: Body(x, values, runner) for name, x in node.subgraphs.items()}
-    return replace(node, attributes={**node.attributes, **bodies})

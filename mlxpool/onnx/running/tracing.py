@@ -1,6 +1,6 @@
 """Running nodes on placeholders, to learn the shapes without evaluating anything."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextvars import Context
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -10,8 +10,8 @@ import numpy as np
 
 from mlxpool import use_backend
 
-from ..graph.dtypes import MLX_DTYPES
-from ..graph.nodes import Input, Node
+from ..graph.dtypes import MLX_DTYPE_OF, MLX_DTYPES
+from ..graph.nodes import Graph, Input, Node
 from ..graph.values import Value
 from .execution import Body, Runner, run_node, run_nodes
 
@@ -36,6 +36,12 @@ class Trace:
 def placeholders(inputs: Iterable[Input], shapes: Shapes) -> dict[str, Value]:
     given = (x for x in inputs if x.name in shapes)
     return {x.name: mx.zeros(shapes[x.name], MLX_DTYPES[x.element_type]) for x in given}
+
+
+def constants_of(graph: Graph, varying: Container[str]) -> dict[str, Value]:
+    """With placeholders for those whose values may change."""
+    zeros = ((name, x) for name, x in graph.constants.items() if name in varying)
+    return {**graph.constants, **{k: mx.zeros(x.shape, MLX_DTYPE_OF[x.dtype]) for k, x in zeros}}
 
 
 def trace(nodes: Iterable[Node], values: Mapping[str, Value], runner: Runner = run_node) -> Trace:

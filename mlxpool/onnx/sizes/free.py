@@ -39,7 +39,7 @@ class Finding:
     """What a call's shapes ask for: nothing, another graph, or a run for each sample."""
 
     warning: str = ""
-    graph: Graph | None = None
+    is_rewritten: bool = False
     mapped: Mapped | None = None
 
 
@@ -63,7 +63,7 @@ def uniform_among(values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def compare(graph: Graph, fixed: Mapping[str, Value], arguments: Mapping[str, Value]) -> Finding:
-    """`graph`, which is consumed, has its inputs as declared. `fixed` stands in for the rest."""
+    """`graph` has its inputs as declared, and may be rewritten. `fixed` stands in for the rest."""
     shapes = {x.name: arguments[x.name].shape for x in graph.inputs if x.name in arguments}
     declared = {x.name: x.shape for x in graph.inputs if x.name in shapes and x.shape}
     exported = {name: _as_declared(shapes[name], sizes) for name, sizes in declared.items()}
@@ -94,7 +94,7 @@ def compare(graph: Graph, fixed: Mapping[str, Value], arguments: Mapping[str, Va
         raise error
     rewriter = unobserved(BatchRewriter, graph, run.values, batched, old, new)
     if not rewriter.mapped:
-        return Finding(warning, graph)
+        return Finding(warning, is_rewritten=True)
     places = map(rewriter.places.get, graph.outputs)
     return Finding(warning, mapped=Mapped(batched, [x.axis if x else None for x in places]))
 

@@ -153,3 +153,14 @@ def save_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
+
+
+def parse_shapes(arguments: Sequence[str], names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    """The shape that each `--shape` gives to an input."""
+    shapes = {}
+    for name, text in by_input_name(arguments, names).items():
+        sizes = text.replace("x", ",").split(",")
+        if not all(size.strip().isdecimal() and int(size) < 2**31 for size in sizes):
+            raise ValueError(f"--shape needs sizes such as 1,3,224,224, got {text!r}")
+        shapes[name] = tuple(map(int, sizes))
+    return shapes

@@ -50,6 +50,24 @@ def run_onnxruntime(
         raise ValueError(f"onnxruntime cannot run the model: {cause}") from error
 
 
+def with_free_sizes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy of the model whose inputs take any batch and image sizes, for other runtimes."""
+    relaxed = copy.deepcopy(model)
+    graph = relaxed.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    for position, value in enumerate(graph.input):
+        dims = value.type.tensor_type.shape.dim
+        if value.name not in weights and len(dims) >= 2:
+            for axis, dim in enumerate(dims):
+                if axis != 1:
+                    dim.dim_param = f"size{position}_{axis}"
+    for value in graph.output:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    del graph.value_info[:]
+    return relaxed
+
+
 def _make_weights_unsigned(graph: onnx.GraphProto) -> None:
     """On x86 without VNNI, onnxruntime's products of unsigned and signed bytes overflow."""
     signed = {x.name: x for x in graph.initializer if x.data_type == onnx.TensorProto.INT8}

@@ -1,13 +1,14 @@
 """Where a model would pool, wait for the GPU and train, found without evaluating anything."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
 import onnx
 
-from mlxpool import Explanation
+from mlxpool import Explanation, explain
 from mlxpool.api.explanation import recording
 from mlxpool.onnx.blueprint import Steps, build_blueprint
 from mlxpool.onnx.graph.dtypes import MLX_DTYPES, NUMPY_DTYPES
@@ -19,7 +20,7 @@ from mlxpool.onnx.ops.spatial.pytorch_pools import PYTORCH_POOLS
 from mlxpool.onnx.passes.parameters import Parameter
 from mlxpool.onnx.reading.parsing import parse_graph, parse_input
 from mlxpool.onnx.reading.support import find_problems
-from mlxpool.onnx.running.clusters import Cluster, explain_cluster
+from mlxpool.onnx.running.clusters import Cluster, as_arrays
 from mlxpool.onnx.running.execution import Runner, run_node
 from mlxpool.onnx.running.inputs import bind_inputs
 from mlxpool.onnx.running.tracing import Shapes, Trace, placeholders, trace
@@ -136,7 +137,7 @@ def _pools_of_a_call(model: Model, shapes: Shapes) -> list[PoolReport]:
 def _fused_pools(run: Trace) -> Iterator[tuple[Cluster, Explanation]]:
     for node in (node for node in run.nodes if node.kind == "FusedPool"):
         cluster = node.attributes["cluster"]
-        report = explain_cluster(cluster, [run.values[name] for name in node.inputs])
+        report = explain(cluster.fused, *as_arrays([run.values[name] for name in node.inputs]))
         if len(report.kernels) == 1:
             yield cluster, report.kernels[0].how
 
@@ -146,14 +147,8 @@ def _pools_one_by_one(
 ) -> list[PoolReport]:
     """For a model that cannot be called: each pool alone and channels-first, as under `hook`."""
     values: dict[str, Value] = {**_inferred_placeholders(model, shapes), **graph.constants}
-    reports = []
-    for node in graph.nodes:
-        if node.op_type in POOLING_OPS:
-            report = PoolReport(node)
-            if _can_run(node, values):
-                report = _run_and_report(node, values)[1]
-            reports.append(report)
-    return reports
+    pools = (node for node in graph.nodes if node.op_type in POOLING_OPS)
+    return [_run_and_report(x, values)[1] if _can_run(x, values) else PoolReport(x) for x in pools]
 
 
 def _can_run(node: Node, values: Mapping[str, Value]) -> bool:
@@ -167,8 +162,7 @@ def _inferred_placeholders(
     model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, mx.array]:
     """Zeros for every tensor whose type and shape ONNX's shape inference can tell."""
-    sized = onnx.ModelProto()
-    sized.CopyFrom(model)
+    sized = deepcopy(model)
     for value in sized.graph.input:
         if value.name in shapes and value.type.HasField("tensor_type"):
             element_type = value.type.tensor_type.elem_type

@@ -14,8 +14,8 @@ from click.testing import CliRunner
 from PIL import Image
 
 from mlxpool.onnx.graph.nodes import Input
-from mlxpool.tools.cli import onnx_commands
 from mlxpool.tools.cli.onnx_commands import inspect_command, run_command
+from mlxpool.tools.onnx import running
 from mlxpool.tools.onnx.array_files import read_inputs
 from mlxpool.tools.onnx.images import read_image
 from scripts import remove_background
@@ -154,7 +154,7 @@ def test_inspect_lists_what_trains():
 
 def test_run_profiles_cuts_and_notes_a_slow_first_call(monkeypatch):
     onnx.save(small_cnn()[0], "cnn.onnx")
-    noted, echo, timed = threading.Event(), click.echo, onnx_commands._timed
+    noted, echo, timed = threading.Event(), click.echo, running._timed
 
     def noting(message, **options):
         echo(message, **options)
@@ -167,8 +167,8 @@ def test_run_profiles_cuts_and_notes_a_slow_first_call(monkeypatch):
 
     caller = threading.current_thread()
     monkeypatch.setattr(click, "echo", noting)
-    monkeypatch.setattr(onnx_commands, "_timed", lasting_until_noted)
-    monkeypatch.setattr(onnx_commands, "_SECONDS_BETWEEN_NOTES", 0.01)
+    monkeypatch.setattr(running, "_timed", lasting_until_noted)
+    monkeypatch.setattr(running, "_SECONDS_BETWEEN_NOTES", 0.01)
     options = "--shape 1,3,64,64 --no-compile --cut pooled --check --profile"
     output = invoke(run_command, f"cnn.onnx {options}")
     assert "Still in the first call" in output and "matches onnxruntime" in output

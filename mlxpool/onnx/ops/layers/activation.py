@@ -9,10 +9,15 @@ import numpy as np
 
 from mlxpool.core.formula.terms import Term
 
+from ...graph.axes import stored_axes, stored_axis
 from ...graph.converter import builtin
-from ...graph.values import Tensor, library_of, stored_axes, stored_axis, widened
+from ...graph.values import Tensor, library_of, widened
+from ..tensors.arithmetic import unary
 
 activation = partial(builtin, layout="broadcast")
+
+sigmoid = activation("Sigmoid")(unary("sigmoid"))
+tanh = activation("Tanh")(unary("tanh"))
 
 
 @activation("Relu")
@@ -28,11 +33,6 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 @activation("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return prelu(x, alpha)
-
-
-@activation("Sigmoid")
-def sigmoid(x: Tensor) -> Tensor:
-    return library_of(x).sigmoid(x)
 
 
 @activation("HardSigmoid")
@@ -85,11 +85,6 @@ def softsign(x: mx.array) -> mx.array:
 @activation("Mish")
 def mish(x: mx.array) -> mx.array:
     return x * mx.tanh(softplus(x))
-
-
-@activation("Tanh")
-def tanh(x: Tensor) -> Tensor:
-    return library_of(x).tanh(x)
 
 
 @activation("Erf")

@@ -11,17 +11,10 @@ import mlx.core as mx
 
 from mlxpool.core.windows.planes import sliding_axis
 
+from ...graph.axes import equal_parts
 from ...graph.converter import attributes_of, builtin
-from ...graph.values import equal_parts
 from ..tensors.indexing import crop
-from ..windows import (
-    AUTO_PADS,
-    MAX_SPATIAL_AXES,
-    SAME_PADDING,
-    check_window,
-    pad_pairs,
-    per_axis,
-)
+from ..windows import AUTO_PADS, MAX_SPATIAL_AXES, SAME_PADDING, check_window, pad_pairs, per_axis
 
 
 def check_convolution(attributes: Mapping[str, Any]) -> Iterator[str]:

@@ -28,9 +28,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> mx.array:
-    if transA and a.ndim > 1:
-        a = mx.swapaxes(a, -1, -2)
-    b = b.T if transB and isinstance(b, mx.array) else b
+    a = a.swapaxes(-1, -2) if transA and a.ndim > 1 else a
+    b = b.swapaxes(-1, -2) if transB and isinstance(b, mx.array) and b.ndim > 1 else b
     if isinstance(b, mx.array) and a.ndim == b.ndim == 2 and c is not None and beta != 0:
         return mx.addmm(c, a, b, alpha, beta)
     y = matmul(a, b)

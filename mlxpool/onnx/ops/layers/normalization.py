@@ -2,16 +2,9 @@
 
 import mlx.core as mx
 
+from ...graph.axes import along, stored_axes, stored_axis
 from ...graph.converter import builtin
-from ...graph.values import (
-    Tensor,
-    along,
-    in_channels_last,
-    library_of,
-    stored_axes,
-    stored_axis,
-    widened,
-)
+from ...graph.values import Tensor, in_channels_last, library_of, widened
 
 
 @builtin("BatchNormalization", layout="first_input", max_outputs=3)
@@ -83,21 +76,6 @@ def add_bias(x: Tensor, bias: Tensor, *, channels_last: bool) -> Tensor:
     return x + _per_channel(bias, x, channels_last)
 
 
-@builtin("InstanceNormalization", layout="first_input")
-def instance_normalization(
-    x: mx.array,
-    scale: mx.array,
-    bias: mx.array,
-    *,
-    epsilon: float = 1e-5,
-    channels_last: bool,
-) -> mx.array:
-    groups = x.shape[stored_axis(1, x.ndim, channels_last)]
-    return group_normalization(
-        x, scale, bias, num_groups=groups, epsilon=epsilon, channels_last=channels_last
-    )
-
-
 @builtin("GroupNormalization", layout="first_input")
 def group_normalization(
     x: mx.array,
@@ -126,6 +104,14 @@ def group_normalization(
         for vector in (scale, bias)
     )
     return (normal.reshape(x.shape) * scale + bias).astype(x.dtype)
+
+
+@builtin("InstanceNormalization", layout="first_input")
+def instance_normalization(
+    x: mx.array, scale: mx.array, bias: mx.array, *, epsilon: float = 1e-5, channels_last: bool
+) -> mx.array:
+    options: dict = {"num_groups": x.shape[-1 if channels_last else 1], "epsilon": epsilon}
+    return group_normalization(x, scale, bias, **options, channels_last=channels_last)
 
 
 @builtin("LayerNormalization", max_outputs=3, choices={"stash_type": [1]})

@@ -1,15 +1,16 @@
 """What onnxruntime's graph optimiser writes for a convolutional network."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from ...graph.converter import BUILTINS, builtin
+from ...graph.converter import BUILTINS, attributes_of, builtin
 from ..windows import AUTO_PADS
 from .activation import gelu, swish
 from .convolution import conv, convolution
-from .matrices import Matrix, gemm, matmul
+from .matrices import Matrix, gemm
 
 DOMAIN = "com.microsoft."
 
@@ -23,6 +24,7 @@ def _activated(y: mx.array, activation: str | None, attributes: Mapping[str, Any
 
 
 @convolution(f"{DOMAIN}FusedConv", choices={"auto_pad": AUTO_PADS, "activation": _ACTIVATIONS})
+@attributes_of(conv)
 def fused_conv(
     x: mx.array,
     weight: mx.array,
@@ -40,6 +42,7 @@ def fused_conv(
 
 
 @builtin(f"{DOMAIN}FusedGemm", choices={"activation": _GEMM_ACTIVATIONS})
+@attributes_of(gemm)
 def fused_gemm(
     a: mx.array,
     b: Matrix,
@@ -56,24 +59,13 @@ def fused_gemm(
 
 
 @builtin(f"{DOMAIN}FusedMatMul", choices={"transBatchA": [0], "transBatchB": [0]})
+@attributes_of(gemm)
 def fused_matmul(
-    a: mx.array,
-    b: mx.array,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    transBatchA: int = 0,
-    transBatchB: int = 0,
+    a: mx.array, b: mx.array, *, transBatchA: int = 0, transBatchB: int = 0, **product: Any
 ) -> mx.array:
-    pairs = (a, transA), (b, transB)
-    return alpha * matmul(*(x.swapaxes(-1, -2) if turn and x.ndim > 1 else x for x, turn in pairs))
+    return gemm(a, b, **product)
 
 
-@builtin(f"{DOMAIN}QuickGelu", layout="broadcast")
-def quick_gelu(x: mx.array, *, alpha: float = 1.702) -> mx.array:
-    """SiLU is written so, with an `alpha` of 1."""
-    return swish(x, alpha=alpha)
-
-
+# SiLU is written as a QuickGelu with an `alpha` of 1.
+builtin(f"{DOMAIN}QuickGelu", layout="broadcast")(partial(swish, alpha=1.702))
 builtin(f"{DOMAIN}Gelu", layout="broadcast")(lambda x: gelu(x))

@@ -6,8 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from ...graph.axes import along
 from ...graph.converter import BUILTINS, NEWEST_OPSET, attributes_of, builtin
-from ...graph.values import ChannelsLast, Value, along, in_channels_last, in_onnx_order, on_device
+from ...graph.values import ChannelsLast, Value, in_channels_last, in_onnx_order, on_device
 from ..spatial import pooling
 from ..tensors.indexing import concat
 from ..windows import AUTO_PADS, check_window
@@ -33,17 +34,12 @@ SCALES: dict[str, Sequence[int]] = {
 }
 
 
-def _steps(y: Array, scale: Array, zero_point: Array | None, like: Array) -> Array:
-    zero_point = mx.zeros((), like.dtype) if zero_point is None else zero_point
-    return quantization.quantize_linear(y, scale, zero_point, channels_last=False)
-
-
 def _through_floats(function: Callable[..., Array], *inputs: Any) -> Array:
     """Each operand comes with its scale and zero point, and then come those of the result."""
     last, real = (len(inputs) - 1) // 3 * 3, quantization.dequantize_linear
     y = function(*(real(*inputs[n : n + 3], channels_last=False) for n in range(0, last, 3)))
     scale, zero_point, *_ = *inputs[last:], None
-    return _steps(y, scale, zero_point, like=inputs[0])
+    return quantization.in_steps(y, scale, zero_point, like=inputs[0])
 
 
 def _quantized(name: str, **options: Any) -> None:
@@ -134,7 +130,7 @@ def gemm(
     sums, scale = sums if c is None else sums + c, alpha * a_scale * b_scale
     if y_scale is None:
         return sums * scale
-    return _steps(sums * (scale / y_scale), mx.array(1.0), y_zero_point, a)
+    return quantization.in_steps(sums * (scale / y_scale), 1.0, y_zero_point, a)
 
 
 @builtin(f"{DOMAIN}MatMulIntegerToFloat")

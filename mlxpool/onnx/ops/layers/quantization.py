@@ -1,36 +1,50 @@
 """Quantisation as files spell it out. The arithmetic between these ops stays in floating point."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import mlx.core as mx
 from onnx import TensorProto
 
-from ...graph.converter import builtin
+from ...graph.axes import along, pieces, stored_axis
+from ...graph.converter import attributes_of, builtin
 from ...graph.dtypes import check_types
-from ...graph.values import Tensor, along, library_of, pieces, stored_axis
+from ...graph.values import Tensor, library_of
 from ..tensors.arithmetic import cast
 from .convolution import conv, convolution
 
 # A float32 holds the sum of this many products of 9-bit integers exactly.
 _EXACT_TERMS = 256
 
+linear = partial(
+    builtin, layout="first_input", folds=True, check=check_types("output_dtype", "precision")
+)
 
-_check_types = check_types("output_dtype", "precision")
+
+def _spread(
+    values: Tensor, x: Tensor, *, axis: int = 1, block_size: int = 0, channels_last: bool
+) -> Tensor:
+    """Scales or zero points, for all of `x`, its channels or its blocks, as they broadcast."""
+    if values.size == 1:
+        return values.reshape(())
+    library, axis = library_of(x), stored_axis(axis, x.ndim, channels_last)
+    if not block_size:
+        return along(values, axis, x.ndim)
+    blocks = library.moveaxis(values, 1, -1) if channels_last else values
+    return library.take(blocks, library.arange(x.shape[axis]) // block_size, axis=axis)
 
 
-@builtin("QuantizeLinear", layout="first_input", folds=True, check=_check_types)
+@linear("QuantizeLinear")
+@attributes_of(_spread)
 def quantize_linear(
     x: Tensor,
     scale: Tensor,
     zero_point: Tensor = None,
     *,
-    axis: int = 1,
-    block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-    channels_last: bool,
+    **spread: Any,
 ) -> Tensor:
     """`saturate` applies only to 8-bit floats, which are refused."""
     library = library_of(x)
@@ -38,27 +52,21 @@ def quantize_linear(
         zero_point = cast(library.zeros(()), to=output_dtype or TensorProto.UINT8)
     if precision:
         x, scale = cast(x, to=precision), cast(scale, to=precision)
-    scale, offset = (_spread(y, x, axis, block_size, channels_last) for y in (scale, zero_point))
+    scale, offset = _spread(scale, x, **spread), _spread(zero_point, x, **spread)
     limits = library.iinfo(zero_point.dtype)
     steps = library.round(x / scale).astype(library.float32) + offset
     return library.clip(steps, limits.min, limits.max).astype(zero_point.dtype)
 
 
-@builtin("DequantizeLinear", layout="first_input", folds=True, check=_check_types)
+@linear("DequantizeLinear")
+@attributes_of(_spread)
 def dequantize_linear(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-    channels_last: bool,
+    x: Tensor, scale: Tensor, zero_point: Tensor = None, *, output_dtype: int = 0, **spread: Any
 ) -> Tensor:
     steps = x.astype(library_of(x).float32)
     if zero_point is not None:
-        steps = steps - _spread(zero_point, x, axis, block_size, channels_last)
-    y = steps * _spread(scale, x, axis, block_size, channels_last)
+        steps = steps - _spread(zero_point, x, **spread)
+    y = steps * _spread(scale, x, **spread)
     return cast(y, to=output_dtype) if output_dtype else y.astype(scale.dtype)
 
 
@@ -77,7 +85,7 @@ def matmul_integer(
     a_zero_point: mx.array | None = None,
     b_zero_point: mx.array | None = None,
 ) -> mx.array:
-    """MLX multiplies only floats, so this sums runs that are short enough to be exact."""
+    """MLX multiplies only floats, so this adds up pieces that are short enough to be exact."""
     a, b = a.astype(mx.float32), b.astype(mx.float32)
     if a_zero_point is not None:
         a = a - _by_row(a_zero_point)
@@ -85,8 +93,8 @@ def matmul_integer(
         b = b - _by_column(b_zero_point)
     if a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ValueError("the rows of the first matrix are not as long as the second's columns")
-    runs = pieces(a, _EXACT_TERMS, -1), pieces(b, _EXACT_TERMS, max(b.ndim - 2, 0))
-    return reduce(mx.add, (product.astype(mx.int32) for product in map(mx.matmul, *runs)))
+    parts = pieces(a, _EXACT_TERMS, -1), pieces(b, _EXACT_TERMS, max(b.ndim - 2, 0))
+    return reduce(mx.add, (product.astype(mx.int32) for product in map(mx.matmul, *parts)))
 
 
 def _by_column(values: mx.array) -> mx.array:
@@ -110,7 +118,7 @@ def quantized_matmul(
     y_zero_point: mx.array,
 ) -> mx.array:
     scale = _by_row(a_scale).astype(mx.float32) * _by_column(b_scale) / _by_column(y_scale)
-    return _requantized(matmul_integer(a, b, a_zero_point, b_zero_point), scale, y_zero_point)
+    return in_steps(matmul_integer(a, b, a_zero_point, b_zero_point) * scale, 1.0, y_zero_point, a)
 
 
 @convolution("ConvInteger")
@@ -143,19 +151,10 @@ def quantized_conv(
 ) -> mx.array:
     sums = conv_integer(x, w, x_zero_point, w_zero_point, **window)
     sums = sums if bias is None else sums + bias
-    return _requantized(sums, x_scale * w_scale / y_scale, y_zero_point)
+    return in_steps(sums * (x_scale * w_scale / y_scale), 1.0, y_zero_point, x)
 
 
-def _requantized(sums: mx.array, scale: mx.array, zero_point: mx.array) -> mx.array:
-    return quantize_linear(sums * scale, mx.array(1.0), zero_point, channels_last=False)
-
-
-def _spread(values: Tensor, x: Tensor, axis: int, block_size: int, channels_last: bool) -> Tensor:
-    """Scales or zero points, for all of `x`, its channels or its blocks, as they broadcast."""
-    if values.size == 1:
-        return values.reshape(())
-    library, axis = library_of(x), stored_axis(axis, x.ndim, channels_last)
-    if not block_size:
-        return along(values, axis, x.ndim)
-    blocks = library.moveaxis(values, 1, -1) if channels_last else values
-    return library.take(blocks, library.arange(x.shape[axis]) // block_size, axis=axis)
+def in_steps(y: mx.array, scale: Any, zero_point: mx.array | None, like: mx.array) -> mx.array:
+    """Quantised with one scale. Without a zero point, it has the type of `like`."""
+    zero_point = mx.zeros((), like.dtype) if zero_point is None else zero_point
+    return quantize_linear(y, mx.array(scale), zero_point, channels_last=False)

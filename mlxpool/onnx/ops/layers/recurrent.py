@@ -7,8 +7,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from ...graph.axes import equal_parts
 from ...graph.converter import builtin
-from ...graph.values import equal_parts
 from .activation import relu
 
 Activation = Callable[[mx.array], mx.array]

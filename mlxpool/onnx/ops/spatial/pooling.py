@@ -12,9 +12,10 @@ from mlxpool.api import functional, pooling
 from mlxpool.core.arguments import layout_name
 from mlxpool.core.windows.axes import Sliding, sliding_axis
 
+from ...graph.axes import along, in_stored_order, stored_axis
 from ...graph.converter import attributes_of, builtin
 from ...graph.dtypes import is_floating
-from ...graph.values import along, in_stored_order, integers, onnx_shape, stored_axis
+from ...graph.values import integers, onnx_shape
 from ..windows import AUTO_PADS, MAX_SPATIAL_AXES, SAME_PADDING, check_window, pad_pairs, per_axis
 
 _SLIDING = ("MaxPool", "AveragePool", "LpPool")
@@ -54,7 +55,7 @@ def fitted_window(
         own = kernel_shape[index], strides[index], dilations[index]
         axis = sliding_axis(size, *own, SAME_PADDING.get(auto_pad) or padding[index], rounds_up)
         if axis.out < 1:
-            span, padded = (axis.kernel - 1) * axis.dilation + 1, axis.before + axis.after
+            span, padded = axis.span, axis.before + axis.after
             raise ValueError(
                 f"kernel_shape={list(kernel_shape)} does not fit: it spans {span} cells on axis "
                 f"{index + 2}, which has {size + padded}{' with its pads' * bool(padded)}"
@@ -98,14 +99,18 @@ def lp_pool(x: mx.array, *, p: float = 2, channels_last: bool, **given: Any) -> 
     return pooling.norm_pool(x.ndim - 2, x, p, **fitted_window(x, channels_last, **given)[0])
 
 
-@pool("GlobalMaxPool")
-def global_max_pool(x: mx.array, *, channels_last: bool) -> mx.array:
-    return _pool_globally(functional.global_max_pool, x, channels_last)
+def _globally(function: Callable[..., mx.array], x: mx.array, *, channels_last: bool) -> mx.array:
+    """Pool all spatial axes, merging them into one if there are more than mlxpool takes."""
+    if len(_map_sizes(x, channels_last)) <= MAX_SPATIAL_AXES:
+        return function(x, layout=layout_name(channels_last))
+    merged = mx.flatten(x, 1, -2) if channels_last else mx.flatten(x, 2, -1)
+    shape = [*onnx_shape(x, channels_last)[:2], *(1,) * (x.ndim - 2)]
+    pooled = function(merged, layout=layout_name(channels_last))
+    return pooled.reshape(in_stored_order(shape, channels_last))
 
 
-@pool("GlobalAveragePool")
-def global_average_pool(x: mx.array, *, channels_last: bool) -> mx.array:
-    return _pool_globally(functional.global_avg_pool, x, channels_last)
+pool("GlobalMaxPool")(partial(_globally, functional.global_max_pool))
+global_average_pool = pool("GlobalAveragePool")(partial(_globally, functional.global_avg_pool))
 
 
 @pool("GlobalLpPool", check=_check_norm)
@@ -113,7 +118,7 @@ def global_lp_pool(x: mx.array, *, p: float = 2, channels_last: bool) -> mx.arra
     def norm(x: mx.array, layout: str) -> mx.array:
         return pooling.norm_pool(x.ndim - 2, x, p, onnx_shape(x, channels_last)[2:], layout=layout)
 
-    return _pool_globally(norm, x, channels_last)
+    return _globally(norm, x, channels_last=channels_last)
 
 
 @builtin("MaxUnpool", host_inputs=["output_shape"], check=partial(check_window, max_rank=None))
@@ -188,13 +193,3 @@ def _whole_tensor_indices(
         in_stored_order([batch, channels, *(1 for _ in spatial)], channels_last)
     )
     return planes * math.prod(spatial) + indices
-
-
-def _pool_globally(function: Callable[..., mx.array], x: mx.array, channels_last: bool) -> mx.array:
-    """Pool all spatial axes, merging them into one if there are more than mlxpool takes."""
-    if len(_map_sizes(x, channels_last)) <= MAX_SPATIAL_AXES:
-        return function(x, layout=layout_name(channels_last))
-    merged = mx.flatten(x, 1, -2) if channels_last else mx.flatten(x, 2, -1)
-    shape = [*onnx_shape(x, channels_last)[:2], *(1,) * (x.ndim - 2)]
-    pooled = function(merged, layout=layout_name(channels_last))
-    return pooled.reshape(in_stored_order(shape, channels_last))

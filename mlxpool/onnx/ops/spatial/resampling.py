@@ -14,8 +14,8 @@ from itertools import product
 import mlx.core as mx
 import numpy as np
 
+from ...graph.axes import along, equal_parts
 from ...graph.dtypes import is_floating, to_mlx
-from ...graph.values import along, equal_parts
 from .bilinear import accelerated
 
 # The gathered tensor is this many times the output at most; beyond that, axes go one at a time.

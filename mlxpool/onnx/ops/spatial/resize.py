@@ -8,8 +8,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ...graph.axes import stored_axes
 from ...graph.converter import builtin
-from ...graph.values import integers, stored_axes
+from ...graph.values import integers
 from .resampling import COORDINATE_MODES, ROUNDING_MODES, Sampling, resample
 
 _MODES = ("nearest", "linear")

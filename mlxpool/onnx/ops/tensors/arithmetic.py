@@ -41,7 +41,7 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return library_of(a).where(a < 0, -size, size)
 
 
-def _unary(name: str) -> Callable[[Tensor], Tensor]:
+def unary(name: str) -> Callable[[Tensor], Tensor]:
     return lambda x: getattr(library_of(x), name)(x)
 
 
@@ -57,17 +57,17 @@ def _variadic(name: str) -> Callable[..., Tensor]:
 _UNARY = ("Abs", "Ceil", "Floor", "IsNaN", "Reciprocal", "Round", "Sign", "Sqrt")
 _EXPONENTIAL = ("Exp", "Expm1", "Log", "Log1p", "Cos", "Cosh", "Sin", "Sinh", "Tan")
 for _name in (*_UNARY, *_EXPONENTIAL):
-    elementwise(_name)(_unary(_name.lower()))
+    elementwise(_name)(unary(_name.lower()))
 for _name in ("Add", "Equal", "Greater", "Less"):
     elementwise(_name)(_binary(_name.lower()))
 
 for _name in ("cos", "cosh", "sin", "sinh", "tan", "tanh"):
-    elementwise(f"A{_name}")(_unary(f"arc{_name}"))
+    elementwise(f"A{_name}")(unary(f"arc{_name}"))
 for _name in ("And", "Or", "Xor"):
     elementwise(f"Bitwise{_name}")(_binary(f"bitwise_{_name.lower()}"))
 elementwise("BitwiseNot")(lambda x: ~x)
-elementwise("Neg")(_unary("negative"))
-elementwise("Not")(_unary("logical_not"))
+elementwise("Neg")(unary("negative"))
+elementwise("Not")(unary("logical_not"))
 elementwise("And")(_binary("logical_and"))
 elementwise("Or")(_binary("logical_or"))
 elementwise("Xor")(_binary("not_equal"))

@@ -11,26 +11,24 @@ from ...graph.converter import builtin
 from ...graph.dtypes import is_floating
 from ...graph.values import Value, integers
 
+_VALUE_TYPES = {
+    "value": None,
+    **dict.fromkeys(("value_float", "value_floats"), np.float32),
+    **dict.fromkeys(("value_int", "value_ints"), np.int64),
+}
+
 
 def _check_constant(attributes: Mapping[str, Any]) -> Iterator[str]:
+    for name in attributes.keys() - _VALUE_TYPES.keys():
+        yield f"attribute {name!r} is not supported"
     if len(attributes) != 1:
         yield f"it must have exactly one value attribute, and has {len(attributes)}"
 
 
 @builtin("Constant", folds=True, check=_check_constant)
-def constant(
-    *,
-    value: np.ndarray | None = None,
-    value_float: float | None = None,
-    value_floats: list[float] | None = None,
-    value_int: int | None = None,
-    value_ints: list[int] | None = None,
-) -> np.ndarray:
-    if value is not None:
-        return value
-    if value_float is not None or value_floats is not None:
-        return np.array(value_floats if value_float is None else value_float, np.float32)
-    return np.array(value_ints if value_int is None else value_int, np.int64)
+def constant(**attributes: Any) -> np.ndarray:
+    [(name, value)] = attributes.items()
+    return np.asarray(value, _VALUE_TYPES[name])
 
 
 @builtin("ConstantOfShape", folds=True, host_inputs=["shape"])

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...graph.converter import builtin
 from ...graph.dtypes import NUMPY_DTYPES
-from ...graph.nodes import Input, Subgraph
+from ...graph.nodes import Input, Subgraph, following
 from ...graph.values import Tensor, TensorSequence, Value, in_onnx_order, on_device, on_host
 from ...running.execution import Body
 from .indexing import split as split_tensor
@@ -51,11 +51,8 @@ def loop(
 
 def _never_stops(body: Subgraph) -> bool:
     """Whether its condition follows from nothing that changes between trips."""
-    changing = {body.inputs[0], *body.inputs[2:]}
-    for node in body.nodes:
-        if not node.kind or node.kind in RANDOM_OPS or changing.intersection(node.reads):
-            changing.update(node.outputs)
-    return body.outputs[0] not in changing
+    drawn = (y for x in body.nodes if not x.kind or x.kind in RANDOM_OPS for y in x.outputs)
+    return body.outputs[0] not in following([body.inputs[0], *body.inputs[2:], *drawn], body.nodes)
 
 
 def _no_steps(step: Input) -> np.ndarray:
@@ -64,14 +61,13 @@ def _no_steps(step: Input) -> np.ndarray:
     return np.zeros((0, *sizes), NUMPY_DTYPES.get(step.element_type, np.float32))
 
 
-@structural("SequenceEmpty")
-def sequence_empty(*, dtype: int | None = None) -> TensorSequence:
-    return TensorSequence(())
-
-
-@structural("SequenceConstruct")
-def sequence_construct(*items: Value) -> TensorSequence:
-    return TensorSequence(items)
+structural("SequenceEmpty")(lambda *, dtype=None: TensorSequence(()))
+structural("SequenceConstruct")(lambda *items: TensorSequence(items))
+structural("SequenceAt", host_inputs=["position"])(
+    lambda sequence, position: sequence.items[position.item()]
+)
+structural("SequenceLength")(lambda sequence: np.array(len(sequence.items), np.int64))
+structural("OptionalHasElement")(lambda x=None: np.array(x is not None))
 
 
 @structural("SequenceInsert", host_inputs=["position"])
@@ -81,16 +77,6 @@ def sequence_insert(
     items = list(sequence.items)
     items.insert(len(items) if position is None else position.item(), item)
     return TensorSequence(tuple(items))
-
-
-@structural("SequenceAt", host_inputs=["position"])
-def sequence_at(sequence: TensorSequence, position: np.ndarray) -> Value:
-    return sequence.items[position.item()]
-
-
-@structural("SequenceLength")
-def sequence_length(sequence: TensorSequence) -> np.ndarray:
-    return np.array(len(sequence.items), np.int64)
 
 
 @builtin("SplitToSequence", host_inputs=["split"])
@@ -111,11 +97,6 @@ def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int =
         raise ValueError("the sequence is empty")
     parts = [in_onnx_order(on_device(item)) for item in sequence.items]
     return mx.stack(parts, axis) if new_axis else mx.concatenate(parts, axis)
-
-
-@structural("OptionalHasElement")
-def optional_has_element(x: Value | None = None) -> np.ndarray:
-    return np.array(x is not None)
 
 
 @structural("OptionalGetElement")

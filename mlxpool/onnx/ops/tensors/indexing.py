@@ -7,16 +7,9 @@ from typing import Literal, get_args
 import mlx.core as mx
 import numpy as np
 
+from ...graph.axes import in_stored_order, stored_axes, stored_axis
 from ...graph.converter import builtin
-from ...graph.values import (
-    Integers,
-    Tensor,
-    in_stored_order,
-    integers,
-    library_of,
-    stored_axes,
-    stored_axis,
-)
+from ...graph.values import Integers, Tensor, integers, library_of
 from ..windows import pad_pairs
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]

@@ -10,51 +10,32 @@ import numpy as np
 from mlxpool.api import functional
 from mlxpool.core.arguments import layout_name
 
+from ...graph.axes import stored_axes, stored_axis
 from ...graph.converter import builtin
 from ...graph.dtypes import is_floating
-from ...graph.values import (
-    Integers,
-    Tensor,
-    integers,
-    library_of,
-    stored_axes,
-    stored_axis,
-    widened,
-)
+from ...graph.values import Integers, Tensor, integers, library_of, widened
 from ..windows import MAX_SPATIAL_AXES
 
 Axes = tuple[int, ...]
-Reduce = Callable[[Tensor, Axes], Tensor]
 
 
 def _reduction(
-    op_type: str, pool: Callable[..., mx.array] | None = None
-) -> Callable[[Reduce], Reduce]:
-    """Register `reduce(x, axes)`, which keeps the axes, with ONNX's ways of naming them.
-
-    Over an image's spatial axes it is the global pool `pool`.
-    """
-
-    def add(reduce: Reduce) -> Reduce:
-        @builtin(op_type, layout="first_input", folds=True, host_inputs=["axes"])
-        def op(
-            x: Tensor,
-            axes: Integers | None = None,
-            *,
-            keepdims: int = 1,
-            noop_with_empty_axes: int = 0,
-            channels_last: bool,
-        ) -> Tensor:
-            named = [] if axes is None else integers(axes)
-            axes = stored_axes(named if named or noop_with_empty_axes else range(x.ndim), x.ndim)
-            stored = stored_axes(axes, x.ndim, channels_last)
-            layout = _pooling_layout(x, stored, channels_last)
-            y = pool(x, layout=layout) if pool and layout else reduce(x, stored).astype(x.dtype)
-            return y if keepdims or not axes else _drop_axes(y, axes, channels_last)
-
-        return reduce
-
-    return add
+    reduce: Callable[[Tensor, Axes], Tensor],
+    pool: Callable[..., mx.array] | None,
+    x: Tensor,
+    axes: Integers | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+    channels_last: bool,
+) -> Tensor:
+    """`reduce` keeps the axes. Over an image's spatial axes, the global `pool` takes its place."""
+    named = [] if axes is None else integers(axes)
+    axes = stored_axes(named if named or noop_with_empty_axes else range(x.ndim), x.ndim)
+    stored = stored_axes(axes, x.ndim, channels_last)
+    layout = _pooling_layout(x, stored, channels_last)
+    y = pool(x, layout=layout) if pool and layout else reduce(x, stored).astype(x.dtype)
+    return y if keepdims or not axes else _drop_axes(y, axes, channels_last)
 
 
 def _pooling_layout(x: Tensor, axes: Axes, channels_last: bool) -> str | None:
@@ -69,47 +50,15 @@ def _pooling_layout(x: Tensor, axes: Axes, channels_last: bool) -> str | None:
     return None
 
 
-@_reduction("ReduceSum")
-def reduce_sum(x: Tensor, axes: Axes) -> Tensor:
+def _sum(x: Tensor, axes: Axes) -> Tensor:
     return widened(x).sum(axis=axes, keepdims=True)
 
 
-@_reduction("ReduceMean", functional.global_avg_pool)
-def reduce_mean(x: Tensor, axes: Axes) -> Tensor:
-    return reduce_sum(x, axes) / math.prod(x.shape[axis] for axis in axes)
-
-
-@_reduction("ReduceProd")
-def reduce_product(x: Tensor, axes: Axes) -> Tensor:
-    return widened(x).prod(axis=axes, keepdims=True)
-
-
-@_reduction("ReduceSumSquare")
-def reduce_sum_square(x: Tensor, axes: Axes) -> Tensor:
-    return reduce_sum(library_of(x).square(widened(x)), axes)
-
-
-@_reduction("ReduceL1")
-def reduce_l1(x: Tensor, axes: Axes) -> Tensor:
-    return reduce_sum(abs(x), axes)
-
-
-@_reduction("ReduceL2")
-def reduce_l2(x: Tensor, axes: Axes) -> Tensor:
-    return library_of(x).sqrt(reduce_sum_square(x, axes))
-
-
-@_reduction("ReduceLogSum")
-def reduce_log_sum(x: Tensor, axes: Axes) -> Tensor:
-    return library_of(x).log(reduce_sum(x, axes))
-
-
-@_reduction("ReduceLogSumExp")
-def reduce_log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
     library = library_of(x)
     peak = _extreme(x, axes, "max")
     peak = library.where(library.isfinite(peak), peak, 0)
-    return peak + reduce_log_sum(library.exp(widened(x) - peak), axes)
+    return peak + library.log(_sum(library.exp(widened(x) - peak), axes))
 
 
 def _extreme(x: Tensor, axes: Axes, which: str) -> Tensor:
@@ -127,31 +76,44 @@ def _extreme(x: Tensor, axes: Axes, which: str) -> Tensor:
     return library.full(shape, lowest if which == "max" else highest, x.dtype)
 
 
-_reduction("ReduceMax", functional.global_max_pool)(partial(_extreme, which="max"))
-_reduction("ReduceMin")(partial(_extreme, which="min"))
+REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
+    "ReduceSum": _sum,
+    "ReduceMean": lambda x, axes: _sum(x, axes) / math.prod(x.shape[axis] for axis in axes),
+    "ReduceProd": lambda x, axes: widened(x).prod(axis=axes, keepdims=True),
+    "ReduceSumSquare": lambda x, axes: _sum(library_of(x).square(widened(x)), axes),
+    "ReduceL1": lambda x, axes: _sum(abs(x), axes),
+    "ReduceL2": lambda x, axes: library_of(x).sqrt(REDUCTIONS["ReduceSumSquare"](x, axes)),
+    "ReduceLogSum": lambda x, axes: library_of(x).log(_sum(x, axes)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": partial(_extreme, which="max"),
+    "ReduceMin": partial(_extreme, which="min"),
+}
+GLOBAL_POOLS = {"ReduceMean": functional.global_avg_pool, "ReduceMax": functional.global_max_pool}
+for _name, _reduce in REDUCTIONS.items():
+    _op = partial(_reduction, _reduce, GLOBAL_POOLS.get(_name))
+    builtin(_name, layout="first_input", folds=True, host_inputs=["axes"])(_op)
 
 
-def _arg_extreme(op_type: str, find: Callable[..., mx.array]) -> None:
-    @builtin(op_type, layout="first_input")
-    def op(
-        x: mx.array,
-        *,
-        axis: int = 0,
-        keepdims: int = 1,
-        select_last_index: int = 0,
-        channels_last: bool,
-    ) -> mx.array:
-        stored = stored_axis(axis, x.ndim, channels_last)
-        if select_last_index:
-            x = x[(*(slice(None),) * stored, slice(None, None, -1))]
-        indices = find(mx.stop_gradient(x), axis=stored, keepdims=True).astype(mx.int64)
-        if select_last_index:
-            indices = x.shape[stored] - 1 - indices
-        return indices if keepdims else _drop_axes(indices, (axis,), channels_last)
+def _arg_extreme(
+    find: Callable[..., mx.array],
+    x: mx.array,
+    *,
+    axis: int = 0,
+    keepdims: int = 1,
+    select_last_index: int = 0,
+    channels_last: bool,
+) -> mx.array:
+    stored = stored_axis(axis, x.ndim, channels_last)
+    if select_last_index:
+        x = x[(*(slice(None),) * stored, slice(None, None, -1))]
+    indices = find(mx.stop_gradient(x), axis=stored, keepdims=True).astype(mx.int64)
+    if select_last_index:
+        indices = x.shape[stored] - 1 - indices
+    return indices if keepdims else _drop_axes(indices, (axis,), channels_last)
 
 
-_arg_extreme("ArgMax", mx.argmax)
-_arg_extreme("ArgMin", mx.argmin)
+builtin("ArgMax", layout="first_input")(partial(_arg_extreme, mx.argmax))
+builtin("ArgMin", layout="first_input")(partial(_arg_extreme, mx.argmin))
 
 
 @builtin("CumSum", layout="first_input", host_inputs=["axis"])

@@ -11,8 +11,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from ...graph.axes import along, stored_axis
 from ...graph.converter import builtin
-from ...graph.values import Tensor, along, library_of, on_device, stored_axis
+from ...graph.values import Tensor, library_of, on_device
 
 # ONNX's reductions, by the names of NumPy's functions and of MLX's `at` methods.
 _REDUCTIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}

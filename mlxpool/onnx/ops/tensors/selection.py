@@ -6,9 +6,10 @@ All but TopK have a result whose size depends on those values, so they run on th
 import mlx.core as mx
 import numpy as np
 
+from ...graph.axes import stored_axis
 from ...graph.converter import builtin
 from ...graph.dtypes import is_floating
-from ...graph.values import Tensor, library_of, stored_axis
+from ...graph.values import Tensor, library_of
 from .scattering import gather
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
+from ...graph.axes import in_stored_order, stored_axes, stored_axis
 from ...graph.converter import builtin
 from ...graph.values import (
     ChannelsLast,
@@ -13,11 +14,8 @@ from ...graph.values import (
     Tensor,
     Value,
     in_onnx_order,
-    in_stored_order,
     integers,
     library_of,
-    stored_axes,
-    stored_axis,
 )
 
 

@@ -3,8 +3,8 @@
 import mlx.core as mx
 import numpy as np
 
+from ...graph.axes import stored_axis
 from ...graph.converter import builtin
-from ...graph.values import stored_axis
 
 
 @builtin("DFT", host_inputs=["dft_length", "axis"])
