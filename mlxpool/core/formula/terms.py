@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxpool.core.formula import formulas, graph
-from mlxpool.core.formula.elementwise import COMPARISONS, LOOSE
+from mlxpool.core.formula.elementwise import LOOSE
 from mlxpool.core.formula.graph import Node
 
 
@@ -33,16 +33,14 @@ class Term:
 
     def _step(self, primitive: str, *others: Any) -> "Term":
         inputs = [Term.of(x).formula for x in (self, *others)]
-        dtype = mx.bool_ if primitive in COMPARISONS else mx.float32
-        return Term(graph.make(primitive, inputs, ("loose",) * (primitive in LOOSE), (), dtype))
+        arguments = ("loose",) if primitive in LOOSE else ()
+        return Term(graph.make(primitive, inputs, arguments, (), mx.float32))
 
     add = __add__ = __radd__ = partialmethod(_step, "Add")
     multiply = __mul__ = __rmul__ = partialmethod(_step, "Multiply")
     subtract = partialmethod(_step, "Subtract")
-    __lt__ = partialmethod(_step, "Less")
     maximum = partialmethod(_step, "Maximum")
     minimum = partialmethod(_step, "Minimum")
-    where = partialmethod(_step, "Select")
     erf = partialmethod(_step, "Erf")
     sigmoid = partialmethod(_step, "Sigmoid")
     tanh = partialmethod(_step, "Tanh")

@@ -27,7 +27,9 @@ def relu(x: Tensor) -> Tensor:
 
 @activation("PRelu")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return library_of(x).where(x < 0, slope * x, x)
+    if isinstance(x, Term):  # A kernel does this with a multiply-add.
+        return relu(x) + slope * clip(x, max=0)
+    return mx.where(x < 0, slope * x, x)
 
 
 @activation("LeakyRelu")
