@@ -9,86 +9,27 @@ from typing import Any
 import numpy as np
 
 from . import windows
-from .functions import Padding, Size
-from .gradients import Linearized, differentiable, winners
+from .gradients import Linearized, public_in_ranks, winners
 from .planes import Planes
+from .windows import Padding, Size
 
 Ratio = float | Sequence[float]
 
 _NUMPY_PAD_MODES = {"reflect": "reflect", "replicate": "edge"}
 
 
-@differentiable
-def blur_pool1d(
-    x: np.ndarray,
-    filt_size: Size = 3,
-    stride: Size = 2,
-    pad_mode: str = "reflect",
-    *,
-    padding: Padding | None = None,
-    layout: str = "channels_last",
-) -> Linearized:
-    """Return every `stride`-th value of the 1-D input under a binomial filter."""
-    return _blur(1, x, filt_size, stride, pad_mode, padding, layout)
-
-
-@differentiable
-def blur_pool2d(
-    x: np.ndarray,
-    filt_size: Size = 3,
-    stride: Size = 2,
-    pad_mode: str = "reflect",
-    *,
-    padding: Padding | None = None,
-    layout: str = "channels_last",
-) -> Linearized:
-    """Return every `stride`-th value of the 2-D input under a binomial filter."""
-    return _blur(2, x, filt_size, stride, pad_mode, padding, layout)
-
-
-@differentiable
-def fractional_max_pool2d(
-    x: np.ndarray,
-    kernel_size: Size,
-    output_size: Size | None = None,
-    output_ratio: Ratio | None = None,
-    return_indices: bool = False,
-    _random_samples: np.ndarray | None = None,
-    *,
-    layout: str = "channels_last",
-) -> Linearized:
-    """Return the maximum of each 2-D window that the samples place, and its index if asked."""
-    return _fractional(
-        2, x, kernel_size, output_size, output_ratio, return_indices, _random_samples, layout
-    )
-
-
-@differentiable
-def fractional_max_pool3d(
-    x: np.ndarray,
-    kernel_size: Size,
-    output_size: Size | None = None,
-    output_ratio: Ratio | None = None,
-    return_indices: bool = False,
-    _random_samples: np.ndarray | None = None,
-    *,
-    layout: str = "channels_last",
-) -> Linearized:
-    """Return the maximum of each 3-D window that the samples place, and its index if asked."""
-    return _fractional(
-        3, x, kernel_size, output_size, output_ratio, return_indices, _random_samples, layout
-    )
-
-
-def _blur(
+@public_in_ranks(1, 2)
+def blur_pool(
     rank: int,
     x: np.ndarray,
-    filt_size: Size,
-    stride: Size,
-    pad_mode: str,
-    padding: Padding | None,
-    layout: str,
+    filt_size: Size = 3,
+    stride: Size = 2,
+    pad_mode: str = "reflect",
+    *,
+    padding: Padding | None = None,
+    layout: str = "channels_last",
 ) -> Linearized:
+    """Return every `stride`-th value of the input under a binomial filter."""
     planes = Planes(x.shape, rank, layout)
     filters = windows.positive_sizes("filt_size", filt_size, rank)
     steps = windows.positive_sizes("stride", stride, rank)
@@ -122,17 +63,20 @@ def _binomial_weight(taps: int, tap: int) -> float:
     return math.comb(taps - 1, tap) / 2 ** (taps - 1)
 
 
-def _fractional(
+@public_in_ranks(2, 3)
+def fractional_max_pool(
     rank: int,
     x: np.ndarray,
     kernel_size: Size,
-    output_size: Size | None,
-    output_ratio: Ratio | None,
-    return_indices: bool,
-    samples: np.ndarray | None,
-    layout: str,
+    output_size: Size | None = None,
+    output_ratio: Ratio | None = None,
+    return_indices: bool = False,
+    _random_samples: np.ndarray | None = None,
+    *,
+    layout: str = "channels_last",
 ) -> Linearized:
-    if samples is None:
+    """Return the maximum of each window that the samples place, and its index if asked."""
+    if _random_samples is None:
         raise ValueError("_random_samples must be given, since the reference draws nothing")
     planes = Planes(x.shape, rank, layout)
     kernels = windows.positive_sizes("kernel_size", kernel_size, rank)
@@ -142,7 +86,7 @@ def _fractional(
     table = planes.flatten(np.asarray(x, np.float64))
 
     # PyTorch lists the samples as (width, height) in 2-D, but as (depth, height, width) in 3-D.
-    shifts = np.asarray(samples, np.float32).reshape(-1, rank).T[:: -1 if rank == 2 else 1]
+    shifts = np.asarray(_random_samples, np.float32).reshape(-1, rank).T[:: -1 if rank == 2 else 1]
     starts = list(map(_window_starts, planes.sizes, kernels, outputs, shifts))
     places = np.indices(outputs).reshape(rank, -1)
     corners = np.array([start[place] for start, place in zip(starts, places, strict=True)])

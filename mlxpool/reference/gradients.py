@@ -1,16 +1,13 @@
-"""Pairs a reference function with its gradient."""
+"""Makes a public function, and its gradient, from one that returns both."""
 
 from __future__ import annotations
 
-import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
-
-from . import functions
-
-Arguments = ParamSpec("Arguments")
 
 
 class Linearized(NamedTuple):
@@ -20,19 +17,42 @@ class Linearized(NamedTuple):
     pullback: Callable[[np.ndarray], Any]
 
 
-_LINEARIZATIONS: dict[Callable[..., Any], Callable[..., Linearized]] = {}
+Linearize = Callable[..., Linearized]
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+LINEARIZATIONS: dict[str, Linearize] = {}
 
 
-def differentiable(linearize: Callable[Arguments, Linearized]) -> Callable[Arguments, Any]:
-    """Make a function that returns only the result, and that `vjp` can differentiate."""
-    quiet = np.errstate(all="ignore")(linearize)
+def public(linearize: Linearize) -> Linearize:
+    """Add to the package a function of this name, which returns only the result."""
+    _publish(linearize.__name__, linearize, linearize.__doc__)
+    return linearize
 
-    @functools.wraps(linearize)
-    def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+
+def public_in_ranks(*ranks: int) -> Callable[[Linearize], Linearize]:
+    """The same for each number of spatial axes: `pool(rank, x)` becomes `pool1d(x)` and so on."""
+
+    def publish(linearize: Linearize) -> Linearize:
+        for rank in ranks:
+            _publish(f"{linearize.__name__}{rank}d", partial(linearize, rank), linearize.__doc__)
+        return linearize
+
+    return publish
+
+
+def _publish(name: str, linearize: Linearize, doc: str | None) -> None:
+    def quiet(*args: Any, **kwargs: Any) -> Linearized:
+        with np.errstate(all="ignore"):
+            result, pullback = linearize(*args, **kwargs)
+        return Linearized(result, np.errstate(all="ignore")(pullback))
+
+    def function(*args: Any, **kwargs: Any) -> Any:
         return quiet(*args, **kwargs).result
 
-    _LINEARIZATIONS[function] = quiet
-    return function
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = "mlxpool.reference", doc
+    vars(function)["__signature__"] = inspect.signature(linearize).replace(return_annotation=Any)
+    FUNCTIONS[name], LINEARIZATIONS[name] = function, quiet
 
 
 def vjp(
@@ -42,14 +62,13 @@ def vjp(
 
     `function` is one of this package's functions. `cotangent` has the shape of its values.
     """
-    if function not in _LINEARIZATIONS:
-        return functions.vjp(function, x, cotangent, *args, **kwargs)
-    result, pullback = _LINEARIZATIONS[function](x, *args, **kwargs)
+    if function not in FUNCTIONS.values():
+        raise ValueError(f"function must be a pooling function of the reference, got {function!r}")
+    result, pullback = LINEARIZATIONS[function.__name__](x, *args, **kwargs)
     values = result[0] if isinstance(result, tuple) else result
     if np.shape(cotangent) != values.shape:
         raise ValueError(f"cotangent must have the shape of the result, got {np.shape(cotangent)}")
-    with np.errstate(all="ignore"):
-        return pullback(np.asarray(cotangent, np.float64))
+    return pullback(np.asarray(cotangent, np.float64))
 
 
 def winners(values: np.ndarray) -> np.ndarray:

@@ -16,8 +16,8 @@ from .planes import Planes
 
 
 @dataclass(frozen=True)
-class Block:
-    """A run of windows. Arrays broadcast against `(windows, taps, planes)`."""
+class Chunk:
+    """Consecutive windows. Arrays broadcast against `(windows, taps, planes)`."""
 
     outputs: slice
     cells: np.ndarray
@@ -40,11 +40,11 @@ class Pooling(ABC):
         self.output_sizes = [len(axis.cells) for axis in axes]
 
     @abstractmethod
-    def reduce(self, block: Block) -> np.ndarray:
+    def reduce(self, chunk: Chunk) -> np.ndarray:
         """Return each window's result, as `(windows, 1, planes)`."""
 
     @abstractmethod
-    def spread(self, block: Block, cotangent: np.ndarray) -> np.ndarray:
+    def spread(self, chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
         """Return each tap's part of its window's cotangent."""
 
     def forward(self) -> np.ndarray:
@@ -55,23 +55,21 @@ class Pooling(ABC):
         """Return the gradient with respect to the input."""
         cotangent = self.planes.flatten(cotangent)[:, None, :]
         gradient = np.zeros(self.table.shape)
-        with np.errstate(all="ignore"):
-            for block in self._blocks():
-                parts = self.spread(block, cotangent[block.outputs])
-                parts = np.broadcast_to(parts, block.values.shape)
-                present = block.present[..., 0]
-                np.add.at(gradient, block.cells[..., 0][present], parts[present])
+        for chunk in self._chunks():
+            parts = self.spread(chunk, cotangent[chunk.outputs])
+            parts = np.broadcast_to(parts, chunk.values.shape)
+            present = chunk.present[..., 0]
+            np.add.at(gradient, chunk.cells[..., 0][present], parts[present])
         return self.planes.restore(gradient, self.planes.sizes)
 
-    def _collect(self, per_window: Callable[[Block], np.ndarray]) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            results = [per_window(block) for block in self._blocks()]
+    def _collect(self, per_window: Callable[[Chunk], np.ndarray]) -> np.ndarray:
+        results = [per_window(chunk) for chunk in self._chunks()]
         return self.planes.restore(np.concatenate(results), self.output_sizes)
 
-    def _blocks(self) -> Iterator[Block]:
-        for outputs, cells in windows.blocks(self.axes, self.table.shape[1]):
+    def _chunks(self) -> Iterator[Chunk]:
+        for outputs, cells in windows.chunks(self.axes, self.table.shape[1]):
             present = cells != windows.ABSENT
-            yield Block(outputs, cells[..., None], present[..., None], self.table[cells])
+            yield Chunk(outputs, cells[..., None], present[..., None], self.table[cells])
 
 
 class Maximum(Pooling):
@@ -87,17 +85,17 @@ class Maximum(Pooling):
         super().__init__(x, planes, axes)
         self.ties = ties
 
-    def reduce(self, block: Block) -> np.ndarray:
+    def reduce(self, chunk: Chunk) -> np.ndarray:
         dtype = self.table.dtype
         lowest = dtype.type(-np.inf if dtype.kind == "f" else np.iinfo(dtype).min)
-        return np.where(block.present, block.values, lowest).max(axis=1, keepdims=True)
+        return np.where(chunk.present, chunk.values, lowest).max(axis=1, keepdims=True)
 
-    def spread(self, block: Block, cotangent: np.ndarray) -> np.ndarray:
+    def spread(self, chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
         if self.ties == "first":
-            return np.where(block.cells == self._winner(block), cotangent, 0)
+            return np.where(chunk.cells == self._winner(chunk), cotangent, 0)
         # Nothing equals NaN, so every cell of a window that holds one gets NaN, as in mlx.nn.
-        tied = block.values == self.reduce(block)
-        sharers = block.total(tied)
+        tied = chunk.values == self.reduce(chunk)
+        sharers = chunk.total(tied)
         return np.where(sharers == 0, np.nan, np.where(tied, cotangent / sharers, 0))
 
     def indices(self) -> np.ndarray:
@@ -105,22 +103,22 @@ class Maximum(Pooling):
         dtype = np.int32 if len(self.table) <= np.iinfo(np.int32).max else np.int64
         return self._collect(self._winner).astype(dtype)
 
-    def _winner(self, block: Block) -> np.ndarray:
+    def _winner(self, chunk: Chunk) -> np.ndarray:
         """Return the last NaN, else the first maximum, else ABSENT."""
-        nan = block.present & np.isnan(block.values)
-        last_nan = np.where(nan, block.cells, windows.ABSENT).max(axis=1, keepdims=True)
-        tied = block.present & (block.values == self.reduce(block))
-        first_tied = np.where(tied, block.cells, len(self.table)).min(axis=1, keepdims=True)
+        nan = chunk.present & np.isnan(chunk.values)
+        last_nan = np.where(nan, chunk.cells, windows.ABSENT).max(axis=1, keepdims=True)
+        tied = chunk.present & (chunk.values == self.reduce(chunk))
+        first_tied = np.where(tied, chunk.cells, len(self.table)).min(axis=1, keepdims=True)
         return np.where(tied.any(axis=1, keepdims=True), first_tied, last_nan)
 
 
 class Minimum(Maximum):
     """The smallest cell of each window; NaN is smaller than everything."""
 
-    def reduce(self, block: Block) -> np.ndarray:
+    def reduce(self, chunk: Chunk) -> np.ndarray:
         dtype = self.table.dtype
         highest = dtype.type(np.inf if dtype.kind == "f" else np.iinfo(dtype).max)
-        return np.where(block.present, block.values, highest).min(axis=1, keepdims=True)
+        return np.where(chunk.present, chunk.values, highest).min(axis=1, keepdims=True)
 
 
 class Average(Pooling):
@@ -147,11 +145,11 @@ class Average(Pooling):
             divisors = np.full(divisors.shape, float(divisor_override))
         self.divisors = divisors.reshape(-1, 1, 1)
 
-    def reduce(self, block: Block) -> np.ndarray:
-        return block.total(block.values) / self.divisors[block.outputs]
+    def reduce(self, chunk: Chunk) -> np.ndarray:
+        return chunk.total(chunk.values) / self.divisors[chunk.outputs]
 
-    def spread(self, block: Block, cotangent: np.ndarray) -> np.ndarray:
-        return cotangent / self.divisors[block.outputs]
+    def spread(self, chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
+        return cotangent / self.divisors[chunk.outputs]
 
 
 class PowerSum(Pooling):
@@ -163,19 +161,19 @@ class PowerSum(Pooling):
         super().__init__(x, planes, axes)
         self.power, self.taps = power, taps
 
-    def reduce(self, block: Block) -> np.ndarray:
-        return self._sum(block) ** (1 / self.power)
+    def reduce(self, chunk: Chunk) -> np.ndarray:
+        return self._sum(chunk) ** (1 / self.power)
 
-    def spread(self, block: Block, cotangent: np.ndarray) -> np.ndarray:
-        total = self._sum(block)
-        slope = self._scale(block) * block.values ** (self.power - 1)
+    def spread(self, chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
+        total = self._sum(chunk)
+        slope = self._scale(chunk) * chunk.values ** (self.power - 1)
         return np.where(total == 0, 0, cotangent * total ** (1 / self.power - 1) * slope)
 
-    def _sum(self, block: Block) -> np.ndarray:
-        return self._scale(block) * block.total(block.values**self.power)
+    def _sum(self, chunk: Chunk) -> np.ndarray:
+        return self._scale(chunk) * chunk.total(chunk.values**self.power)
 
-    def _scale(self, block: Block) -> np.ndarray:
-        return float(self.taps) / block.present.sum(axis=1, keepdims=True)
+    def _scale(self, chunk: Chunk) -> np.ndarray:
+        return float(self.taps) / chunk.present.sum(axis=1, keepdims=True)
 
 
 class LargestMagnitude(Maximum):

@@ -13,9 +13,9 @@ from itertools import chain, product
 import numpy as np
 
 from . import windows
-from .functions import Size
-from .gradients import Linearized, differentiable, winners
+from .gradients import Linearized, public, winners
 from .planes import Planes
+from .windows import Size
 
 Boxes = np.ndarray | Sequence[np.ndarray]
 # A row, a column and a weight, each one number or one for each channel.
@@ -26,7 +26,7 @@ Taps = Callable[[np.ndarray, np.ndarray, tuple[int, ...]], list[Tap]]
 _FARTHEST_CORNER = 2**24
 
 
-@differentiable
+@public
 def roi_align(
     x: np.ndarray,
     boxes: Boxes,
@@ -44,7 +44,7 @@ def roi_align(
     return _pool_one_map(x, boxes, bins, spatial_scale, taps, layout)
 
 
-@differentiable
+@public
 def roi_pool(
     x: np.ndarray,
     boxes: Boxes,
@@ -65,7 +65,7 @@ def roi_pool(
     return _pool_one_map(x, boxes, bins, spatial_scale, taps, layout)
 
 
-@differentiable
+@public
 def multi_scale_roi_align(
     features: Sequence[np.ndarray],
     boxes: Boxes,

@@ -7,13 +7,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from .gradients import Linearized, differentiable, winners
+from .gradients import Linearized, public, winners
 from .planes import Planes
 
 Integers = np.ndarray | Sequence[int]
 
 
-@differentiable
+@public
 def masked_pool(
     x: np.ndarray,
     mask: np.ndarray | None = None,
@@ -43,7 +43,7 @@ def masked_pool(
     )
 
 
-@differentiable
+@public
 def segment_pool(
     x: np.ndarray,
     offsets: Integers,
@@ -84,7 +84,7 @@ def segment_pool(
     return Linearized(result if return_indices else result[0], pullback)
 
 
-@differentiable
+@public
 def stats_pool(
     x: np.ndarray,
     lengths: Integers | None = None,
@@ -125,7 +125,7 @@ def stats_pool(
     return Linearized(both.reshape(len(rows), np.prod(both.shape[1:])), pullback)
 
 
-@differentiable
+@public
 def gem_pool(
     x: np.ndarray,
     p: float | np.ndarray = 3.0,

@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
+Size = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+
 ABSENT = -1
-_ELEMENTS_PER_BLOCK = 1 << 20
+_ELEMENTS_PER_CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ def adaptive(sizes: Sequence[int], output_size: Any) -> list[Axis]:
     return axes
 
 
-def blocks(axes: Sequence[Axis], planes: int) -> Iterator[tuple[slice, np.ndarray]]:
+def chunks(axes: Sequence[Axis], planes: int) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield runs of outputs with their cells as `(outputs, taps)`, all in row-major order.
 
     A cell is a flat index within a plane, or ABSENT. Runs are short enough to bound memory.
@@ -128,7 +131,7 @@ def blocks(axes: Sequence[Axis], planes: int) -> Iterator[tuple[slice, np.ndarra
     output_sizes = [len(axis.cells) for axis in axes]
     outputs = math.prod(output_sizes)
     taps = math.prod(axis.cells.shape[1] for axis in axes)
-    length = max(_ELEMENTS_PER_BLOCK // max(taps * planes, 1), 1)
+    length = max(_ELEMENTS_PER_CHUNK // max(taps * planes, 1), 1)
     for start in range(0, outputs, length):
         stop = min(start + length, outputs)
         positions = np.unravel_index(np.arange(start, stop), output_sizes)
