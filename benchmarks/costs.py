@@ -18,8 +18,9 @@ import numpy as np
 
 import mlxpool
 from mlxpool.tools.bench.calls import Calls
+from mlxpool.tools.bench.rows import GROUPS, Row, named_row
 from mlxpool.tools.bench.timing import HOST_ONLY, Call, measure, measure_in_turns
-from mlxpool.tools.bench.workloads import LAYOUTS, WORKLOADS, Row
+from mlxpool.tools.cases.values import LAYOUTS
 
 
 def python_time() -> None:
@@ -60,23 +61,21 @@ def growth() -> None:
     """Each workload at its own batch, and at ten times that."""
 
     def costs(row: Row) -> np.ndarray:
-        call = Calls(row).checked(row.pool, "forward")
+        call = Calls(row).ours("forward")
         return np.array([measure(call, 0.03).median, peak_bytes(call)])
 
-    for workload in WORKLOADS.values():
+    for name in GROUPS["all"]:
         for layout in LAYOUTS:
-            row = Row(workload, layout, "float16")
+            row = named_row(name, layout, "float16")
             usual = costs(row)
-            seconds, memory = (
-                costs(Row(workload.with_batch(10 * workload.batch), layout, "float16")) / usual
-            )
+            seconds, memory = costs(row.with_batch(10 * row.batch)) / usual
             click.echo(f"{row} at 10 times the batch: time {seconds:.2f}x, memory {memory:.2f}x")
             mx.clear_cache()
 
 
 def training_memory() -> None:
-    row = Row(WORKLOADS["alexnet-1"], "channels_last", "float16")
-    ratio = peak_bytes(Calls(row).checked(row.pool, "train")) / (2 * row.least_bytes())
+    row = named_row("alexnet-1", "channels_last", "float16")
+    ratio = peak_bytes(Calls(row).ours("train")) / (2 * row.least_bytes())
     click.echo(f"{row}: peak {ratio:.3f} times the input, the output and both gradients")
 
 

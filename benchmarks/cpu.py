@@ -8,16 +8,17 @@ Each figure is the peer's best time over mlxpool's, so above 1 mlxpool is faster
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import click
 import mlx.core as mx
 from tabulate import tabulate
 
 from mlxpool.tools.bench.calls import Calls
-from mlxpool.tools.bench.mlx_nn import mlx_nn_pool
+from mlxpool.tools.bench.rows import DTYPES, Row, named_row, window_row
 from mlxpool.tools.bench.timing import measure_in_turns
-from mlxpool.tools.bench.workloads import DTYPES, LAYOUTS, WORKLOADS, Row, Workload
+from mlxpool.tools.cases.values import LAYOUTS
 
 ROUNDS = 40
 # Channels, then the spatial sizes.
@@ -34,32 +35,36 @@ WINDOWS = [
 _BATCH = 2**16  # before it shrinks
 
 
-def _global(op: str) -> list[Workload]:
-    return [
-        Workload(op, f"adaptive_{op}", (_BATCH, *plane), output_size=(1,) * len(plane[1:]))
-        for plane in PLANES
-    ]
+Rows = Callable[[str, str], list[Row]]  # from a layout and a type
 
 
-def _sliding(op: str) -> list[Workload]:
+def _named(layout: str, dtype: str) -> list[Row]:
+    return [named_row(f"alexnet-{n}", layout, dtype) for n in (1, 2, 3)]
+
+
+def _global(op: str, layout: str, dtype: str) -> list[Row]:
+    return [window_row(op, (_BATCH, *plane), layout, dtype, output_size=1) for plane in PLANES]
+
+
+def _sliding(op: str, layout: str, dtype: str) -> list[Row]:
     return [
-        Workload(op, op, (_BATCH, *plane), *((size,) * len(plane[1:]) for size in window))
-        for plane, *window in WINDOWS
+        window_row(op, (_BATCH, *plane), layout, dtype, kernel=kernel, stride=stride, padding=pad)
+        for plane, kernel, stride, pad in WINDOWS
     ]
 
 
 KINDS = {
-    "default bench rows": ([WORKLOADS[f"alexnet-{n}"] for n in (1, 2, 3)], LAYOUTS[:1]),
-    "global average": (_global("avg"), LAYOUTS),
-    "global max": (_global("max"), LAYOUTS),
-    "sliding average": (_sliding("avg"), LAYOUTS[:1]),
-    "sliding max": (_sliding("max"), LAYOUTS[:1]),
+    "default bench rows": (_named, LAYOUTS[:1]),
+    "global average": (partial(_global, "adaptive_avg"), LAYOUTS),
+    "global max": (partial(_global, "adaptive_max"), LAYOUTS),
+    "sliding average": (partial(_sliding, "avg"), LAYOUTS[:1]),
+    "sliding max": (partial(_sliding, "max"), LAYOUTS[:1]),
 }
 
 
 def speedup(row: Row) -> float:
     calls = Calls(row)
-    pair = [calls.checked(row.pool, "forward"), calls.checked(mlx_nn_pool(row), "forward", True)]
+    pair = [calls.ours("forward"), calls.peer("forward")]
     ours, theirs = measure_in_turns(pair, 0, rounds=ROUNDS)
     return theirs.best / ours.best
 
@@ -73,15 +78,13 @@ def main(dtypes: Sequence[str], kind: str, mib: int, verbose: bool) -> None:
     mx.set_default_device(mx.cpu)
     dtypes = dtypes or ("float32", "bfloat16", "float16")
 
-    def summary(workloads: Sequence[Workload], layouts: Sequence[str], dtype: str) -> str:
+    def summary(rows: Rows, layouts: Sequence[str], dtype: str) -> str:
         ratios = []
-        for row in (Row(each, layout, dtype) for each in workloads for layout in layouts):
+        for row in (row for layout in layouts for row in rows(layout, dtype)):
             mx.clear_cache()
             ratios.append(speedup(row.shrunk_to(mib * 2**20)))
             if verbose:
-                click.echo(
-                    f"{ratios[-1]:5.2f} {row} {row.shape[1:]} {row.workload.options}", err=True
-                )
+                click.echo(f"{ratios[-1]:5.2f} {row} {row.shape[1:]} {row.case.settings}", err=True)
         return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})"
 
     table = [

@@ -19,8 +19,7 @@ import click
 import mlx.core as mx
 import numpy as np
 
-from benchmarks.sweep_pools import Pool, pools
-from mlxpool.api.explanation import problems_of
+from benchmarks.random_pools import Pool, pools
 from mlxpool.core.job import WindowJob
 from mlxpool.core.problem import Problem
 from mlxpool.runtime import backends, tuning
@@ -48,13 +47,7 @@ class Sample(NamedTuple):
 
 
 def _problems(pool: Pool) -> list[Problem]:
-    def values(x: mx.array) -> mx.array:
-        results = pool(x)
-        return results[0] if isinstance(results, tuple) else results
-
-    posed = problems_of(
-        lambda x: mx.vjp(values, [x], [values(x)]), mx.zeros(pool.shape, pool.dtype)
-    )
+    posed = pool.row.applied().problems(tables.APPLE, training=True)
     return [each for each in posed if isinstance(each.op.job(each), WindowJob)]
 
 

@@ -18,7 +18,8 @@ import numpy as np
 from tabulate import tabulate
 
 import mlxpool
-from mlxpool.tools.bench.workloads import DTYPES, LAYOUTS
+from mlxpool.tools.bench.rows import DTYPES
+from mlxpool.tools.cases.values import LAYOUTS
 
 SIDES = {"2 to 7": (2, 7), "8 to 24": (8, 24), "10 to 100": (10, 100)}
 

@@ -2,14 +2,24 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
+from mlxpool.core.dtypes import dtype_name, to_numpy
+from mlxpool.tools.bench.rows import Row
 from mlxpool.tools.bench.timing import Queue, measure
-from mlxpool.tools.bench.workloads import Pool, Row
+from mlxpool.tools.cases.record import Function
+from mlxpool.tools.cases.values import LAST
+
+
+def form_of(name: Any) -> Function | None:
+    """PyTorch's counterpart of a function of mlxpool."""
+    from benchmarks import torch_forms
+
+    return getattr(torch_forms, str(name), None) or getattr(torch_forms.functional, str(name), None)
 
 
 class Torch:
@@ -30,21 +40,35 @@ class Torch:
         """A tensor indexed channels first, as PyTorch wants, with the row's layout in memory."""
         dtype = getattr(self.torch, row.dtype_name)
         tensor = self.torch.empty(tuple(shape), dtype=dtype, device=self.device)
-        return tensor.movedim(-1, 1) if row.channels_last else tensor
+        return tensor.movedim(-1, 1) if row.layout == LAST else tensor
 
-    def batch(self, row: Row, shape: Sequence[int], samples: mx.array) -> Any:
-        """The same values as `mlxpool.tools.bench.samples.whole_batch`."""
-        tensor = self.empty(row, shape)
-        source = self.torch.from_numpy(np.array(samples.astype(mx.float32))).to(self.device)
-        tensor[:] = source[len(source) // 2]
-        tensor[0], tensor[-1] = source[0], source[-1]
+    def tensor(self, array: mx.array) -> Any:
+        dtype = getattr(self.torch, dtype_name(array.dtype).rstrip("_"))
+        return self.torch.from_numpy(to_numpy(array)).to(self.device, dtype)
+
+    def planes(self, row: Row, array: mx.array) -> Any:
+        """The same memory, with the channels as axis 1."""
+        return self.tensor(array).movedim(-1, 1) if row.case.layout == LAST else self.tensor(array)
+
+    def operands(self, row: Row, arrays: Sequence[mx.array]) -> list[Any]:
+        """Those with as many axes as the first have channels too."""
+        rank = arrays[0].ndim
+        return [self.planes(row, x) if x.ndim == rank else self.tensor(x) for x in arrays]
+
+    def ends(self, row: Row, array: mx.array) -> Any:
+        """As `planes`, but with the first sample in place of all those before the last."""
+        first, last = self.planes(row, mx.concatenate([array[:1], array[-1:]]))
+        tensor = self.empty(row, array.shape)
+        tensor[:], tensor[-1] = first, last
         return tensor
 
-    def eager(self, row: Row) -> Pool:
-        function, options = row.workload.function(self.torch.nn.functional), row.workload.options
-        return lambda x: function(x, **options)
+    def eager(self, row: Row) -> Function:
+        """A function of the row's operands."""
+        form = form_of(row.case.function)
+        options = {name: value for name, value in row.case.options.items() if name != "layout"}
+        return replace(row.case, options=options).bound(form)
 
-    def compiled(self, row: Row) -> Pool:
+    def compiled(self, row: Row) -> Function:
         self.torch.compiler.reset()  # past its limit on recompiling, Dynamo would run eagerly
         return self.torch.compile(self.eager(row), dynamic=False, fullgraph=True)
 

@@ -1,4 +1,4 @@
-"""Compiles the kernels that Apple's table picks for the sweep's pools, for a GPU that clang knows.
+"""Compiles the kernels that Apple's table picks for random pools, for a GPU that clang knows.
 
     python -m scripts.stand_in_gpu --seed 1
 
@@ -9,10 +9,9 @@ Prints each kernel's registers, code size and threadgroup memory, and fails if o
 from collections.abc import Iterator
 
 import click
-import mlx.core as mx
 from tabulate import tabulate
 
-from benchmarks.sweep_pools import pools
+from benchmarks.random_pools import pools
 from mlxpool.core.dtypes import dtype_name
 from mlxpool.core.problem import Problem
 from mlxpool.metal import launcher
@@ -23,11 +22,10 @@ from tests.emulator import stand_in
 _HEADINGS = ("Pool", "Type", "Pass", "Choice", "Registers", "Code", "Stack", "Threadgroup")
 
 
-def _sweep(seed: int, count: int) -> Iterator[tuple[str, Problem]]:
+def _random(seed: int, count: int) -> Iterator[tuple[str, Problem]]:
     for pool in pools(seed, count):
-        name = f"{pool.kind} {pool.arguments} {'x'.join(map(str, pool.shape))}"
-        problems = catalogue.posed(pool, mx.zeros(pool.shape, pool.dtype))
-        yield from ((name, problem) for problem in problems)
+        function, operands, _ = pool.row.applied()
+        yield from ((str(pool), problem) for problem in catalogue.posed(function, *operands))
 
 
 def _others() -> Iterator[tuple[str, Problem]]:
@@ -39,10 +37,10 @@ def _others() -> Iterator[tuple[str, Problem]]:
 @click.command(help=__doc__)
 @click.option("--seed", default=1, show_default=True)
 @click.option("--count", default=140, show_default=True, help="How many pools to draw.")
-@click.option("--every-op", is_flag=True, help="In place of the sweep, a sample of every op.")
+@click.option("--every-op", is_flag=True, help="In place of random pools, a sample of every op.")
 def main(seed: int, count: int, every_op: bool) -> None:
     rows, over = {}, 0
-    for name, problem in _others() if every_op else _sweep(seed, count):
+    for name, problem in _others() if every_op else _random(seed, count):
         _, choice, plan = next(catalogue.plans(problem, APPLE))
         for launch in (each for each in plan.launches if each.kernel not in rows):
             footprint = stand_in.footprint(launcher.program(launch))

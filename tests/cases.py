@@ -1,4 +1,4 @@
-"""Pooling calls as data, a seeded generator of them, and their comparison with the reference."""
+"""A call of a window pool that a test writes out, and its comparison with the reference."""
 
 from dataclasses import dataclass, field
 
@@ -8,15 +8,10 @@ import numpy as np
 import mlxpool
 from mlxpool import reference
 from mlxpool.core.dtypes import dtype_name, to_numpy
-from mlxpool.runtime.parity import mismatch
+from tests.comparing import assert_close
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 INTEGERS = (mx.int8, mx.uint8, mx.int16, mx.uint16, mx.int32, mx.uint32, mx.int64, mx.uint64)
-
-
-def assert_close(actual, expected, exact=False):
-    difference = mismatch(actual, expected, exact)
-    assert difference is None, difference
 
 
 @dataclass
@@ -87,56 +82,3 @@ class Case:
         )
         assert gradient.dtype == x.dtype
         assert_close(gradient, expected)
-
-
-def pick(rng, options):
-    return options[rng.integers(len(options))]
-
-
-def random_case(seed, family, torch_compatible=False):
-    """A call of the family "max", "avg", "lp", "adaptive_max" or "adaptive_avg"."""
-    rng = np.random.default_rng([seed, *family.encode()])
-    rank = pick(rng, [1, 2, 2, 3])
-    longest = {1: 70, 2: 24, 3: 9}[rank]
-
-    def per_axis(low, high):
-        return tuple(int(v) for v in rng.integers(low, np.add(high, 1), rank))
-
-    spatial = per_axis(1, longest)
-    if family.startswith("adaptive"):
-        sizes = per_axis(1, pick(rng, [1, 3, 12]))
-        options = {"output_size": tuple(pick(rng, [s, s, s, None]) for s in sizes)}
-        if rank == 1 and torch_compatible:
-            options = {"output_size": sizes}
-    else:
-        kernel = per_axis(1, {1: 12, 2: 5, 3: 3}[rank])
-        options = {"kernel_size": kernel, "ceil_mode": pick(rng, [False, True])}
-        options["stride"] = pick(rng, [None, 1, 2, per_axis(1, 4)])
-        dilation = (1,) * rank
-        if family == "lp":
-            options["kernel_size"] = kernel if rank > 1 else kernel[0]  # PyTorch's 1-D form
-            options["norm_type"] = pick(rng, [1, 2, 2, 3, 1.5])
-        else:
-            options["padding"] = per_axis(0, np.array(kernel) // 2)
-            if not torch_compatible:
-                pairs = tuple(zip(per_axis(0, 4), per_axis(0, 4), strict=True))
-                options["padding"] = pick(rng, [0, options["padding"], pairs, "same", "same_lower"])
-            if family == "max" or not torch_compatible:
-                options["dilation"] = dilation = pick(rng, [dilation, dilation, per_axis(1, 3)])
-        if family == "avg":
-            options["count_include_pad"] = pick(rng, [False, True])
-            if rank > 1 and rng.random() < 0.2:
-                options["divisor_override"] = 7
-        spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
-        spatial = tuple(map(max, spatial, spans))
-    if rng.random() < 0.4:  # rows that wide loads divide
-        spatial = (*spatial[:-1], -(-spatial[-1] // 16) * 16)
-    special = ["special"] if family != "lp" else []
-    return Case(
-        f"{family}_pool{rank}d",
-        (pick(rng, [1, 2, 3]), pick(rng, [1, 2, 3, 6, 8, 20]), *spatial),
-        options,
-        pick(rng, ["channels_last", "channels_first"]),
-        pick(rng, FLOATS),
-        pick(rng, ["normal", "ties", *special]),
-    )

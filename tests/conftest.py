@@ -18,6 +18,7 @@ import pytest  # noqa: E402
 
 from mlxpool.runtime import backends  # noqa: E402
 from tests import emulator  # noqa: E402
+from tests.cpu_compiler import precompile_header  # noqa: E402
 from tests.mac import as_a_mac  # noqa: E402
 from tests.spy import launches  # noqa: E402
 
@@ -28,6 +29,11 @@ KERNELS = pytest.param(GPU, id=GPU) if GPU else pytest.param("emulator", marks=p
 def missing(reason):
     """Skips on a user's machine. CI has to have every tool."""
     (pytest.fail if os.environ.get("CI") and not mx.metal.is_available() else pytest.skip)(reason)
+
+
+def pytest_sessionstart():
+    if not GPU and (folder := os.environ.get("MLX_CPU_CACHE_DIR")):
+        precompile_header(folder)
 
 
 def pytest_runtest_setup(item):

@@ -17,6 +17,10 @@ from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.tables import Table
 
 
+def listed(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, (tuple, list)) else [results]
+
+
 class Application(NamedTuple):
     """A function with its operands. Of several results, the first is differentiated."""
 
@@ -25,8 +29,7 @@ class Application(NamedTuple):
     differentiated: tuple[int, ...] = (0,)
 
     def results(self) -> list[mx.array]:
-        results = self.function(*self.operands)
-        return list(results) if isinstance(results, (tuple, list)) else [results]
+        return listed(self.function(*self.operands))
 
     def trained(self, cotangent: mx.array) -> tuple[list[mx.array], list[mx.array]]:
         """The first result alone in a list, and the gradients."""

@@ -9,8 +9,8 @@ import pytest
 import mlxpool
 from mlxpool import reference
 from mlxpool.api.sequences import MASKED_MODES
-from tests.ops import cases
-from tests.ops.support import assert_close, assert_matches_reference, normal, value_and_gradient
+from mlxpool.tools.cases.regions import odd_boxes
+from tests.comparing import assert_close, assert_matches_reference, normal, value_and_gradient
 
 NO_BOXES = [
     [0, math.nan, 0, 3, 3],
@@ -57,7 +57,7 @@ def test_no_boxes_give_an_empty_result(boxes):
 
 def test_each_box_goes_to_its_level_of_a_pyramid(backend, rng):
     features = [normal(rng, (2, 16 >> level, 12 >> level, 4)) for level in range(3)]
-    boxes, scales = cases.boxes(rng, 40, 2, 64), [1 / 4, 1 / 8, 1 / 16]
+    boxes, scales = odd_boxes(rng, 40, 2, 64), [1 / 4, 1 / 8, 1 / 16]
     arguments, options = (2, scales, 2), {"canonical_scale": 32}
     cotangent = normal(rng, (40, 2, 2, 4))
     (y,), gradients = mx.vjp(

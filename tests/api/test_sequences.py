@@ -11,7 +11,7 @@ import torch
 import mlxpool
 from mlxpool import nn, reference
 from mlxpool.api.sequences import MASKED_MODES
-from tests.ops.support import assert_close, assert_matches_reference, normal
+from tests.comparing import assert_close, assert_matches_reference, normal
 
 TOKENS = np.float32([[[2], [8], [50], [4]]] * 3)
 MASK = np.float32([[1, 1, 0, 0], [0, 1, 1, 1], [1, 0.5, 0, 0]])

@@ -1,56 +1,165 @@
-"""Each pool under MLX's transforms, and as a layer."""
+"""Every record's examples under MLX's function transforms, through the dispatch that users run."""
 
-import copy
+from functools import partial
 
 import mlx.core as mx
-import mlx.nn
 import numpy as np
 import pytest
 
 import mlxpool
-from mlxpool import nn
-from tests.ops.support import assert_close, normal
+from mlxpool.tools.jobs import listed
+from tests.comparing import assert_close
+from tests.records import EXAMPLES
 
-FIRST = {"layout": "channels_first"}
-
-
-def boxes():
-    return mx.array([[1, 0.5, 1, 4, 4], [0, -1, 2, 3.5, 9]])
+assert_same = partial(assert_close, tolerance=1e-5)
 
 
-POOLS = {
-    "masked": lambda x: mlxpool.masked_pool(x, mx.array([[1, 0, 1, 1, 0], [0, 0, 1, 1, 1]])),
-    "masked max": lambda x: mlxpool.masked_pool(x, lengths=[3, 5], mode="max"),
-    "segment": lambda x: mlxpool.segment_pool(x, [0, 2, 2, 5], axis=1),
-    "segment min": lambda x: mlxpool.segment_pool(x, [0, 2, 2, 5], "min", axis=1),
-    "statistics": mlxpool.stats_pool,
-    "gem": mlxpool.gem_pool,
-    "blur": mlxpool.blur_pool2d,
-    "fractional": lambda x: mlxpool.fractional_max_pool2d(x, 2, 3, key=mx.random.key(0)),
-    "align": lambda x: mlxpool.roi_align(x, boxes(), 2),
-    "align max": lambda x: mlxpool.roi_align(x, boxes(), 2, 1, 2, mode="max", **FIRST),
-    "roi_pool": lambda x: mlxpool.roi_pool(x, boxes(), 2),
-}
+def spaced(seed, shape):
+    """Values far enough apart that a small step changes no maximum."""
+    count = int(np.prod(shape))
+    return mx.array(np.random.default_rng(seed).permutation(count).reshape(shape) / count + 0.5)
 
 
-def sample(seed):
-    return mx.array(normal(np.random.default_rng(seed), (2, 5, 6, 12)))
+class Pool:
+    """An example as a function from its first operand to its first result."""
+
+    def __init__(self, record, case):
+        self.record = record
+        self.function, (x, *self.others), _ = case.applied(mx.float32)
+        self.shape = x.shape
+        mx.eval(self.others)
+
+    def __call__(self, x, **more):
+        others = [y.astype(x.dtype) if y.dtype == mx.float32 else y for y in self.others]
+        return listed(self.function(x, *others, **more))[0]
+
+    def sample(self, seed, *leading):
+        return spaced(seed, (*leading, *self.shape))
 
 
-def gradient_of(pool):
-    return mx.grad(lambda x: mx.sin(pool(x)).sum())
+@pytest.fixture(params=EXAMPLES)
+def example(request):
+    return Pool(*EXAMPLES[request.param])
 
 
-@pytest.mark.parametrize("name", POOLS)
-def test_transforms_agree_with_plain_calls(name):
-    pool, x, other = POOLS[name], sample(0), sample(1)
-    gradient, both = gradient_of(pool), mx.stack([x, other])
-    assert_close(mx.vmap(pool)(both)[1], pool(other))
-    assert_close(mx.vmap(gradient)(both)[1], gradient(other))
-    assert_close(gradient_of(mx.vmap(pool))(both)[1], gradient(other))
-    assert_close(gradient_of(mx.checkpoint(pool))(x), gradient(x))
-    (y,), (tangent,) = mx.jvp(pool, [x], [other])
-    assert_close((mx.cos(y) * tangent).sum(), (gradient(x) * other).sum(), 1e-4)
+@pytest.fixture
+def pool(example, backend):
+    return example
+
+
+def slope(function, x, direction):
+    """A central difference, in float64."""
+    with mx.stream(mx.cpu), mlxpool.use_backend("mlx"):
+        x, step = x.astype(mx.float64), 1e-6 * direction.astype(mx.float64)
+        return ((function(x + step) - function(x - step)) / 2e-6).astype(mx.float32)
+
+
+def loss_of(pool):
+    return lambda x: mx.sin(pool(x)).sum()
+
+
+def test_jvp_matches_a_finite_difference(pool):
+    x, tangent = pool.sample(0), pool.sample(1)
+    assert_close(mx.jvp(pool, [x], [tangent])[1][0], slope(pool, x, tangent), 1e-4)
+
+
+def test_vjp_is_the_transpose_of_jvp(pool):
+    x, tangent = mx.round(pool.sample(0) * 4), pool.sample(1)
+    (y,), (change,) = mx.jvp(pool, [x], [tangent])
+    cotangent = spaced(2, y.shape)
+    (gradient,) = mx.vjp(pool, [x], [cotangent])[1]
+    assert_same((gradient * tangent).sum(), (change * cotangent).sum())
+
+
+def test_second_derivatives(pool):
+    x, direction, gradient = pool.sample(0), pool.sample(1), mx.grad(loss_of(pool))
+    expected = slope(gradient, x, direction)
+    assert_close(mx.grad(lambda x: (gradient(x) * direction).sum())(x), expected, 1e-3)
+    assert_close(mx.jvp(gradient, [x], [direction])[1][0], expected, 1e-3)
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_vmap_of_values_and_gradients(pool, axis):
+    samples = [pool.sample(seed) for seed in range(2)]
+    for function in (pool, mx.grad(loss_of(pool))):
+        mapped = mx.vmap(function, in_axes=axis)(mx.stack(samples, axis))
+        assert_same(mapped, mx.stack([function(x) for x in samples]))
+
+
+def test_vmap_over_cotangents_alone_and_twice_over(pool):
+    x = pool.sample(0)
+    cotangents = spaced(1, (2, 2, *pool(x).shape))
+
+    def pull(cotangent):
+        return mx.vjp(pool, [x], [cotangent])[1][0]
+
+    assert_same(mx.vmap(mx.vmap(pull))(cotangents)[1, 0], pull(cotangents[1, 0]))
+
+
+def test_grad_of_vmap(pool):
+    stacked = pool.sample(0, 2)
+    assert_same(mx.grad(loss_of(mx.vmap(pool)))(stacked)[1], mx.grad(loss_of(pool))(stacked[1]))
+
+
+def test_compile_and_checkpoint(pool):
+    x, loss, compiled = pool.sample(0), loss_of(pool), mx.compile(lambda x: pool(x))
+    assert_same(compiled(x), pool(x))
+    expected = mx.grad(loss)(x)
+    assert_same(mx.compile(mx.grad(loss))(x), expected)
+    assert_same(mx.grad(mx.checkpoint(loss))(x), expected)
+    assert_same(mx.grad(loss_of(compiled))(x), expected)
+
+
+def test_a_call_reads_nothing_back_and_so_can_be_exported(pool, tmp_path):
+    path = str(tmp_path / "pool.mlxfn")
+    with mlxpool.exportable():
+        mx.export_function(path, lambda x: pool(x), pool.sample(0))
+    assert_same(mx.import_function(path)(pool.sample(1))[0], pool(pool.sample(1)))
+
+
+def test_float64_stays_exact_on_the_cpu(example):
+    with mx.stream(mx.cpu):
+        y = example(example.sample(0).astype(mx.float64))
+        assert y.dtype == mx.float64
+        assert_close(example(example.sample(0)), np.array(y))
+
+
+def test_a_stream_is_passed_down_and_the_default_never_changes(example, monkeypatch):
+    def refuse(*_):
+        raise AssertionError("the default was changed")
+
+    stream, x = mx.new_stream(mx.cpu), example.sample(0)
+    expected = mx.grad(loss_of(example))(x)
+    # Pools over boxes and segments scatter with `x.at`, which takes no stream.
+    for name in (
+        "set_default_device",
+        "set_default_stream",
+        *["stream"] * example.record.planewise,
+    ):
+        monkeypatch.setattr(mx, name, refuse)
+    assert_same(mx.grad(loss_of(partial(example, stream=stream)))(x), expected)
+
+
+def test_indices_may_be_used_under_every_transform(backend):
+    def gathered(x):
+        values, indices = mlxpool.max_pool1d(x, 2, return_indices=True)
+        return (values + mx.take_along_axis(x, indices, axis=1)).sum()
+
+    x = mx.array([1.0, 2, 4, 3]).reshape(1, 4, 1)
+    assert mx.grad(gathered)(x).flatten().tolist() == [0, 2, 2, 0]
+    assert mx.jvp(gathered, [x], [x])[1][0].item() == 12
+    assert mx.vmap(gathered)(mx.stack([x, -x])).tolist() == [12, -8]
+
+
+def test_a_pools_own_indices_unpool_under_every_transform(backend):
+    def unpooled(x):
+        return mlxpool.max_unpool1d(*mlxpool.max_pool1d(x, 2, return_indices=True), 2).flatten()
+
+    x = mx.array([1.0, 2, 4, 3]).reshape(1, 4, 1)
+    assert mx.grad(lambda x: unpooled(x).sum())(x).flatten().tolist() == [0, 1, 1, 0]
+    for y in (mx.jvp(unpooled, [x], [x])[1][0], mx.compile(unpooled)(x)):
+        assert y.tolist() == [0, 2, 4, 0]
+    assert mx.vmap(unpooled)(mx.stack([x, -x])).tolist() == [[0, 2, 4, 0], [-1, 0, 0, -3]]
 
 
 @pytest.mark.parametrize(
@@ -68,80 +177,12 @@ def test_transforms_agree_with_plain_calls(name):
     ],
 )
 def test_offsets_lengths_and_boxes_can_be_mapped(pool, places):
-    x, places = sample(0), mx.array(places)
-    assert_close(mx.vmap(pool, (None, 0))(x, places), mx.stack([pool(x, each) for each in places]))
+    x, places = spaced(0, (2, 5, 6, 12)), mx.array(places)
+    assert_same(mx.vmap(pool, (None, 0))(x, places), mx.stack([pool(x, each) for each in places]))
 
 
 def test_boxes_get_no_gradient(backend):
-    assert not mx.grad(lambda boxes: mlxpool.roi_align(sample(0), boxes, 2).sum())(boxes()).any()
-
-
-@pytest.mark.parametrize("name", ["masked", "statistics", "blur", "align"])
-def test_second_derivatives_match_differences(backend, name):
-    gradient, x, direction = gradient_of(POOLS[name]), sample(0), sample(1)
-    wanted = (gradient(x + 1e-2 * direction) - gradient(x - 1e-2 * direction)) / 2e-2
-    assert_close(mx.grad(lambda x: (gradient(x) * direction).sum())(x), wanted, 3e-3)
-
-
-@pytest.mark.parametrize("name", POOLS)
-def test_a_call_reads_nothing_back_and_so_can_be_exported(name, tmp_path):
-    path = str(tmp_path / "pool.mlxfn")
-    with mlxpool.exportable():
-        mx.export_function(path, POOLS[name], sample(0))
-    assert_close(mx.import_function(path)(sample(1))[0], POOLS[name](sample(1)))
-
-
-@pytest.mark.parametrize("name", POOLS)
-def test_float64_stays_exact_on_the_cpu(name):
-    with mx.stream(mx.cpu):
-        y = POOLS[name](sample(0).astype(mx.float64))
-        assert y.dtype == mx.float64
-        assert_close(y, POOLS[name](sample(0)))
-
-
-@pytest.mark.parametrize(
-    "text, function, operands, options",
-    [
-        ("MaskedPool(mode='last', axis=2)", "masked_pool", (), {"mode": "last", "axis": 2}),
-        ("SegmentPool(mode='sum')", "segment_pool", ([0, 2],), {"mode": "sum"}),
-        ("StatsPool(correction=0)", "stats_pool", ([3, 4],), {"correction": 0}),
-        ("BlurPool2d(channels=12, filt_size=5)", "blur_pool2d", (), {"filt_size": 5}),
-        (
-            "RoIPool(output_size=2, spatial_scale=0.5)",
-            "roi_pool",
-            (boxes(),),
-            {"output_size": 2, "spatial_scale": 0.5},
-        ),
-        (
-            "RoIAlign(output_size=2, aligned=True)",
-            "roi_align",
-            (boxes(),),
-            {"output_size": 2, "aligned": True},
-        ),
-    ],
-)
-def test_a_layer_is_its_function(text, function, operands, options):
-    layer, x = copy.deepcopy(eval(text, vars(nn))), sample(0)
-    assert repr(layer) == text and not layer.parameters()
-    assert mx.array_equal(layer(x, *operands), getattr(mlxpool, function)(x, *operands, **options))
-
-
-def test_a_fractional_layer_draws_new_windows_unless_it_is_given_a_key():
-    layer, x, key = nn.FractionalMaxPool2d(2, (3, 4)), sample(0), mx.random.key(1)
-    assert mx.array_equal(layer(x, key=key), layer(x, key=key))
-    assert not mx.array_equal(layer(x), layer(x))
-
-
-def test_gem_learns_its_exponent_unless_frozen():
-    layer = nn.GeMPool()
-    gradients = mlx.nn.value_and_grad(layer, lambda x: layer(x).sum())(sample(0))[1]
-    assert gradients["p"].shape == (1,) and gradients["p"].item() > 0
-    assert not layer.freeze().trainable_parameters()
-
-
-def test_a_pyramid_layer_infers_its_scales():
-    fine, boxes = sample(0), [mx.array([[0, 0, 9.0, 9]]), mx.array([[1, 2, 300.0, 300]])]
-    maps = {"a": fine, "unused": fine, "b": fine[:, ::2, ::2]}
-    y = nn.MultiScaleRoIAlign(["a", "b"], 2, 2)(maps, boxes, [(40, 48), (33, 48)])
-    wanted = mlxpool.multi_scale_roi_align([fine, maps["b"]], boxes, 2, [1 / 8, 1 / 16], 2)
-    assert mx.array_equal(y, wanted)
+    boxes = mx.array([[1, 0.5, 1, 4, 4], [0, -1, 2, 3.5, 9]])
+    assert not mx.grad(lambda boxes: mlxpool.roi_align(spaced(0, (2, 5, 6, 12)), boxes, 2).sum())(
+        boxes
+    ).any()

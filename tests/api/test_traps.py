@@ -9,7 +9,7 @@ import pytest
 import mlxpool
 from mlxpool import nn
 from mlxpool.onnx import CONVERTERS
-from tests.ops.support import assert_close, normal, value_and_gradient
+from tests.comparing import assert_close, normal, value_and_gradient
 
 FIRST = {"layout": "channels_first"}
 

@@ -4,11 +4,11 @@
 
     kernel      asks MLX for the source it would hand to Apple's compiler
     node        makes the launch a lazy node of MLX's graph, which runs the steps below
-    launch      checks Metal's limits, and that two sweeps of the grid agree
+    launch      checks Metal's limits, and that two walks of the grid agree
     build       preprocesses, lints and compiles that source, cached on disk
     alignment   adds CUDA's rule of alignment to that build, as a mode
     buffers     lays the arrays out as Metal would bind them
-    runner      runs a sweep in a process (host/) that checks every access, barrier and shuffle
+    runner      runs a walk in a process (host/) that checks every access, barrier and shuffle
 
 As on a Mac, a fault comes out of mx.eval as a RuntimeError. Its text starts with the kind of fault:
 LintError, CompileError or RunError.

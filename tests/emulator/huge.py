@@ -8,7 +8,7 @@ import mlx.core as mx
 from .buffers import Buffer, Operand, layout_buffers
 from .kernel import EmulatedKernel
 from .launch import Launch
-from .runner import Sweep
+from .runner import Walk
 
 # Inputs up to this size, such as parameters and tables, keep their values. The rest read as zero.
 _LARGEST_REAL_INPUT = 1 << 20
@@ -42,6 +42,6 @@ class Rehearsal:
             bound |= layout_buffers(operand, operand.row_strides)
             if operand.size <= _LARGEST_REAL_INPUT:
                 bound[operand.name] = Buffer(bytes(memoryview(array)))
-        reaches = launch.sweep(bound, Sweep(edge_groups=_EDGE_GROUPS)).reaches
+        reaches = launch.walk(bound, Walk(edge_groups=_EDGE_GROUPS)).reaches
         name = launch.program.name
         self.reaches += [Reach(name, x, reaches[x.name] // x.dtype.size) for x in operands]

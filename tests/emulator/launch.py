@@ -1,4 +1,4 @@
-"""One launch of one kernel: its limits, its two sweeps, and their agreement."""
+"""One launch of one kernel: its limits, its two walks, and their agreement."""
 
 import ctypes
 import functools
@@ -14,17 +14,17 @@ from .buffers import Buffer, Operand, bind_input, bind_output
 from .build import build_kernel
 from .errors import SOURCE_NAME, RunError, quote_source
 from .node import Memory
-from .runner import Crash, Result, Runner, Sweep
+from .runner import Crash, Result, Runner, Walk
 from .text.translate import parameters
 from .toolchain import run_tool
 
 MAX_THREADS_PER_THREADGROUP = 1024
 MAX_BUFFERS = 31
 
-# Each sweep, by the byte that fills the outputs before it. As floats, the first one's poison is NaN
+# Each walk, by the byte that fills the outputs before it. As floats, the first one's poison is NaN
 # and the second's is huge, so one or the other survives any max or sum. The second one's two bytes
 # differ, to tell a missing write from a copy of garbage.
-_SWEEPS = {0xFF: Sweep(backwards=False, poison=0xFF), 0x7B: Sweep(backwards=True, poison=0x7A)}
+_WALKS = {0xFF: Walk(backwards=False, poison=0xFF), 0x7B: Walk(backwards=True, poison=0x7A)}
 
 _runner = Runner()
 
@@ -62,25 +62,25 @@ class Launch(NamedTuple):
         for index, operand in enumerate(self.inputs):
             bound |= bind_input(operand, memory[index], self.ensure_row_contiguous)
         results = []
-        for poison, sweep in _SWEEPS.items():
+        for poison, walk in _WALKS.items():
             bound |= {y.name: bind_output(y, self.init_value, poison) for y in self.outputs}
-            results.append(self.sweep(bound, sweep).outputs)
+            results.append(self.walk(bound, walk).outputs)
         for index, (first, second) in enumerate(zip(*results, strict=True)):
             if first != second and device.current().reports_faults:
                 raise self._error(_disagreement(self.outputs[index], first, second))
             ctypes.memmove(memory[len(self.inputs) + index].address, first, len(first))
 
-    def sweep(self, bound: Mapping[str, Buffer], sweep: Sweep) -> Result:
+    def walk(self, bound: Mapping[str, Buffer], walk: Walk) -> Result:
         if broken := self._broken_limit():
             raise self._error(broken)
         buffers = {name: bound[name] for name in self.program.buffer_names}
         gpu = device.current()
         # With every buffer aligned both rules give the same bits, so CUDA's is checked for free.
-        if sweep.backwards and gpu.reports_faults and not any(x.padding for x in buffers.values()):
+        if walk.backwards and gpu.reports_faults and not any(x.padding for x in buffers.values()):
             gpu = gpu._replace(needs_alignment=True)
         try:
             library = self.program.library
-            return _runner.run(library, buffers, self.grid, self.threadgroup, sweep, gpu)
+            return _runner.run(library, buffers, self.grid, self.threadgroup, walk, gpu)
         except Crash as crash:
             raise self._error(f"{crash}\n{self.program.stack(crash.offsets)}") from None
 
@@ -101,13 +101,13 @@ class Launch(NamedTuple):
 
 
 def _disagreement(output: Operand, *contents: bytes) -> str:
-    """Say where and why the two sweeps left different bits in an output."""
-    sweeps = np.stack([np.frombuffer(item, np.uint8) for item in contents])
-    sweeps = sweeps.reshape(len(contents), -1, output.dtype.size)
-    untouched = sweeps == np.reshape(list(_SWEEPS), (-1, 1, 1))
+    """Say where and why the two walks left different bits in an output."""
+    walks = np.stack([np.frombuffer(item, np.uint8) for item in contents])
+    walks = walks.reshape(len(contents), -1, output.dtype.size)
+    untouched = walks == np.reshape(list(_WALKS), (-1, 1, 1))
     wrong, problem = untouched.all(axis=(0, 2)), "never written"
     if not wrong.any():
-        wrong = (sweeps[0] != sweeps[1]).any(axis=1)
+        wrong = (walks[0] != walks[1]).any(axis=1)
         problem = "changed with the thread order: a race, or a read of uninitialized memory"
     position = [int(index) for index in np.unravel_index(wrong.argmax(), output.shape)]
     return f"{output.name}{position} {problem} ({wrong.sum()} of {wrong.size} elements)"

@@ -34,7 +34,7 @@ _VERDICT = re.compile(
 )
 
 
-class Sweep(NamedTuple):
+class Walk(NamedTuple):
     """One run over the grid."""
 
     backwards: bool = False
@@ -81,11 +81,11 @@ class Runner:
         buffers: Mapping[str, Buffer],
         grid: Sequence[int],
         threadgroup: Sequence[int],
-        sweep: Sweep,
+        walk: Walk,
         device: Device,
     ) -> Result:
         path = os.fsencode(library)
-        settings = (*sweep, *device, CPU_SECONDS, len(buffers), len(path))
+        settings = (*walk, *device, CPU_SECONDS, len(buffers), len(path))
         request = [struct.pack("16Q", *grid, *threadgroup, *settings), path]
         for name, (contents, padding, origin, is_output, zeros) in buffers.items():
             sizes = (len(contents) + zeros, len(contents), padding, origin, is_output)

@@ -8,10 +8,9 @@ import mlx.nn as nn
 import numpy as np
 
 import mlxpool
-from mlxpool.core.dtypes import to_numpy
+from mlxpool.tools.jobs import listed
+from tests.comparing import BOTH_ROUNDED, assert_close
 from tests.views import VIEWS
-
-TOLERANCES = {mx.float32: 2e-4, mx.float16: 2e-2, mx.bfloat16: 1e-1}
 
 UNARY = [
     nn.relu,
@@ -54,18 +53,6 @@ def values(rng, shape, dtype, special=False):
     return mx.array(data).astype(dtype)
 
 
-def assert_close(actual, wanted, tolerance=None):
-    assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
-    tolerance = tolerance or TOLERANCES.get(wanted.dtype, 0)
-    actual, wanted = (to_numpy(x).astype(np.float64) for x in (actual, wanted))
-    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0.5)
-    np.testing.assert_allclose(actual, wanted, rtol=tolerance, atol=tolerance * scale / 2)
-
-
-def listed(results):
-    return list(results) if isinstance(results, (tuple, list)) else [results]
-
-
 def outcome(function, arrays, gradients=True):
     """The results, then the gradient of each array of floats."""
     results = listed(function(*arrays))
@@ -88,7 +75,7 @@ def assert_same(function, arrays, gradients=True, reference="mlx"):
     assert not explanation.refusal, explanation
     with mlxpool.use_backend(reference):
         wanted = outcome(function, arrays, gradients)
-    tolerance = max(TOLERANCES.get(x.dtype, 0) for x in [*arrays, *wanted])
+    tolerance = max(BOTH_ROUNDED.get(x.dtype, 0) for x in [*arrays, *wanted])
     for pair in zip(outcome(fused, arrays, gradients), wanted, strict=True):
         assert_close(*pair, tolerance)
     return explanation

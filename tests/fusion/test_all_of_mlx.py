@@ -11,7 +11,8 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mlxpool
-from tests.fusion.programs import assert_close, values
+from tests.comparing import assert_close
+from tests.fusion.programs import values
 
 SPACES = {"": mx, "fast.": mx.fast, "fft.": mx.fft, "linalg.": mx.linalg, "random.": mx.random}
 SPACES["array."] = mx.array

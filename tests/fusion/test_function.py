@@ -18,8 +18,9 @@ from mlx.utils import tree_flatten
 import mlxpool
 from mlxpool import fuse, max_pool2d
 from mlxpool.runtime import backends
+from tests.comparing import assert_close
 from tests.fusion.conftest import Rehearsing
-from tests.fusion.programs import assert_close, values
+from tests.fusion.programs import values
 
 pytestmark = pytest.mark.usefixtures("rehearsal")
 

@@ -8,7 +8,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mlxpool
-from tests.fusion.programs import assert_close
+from tests.comparing import assert_close
 
 
 class BasicBlock(nn.Module):

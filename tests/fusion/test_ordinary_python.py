@@ -18,7 +18,7 @@ from mlxpool.fusion import cache
 from mlxpool.fusion.graph import replay
 from mlxpool.runtime import backends
 from mlxpool.runtime.plain import PLAIN
-from tests.fusion.programs import assert_close
+from tests.comparing import assert_close
 
 pytestmark = pytest.mark.usefixtures("rehearsal", "uncompiled")
 

@@ -16,7 +16,8 @@ from mlxpool.fusion import program
 from mlxpool.fusion.capture import classes
 from mlxpool.runtime import backends
 from mlxpool.runtime.plain import PLAIN
-from tests.fusion.programs import assert_close, assert_same
+from tests.comparing import assert_close
+from tests.fusion.programs import assert_same
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 

@@ -8,8 +8,9 @@ import pytest
 
 import mlxpool
 from mlxpool import avg_pool2d, global_avg_pool, global_max_pool, max_pool2d
-from mlxpool.tools.bench.blocks import BLOCKS
-from tests.fusion.programs import assert_close, assert_same, values
+from mlxpool.tools.cases.fused import BLOCKS
+from tests.comparing import assert_close
+from tests.fusion.programs import assert_same, values
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -47,8 +48,8 @@ def left_out(explanation):
     ],
 )
 def test_the_benchmark_blocks(name, kernels, rest, rehearsal):
-    function, operands, batch, *_ = BLOCKS[name]
-    explanation = mlxpool.explain(function, *operands(batch, mx.float16))
+    case = BLOCKS[name].make(BLOCKS[name].batch, "channels_last")
+    explanation = mlxpool.explain(case.function, *case.applied(mx.float16).operands)
     assert (len(explanation.kernels), left_out(explanation)) == (kernels, rest)
 
 
@@ -200,7 +201,7 @@ def test_an_unused_result_does_not_spoil_the_gradient(rehearsal):
 
 @pytest.mark.usefixtures("saving")
 def test_the_backward_pass_is_fused(rehearsal):
-    fused = BLOCKS["bn-relu-max"].function
+    fused = mlxpool.fuse(BLOCKS["bn-relu-max"].peer)
     operands = arrays(X, CHANNELS, CHANNELS)
     gradient = mx.grad(lambda *given: fused(*given).sum(), (0, 1, 2))
     gradient(*operands)

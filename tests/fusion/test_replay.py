@@ -12,8 +12,9 @@ import mlxpool
 from mlxpool.fusion import gradients
 from mlxpool.fusion.graph import replay, tracing
 from mlxpool.runtime import backends
+from tests.comparing import assert_close
 from tests.fusion.conftest import Rehearsing
-from tests.fusion.programs import assert_close, assert_same, outcome, values
+from tests.fusion.programs import assert_same, outcome, values
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 

@@ -27,7 +27,8 @@ import pytest
 
 import mlxpool
 from mlxpool import fuse, max_pool2d
-from tests.fusion.programs import assert_close, values
+from tests.comparing import assert_close
+from tests.fusion.programs import values
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 

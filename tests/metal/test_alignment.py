@@ -12,7 +12,8 @@ import mlxpool
 from mlxpool.core.launch import Kernel
 from mlxpool.metal import source
 from tests import emulator
-from tests.fusion.programs import assert_close, values
+from tests.comparing import assert_close
+from tests.fusion.programs import values
 from tests.spy import launches
 from tests.views import misaligned
 

@@ -12,15 +12,12 @@ from mlxpool.metal import launcher
 from mlxpool.schedules.tables import APPLE
 from mlxpool.schedules.windows.direct import Direct
 from tests import catalogue, emulator
-from tests.catalogue import Setting
 from tests.emulator.buffers import Buffer, Operand, layout_buffers
-from tests.emulator.runner import Sweep
+from tests.emulator.runner import Walk
 
 pytestmark = pytest.mark.emulated
 
-LAST = Setting(2, 8, "channels_last", mx.float16)
-FIRST = Setting(2, 8, "channels_first", mx.float16)
-SIZES = (22, 30)
+LAST, FIRST = (22, 30, 8), (8, 22, 30)
 BATCH = 2**22
 
 
@@ -29,20 +26,20 @@ def unpooled(x):
 
 
 CALLS = {
-    "max": (LAST, LAST.function("max_pool", 3, 2, 1)),
-    "average": (FIRST, FIRST.function("avg_pool", 3, 2, 1)),
-    "adaptive": (LAST, LAST.function("adaptive_avg_pool", (10, 14))),
+    "max": (LAST, lambda x: mlxpool.max_pool2d(x, 3, 2, 1)),
+    "average": (FIRST, lambda x: mlxpool.avg_pool2d(x, 3, 2, 1, layout="channels_first")),
+    "adaptive": (LAST, lambda x: mlxpool.adaptive_avg_pool2d(x, (10, 14))),
     "unpool": (LAST, unpooled),
 }
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_the_last_threads_reach_the_last_sample(emulated_metal, name):
-    setting, call = CALLS[name]
+    sample, call = CALLS[name]
     launcher.has_shuffles()
     rehearsal = emulator.Rehearsal()
     with mock.patch.object(mx.fast, "metal_kernel", rehearsal):
-        for problem in catalogue.posed(call, setting.zeros(BATCH, SIZES)):
+        for problem in catalogue.posed(call, mx.zeros((BATCH, *sample), mx.float16)):
             run = emulated_metal.launcher(next(catalogue.plans(problem, APPLE)).plan)
             run([mx.zeros(*spec) for spec in problem.op.operands(problem)], mx.cpu)
     # Indices are read only by the path that scatters strays, which zeros do not take.
@@ -68,7 +65,7 @@ def test_a_small_view_of_a_huge_array_is_read_through_its_strides(apart):
         bound |= layout_buffers(Operand("source", shape, mx.float32), strides)
         bound["source"] = Buffer(b"", zeros=4 * (2 * apart + 32))
         bound["target"] = Buffer(b"", zeros=4 * math.prod(problem.pooled.shape))
-        reaches.update(emulated.sweep(bound, Sweep()).reaches)
+        reaches.update(emulated.walk(bound, Walk()).reaches)
 
     kernel = emulator.metal_kernel(**launcher.definition(launch.kernel), submit=run)
     launcher.bound(kernel, launch)([mx.zeros(shape)], mx.cpu)

@@ -17,7 +17,7 @@ from mlxpool import nn, reference
 
 # Options differ from their defaults, so that one dropped on the way shows in the result.
 WINDOW = {"kernel_size": 3, "stride": 2, "ceil_mode": True}
-FAMILIES = {
+STEMS = {
     "MaxPool": ("max_pool", {**WINDOW, "padding": 1, "dilation": 2, "return_indices": True}),
     "AvgPool": ("avg_pool", {**WINDOW, "padding": 1, "dilation": 2, "count_include_pad": False}),
     "LPPool": ("lp_pool", {**WINDOW, "norm_type": 2}),
@@ -25,8 +25,8 @@ FAMILIES = {
     "AdaptiveMaxPool": ("adaptive_max_pool", {"output_size": 4, "return_indices": True}),
 }
 POOLS = [
-    (f"{family}{rank}d", f"{function}{rank}d", rank, options)
-    for family, (function, options) in FAMILIES.items()
+    (f"{stem}{rank}d", f"{function}{rank}d", rank, options)
+    for stem, (function, options) in STEMS.items()
     for rank in (1, 2, 3)
 ] + [
     ("AvgPool1d", "avg_pool1d", 1, {"kernel_size": 2, "divisor_override": 5}),

@@ -1,4 +1,6 @@
-"""Seeded random calls against the reference and PyTorch, on every back end."""
+"""Every record's calls against the reference and PyTorch, on every back end."""
+
+import itertools
 
 import mlx.core as mx
 import numpy as np
@@ -9,66 +11,83 @@ from sklearn.datasets import load_sample_image
 import mlxpool
 from mlxpool import reference
 from mlxpool.core.dtypes import to_numpy
-from tests.cases import INTEGERS, Case, assert_close, random_case
+from mlxpool.tools.cases.values import LAST, Values
+from mlxpool.tools.check.trials import Trial
+from mlxpool.tools.jobs import listed
+from tests.cases import INTEGERS, Case
+from tests.comparing import assert_close
 from tests.conftest import GPU
+from tests.records import EXAMPLES, PUBLIC, assert_right, drawn, each_record
 
-FAMILIES = ["max", "avg", "lp", "adaptive_max", "adaptive_avg"]
-# Nearly every case compiles new kernels, which is slowest in the emulator.
-SEEDS = range(12 if GPU else 6)
-
-
-def check_against_reference(case):
-    case.check_values()
-    case.check_gradient()
-    if case.is_max:
-        case.check_indices()
-    if case.function.startswith("max"):
-        case.check_gradient(ties="split")
+# PyTorch's function of the same name takes the same arguments, or refuses them.
+IN_PYTORCH = [
+    name
+    for name, record in PUBLIC.items()
+    if record.planewise
+    and len(record.examples[0].operands) == 1
+    and hasattr(torch.nn.functional, record.examples[0].function)
+]
 
 
-def check_against_torch(case):
+def matches_torch(trial):
+    """False if PyTorch refuses the call."""
+    case, application = trial.case, trial.applied()
+
     def to_torch(array):
         tensor = torch.from_numpy(to_numpy(array)).double()
-        return (tensor.movedim(-1, 1) if case.layout == "channels_last" else tensor).contiguous()
+        return (tensor.movedim(-1, 1) if case.layout == LAST else tensor).contiguous()
 
     def from_torch(tensor):
-        return (
-            (tensor.movedim(1, -1) if case.layout == "channels_last" else tensor).detach().numpy()
-        )
+        return (tensor.movedim(1, -1) if case.layout == LAST else tensor).detach().numpy()
 
-    x = case.input()
-    source = to_torch(x).requires_grad_()
-    function = getattr(torch.nn.functional, case.function)
-    if case.is_max:
-        expected, indices = function(source, **case.options, return_indices=True)
-        assert_close(case(x, return_indices=True)[1], from_torch(indices))
-    else:
-        expected = function(source, **case.options)
-    assert_close(case(x), from_torch(expected), exact=case.is_max)
-    cotangent, gradient = case.gradient(x)
-    expected.backward(to_torch(cotangent))
+    def theirs(*arguments, layout=None, dilation=1, **options):
+        options |= {"dilation": dilation} if dilation != 1 else {}
+        return getattr(torch.nn.functional, case.function)(*arguments, **options)
+
+    (x,) = map(to_torch, application.operands)
+    try:
+        expected = listed(case.bound(theirs)(x.requires_grad_()))
+    except (TypeError, RuntimeError, ValueError):
+        return False
+    for ours, wanted in zip(application.results(), expected, strict=True):
+        assert_close(ours, from_torch(wanted), exact=trial.record.exact)
+    cotangent = Values(from_torch(expected[0]).shape).made(application.operands[0].dtype, 1)
+    expected[0].backward(to_torch(cotangent))
     # PyTorch's Lp gradient is NaN in a window of zeros, where ours is zero.
-    assert_close(gradient, np.nan_to_num(from_torch(source.grad)))
+    assert_close(application.trained(cotangent)[1][0], np.nan_to_num(from_torch(x.grad)))
+    return True
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_matches_reference(backend, family, seed):
-    check_against_reference(random_case(seed, family))
+def check_against_torch(record, count):
+    taken = (seed for seed in range(1000, 1000 + 20 * count) if matches_torch(drawn(record, seed)))
+    assert len(list(itertools.islice(taken, count))) == count
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_matches_torch(backend, family, seed):
-    check_against_torch(random_case(1000 + seed, family, torch_compatible=True))
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_examples_match_the_reference(backend, name):
+    record, case = EXAMPLES[name]
+    assert_right(Trial(record, case, "float32", record.differentiable))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_many_more_cases_on_the_cpu(family):
+# Nearly every call compiles new kernels, which is slowest in the emulator.
+@pytest.mark.parametrize("seed", range(12 if GPU else 3))
+@each_record()
+def test_random_calls_match_the_reference(backend, record, seed):
+    assert_right(drawn(record, seed))
+
+
+@each_record(IN_PYTORCH)
+def test_random_calls_match_torch(backend, record):
+    check_against_torch(record, 12 if GPU else 2)
+
+
+@each_record()
+def test_many_more_calls_on_the_cpu(record):
     with mx.stream(mx.cpu):
-        for seed in range(100, 200):
-            check_against_reference(random_case(seed, family))
-            check_against_torch(random_case(1000 + seed, family, torch_compatible=True))
+        for seed in range(100, 200 if record.planewise else 124):
+            assert_right(drawn(record, seed))
+        if record.name in IN_PYTORCH:
+            check_against_torch(record, 100)
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)

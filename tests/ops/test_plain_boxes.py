@@ -2,6 +2,7 @@
 
 import io
 import math
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -16,8 +17,10 @@ from mlxpool.core.streams import Placed
 from mlxpool.ops.regions import bins
 from mlxpool.ops.regions.roi_align import AlignedMax
 from mlxpool.runtime import backends
-from tests.ops import cases
-from tests.ops.support import assert_close, assert_matches_reference, normal
+from mlxpool.tools.cases.regions import odd_boxes
+from mlxpool.tools.cases.values import Values
+from tests.comparing import assert_close, normal
+from tests.records import assert_right, drawn, each_record
 
 INF, NAN = math.inf, math.nan
 POOLS = [mlxpool.roi_align, partial(mlxpool.roi_align, mode="max"), mlxpool.roi_pool]
@@ -55,20 +58,27 @@ def test_an_infinite_cell_gives_what_it_gives_in_torchvision(either_way, size, a
     assert_close(y.flatten(), wanted)
 
 
-@pytest.mark.parametrize("kind", [cases.align, cases.rounded])
-def test_random_boxes_in_small_pieces_match_the_reference(either_way, kind, monkeypatch):
+def spoilt(noise):
+    """A few cells are not finite."""
+    places = np.random.default_rng(0).choice(noise.size, 12)
+    flat = noise.flatten()
+    flat[mx.array(places)] = mx.array([INF, -INF, NAN, NAN] * 3)
+    return flat.reshape(noise.shape)
+
+
+@each_record(["roi_align", "roi_pool"])
+def test_random_boxes_in_small_pieces_match_the_reference(either_way, record, monkeypatch):
     monkeypatch.setattr(slabs, "SMALL", 1)
     for seed in range(10):
-        rng = np.random.default_rng(seed)
-        name, x, args, options = kind(rng, mx.float32)
-        if seed % 2:
-            x.ravel()[rng.choice(x.size, 12)] = [INF, -INF, NAN, NAN] * 3
-        assert_matches_reference(name, x, *args, **options)
+        trial = drawn(record, seed, dtype_name="float32")
+        x, *rest = trial.case.arguments
+        case = replace(trial.case, arguments=[Values(x.shape, spoilt), *rest])
+        assert_right(trial._replace(case=case) if seed % 2 else trial)
 
 
 def test_the_corners_that_onnx_takes_a_maximum_of(either_way):
     rng = np.random.default_rng(0)
-    x, boxes = normal(rng, (2, 9, 7, 3)), cases.boxes(rng, 9, 2, 9)
+    x, boxes = normal(rng, (2, 9, 7, 3)), odd_boxes(rng, 9, 2, 9)
     op = AlignedMax(0, True, corners=True)
     y = regions.pool_boxes(op, mx.array(x), mx.array(boxes), 2, 1, "NHWC")
     assert_close(y, reference.roi_align(x, boxes, 2, 1, 0, True, mode="max_corner"))

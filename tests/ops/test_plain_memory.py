@@ -10,9 +10,10 @@ import mlxpool
 from benchmarks.plain import CASES, peak, peak_ratios, random_boxes
 from mlxpool.core import host, slabs
 from mlxpool.runtime import backends
-from tests.ops import cases
-from tests.ops.support import assert_close, assert_matches_reference
+from mlxpool.tools.cases.values import LAYOUTS
+from tests.comparing import assert_close, assert_matches_reference
 from tests.ops.test_plain_boxes import POOLS
+from tests.records import PUBLIC, assert_right, drawn, each_record
 
 # The others would spend minutes in MLX's compiler. benchmarks.plain measures them.
 QUICK = [name for name in CASES if "compiled" not in name]
@@ -58,16 +59,15 @@ def cut(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("kind", cases.KINDS[:6], ids=lambda kind: kind.__name__)
-def test_slabs_match_the_reference(cut, kind):
+@each_record([name for name in PUBLIC if "roi" not in name])  # boxes are cut into pieces instead
+def test_slabs_match_the_reference(cut, record):
     for seed in range(8):
-        name, x, args, options = kind(np.random.default_rng(seed), mx.float32)
-        assert_matches_reference(name, x, *args, **options)
+        assert_right(drawn(record, seed, dtype_name="float32"))
     assert max(cut) == 3
 
 
 @pytest.mark.parametrize("shape", [(9, 6, 7, 2), (2, 6, 7, 5), (6, 7, 5)])
-@pytest.mark.parametrize("layout", cases.LAYOUTS)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_slabs_of_window_pools_match_the_reference(cut, shape, layout):
     x = np.random.default_rng(0).integers(1, 9, shape).astype(np.float32)
     assert_matches_reference("max_pool2d", x, 3, 2, 1, return_indices=True, layout=layout)

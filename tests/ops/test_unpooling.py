@@ -10,7 +10,7 @@ import torch
 import mlxpool
 from mlxpool import reference
 from mlxpool.api import origins, pooling
-from tests.cases import assert_close
+from tests.comparing import assert_close
 
 SHAPE = {"channels_last": (2, 4, 5, 8), "channels_first": (2, 3, 4, 5)}
 WINDOW = {"kernel_size": 3, "stride": 2, "padding": 1}

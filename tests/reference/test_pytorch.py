@@ -11,7 +11,7 @@ from torch.nn import functional
 import mlxpool
 from mlxpool import reference
 from mlxpool.api.sequences import SEGMENT_MODES
-from tests.ops.support import assert_close, normal
+from tests.comparing import assert_close, normal
 
 FIRST = {"layout": "channels_first"}
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import mlxpool
-from tests.ops import cases
-from tests.ops.support import assert_close, normal, value_and_gradient
+from mlxpool.tools.cases.regions import odd_boxes
+from mlxpool.tools.cases.values import LAYOUTS
+from tests.comparing import assert_close, normal, value_and_gradient
 
 ops = pytest.importorskip("torchvision.ops")
 
@@ -29,11 +30,11 @@ def assert_alike(ours, theirs, x, layout):
     assert_close(gradient, laid_out(given.grad.numpy()))
 
 
-@pytest.mark.parametrize("layout", cases.LAYOUTS)
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("ratio, aligned", [(-1, False), (-1, True), (2, True), (3, False)])
 def test_roi_align(backend, layout, ratio, aligned):
     rng = np.random.default_rng(ratio + 1)
-    boxes, options = cases.boxes(rng, 300, 3, 100), ((7, 5), 0.25, ratio, aligned)
+    boxes, options = odd_boxes(rng, 300, 3, 100), ((7, 5), 0.25, ratio, aligned)
     if aligned and ratio < 0:  # torchvision fails on a reversed box
         boxes[:, 3:] = np.maximum(boxes[:, 3:], boxes[:, 1:3])
     assert_alike(
@@ -44,10 +45,10 @@ def test_roi_align(backend, layout, ratio, aligned):
     )
 
 
-@pytest.mark.parametrize("layout", cases.LAYOUTS)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_roi_pool(backend, layout):
     rng = np.random.default_rng(0)
-    boxes = [cases.boxes(rng, count, 1, 100)[:, 1:] for count in (200, 0, 100)]
+    boxes = [odd_boxes(rng, count, 1, 100)[:, 1:] for count in (200, 0, 100)]
     assert_alike(
         lambda x: mlxpool.roi_pool(x, [mx.array(b) for b in boxes], (4, 8), 0.25, layout=layout),
         lambda x: ops.roi_pool(x, [torch.tensor(b) for b in boxes], (4, 8), 0.25),
@@ -56,10 +57,10 @@ def test_roi_pool(backend, layout):
     )
 
 
-@pytest.mark.parametrize("layout", cases.LAYOUTS)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_multi_scale_roi_align(backend, layout):
     rng, sizes = np.random.default_rng(0), [(128, 128), (120, 100)]
-    boxes = [cases.boxes(rng, 100, 1, 128)[:, 1:] for _ in sizes]
+    boxes = [odd_boxes(rng, 100, 1, 128)[:, 1:] for _ in sizes]
     boxes[0][:3] = [[0, 0, side, side] for side in (16, 32, 64)]  # exactly between two levels
     arguments = ["0", "1", "2"], 7, 2
     ours = mlxpool.nn.MultiScaleRoIAlign(*arguments, canonical_scale=64, layout=layout)
@@ -82,7 +83,7 @@ def test_roi_align_of_cells_that_are_not_finite(backend, ratio, aligned):
     rng = np.random.default_rng(0)
     x = normal(rng, (1, 8, 16, 16))
     x.ravel()[rng.choice(x.size, 30)] = [np.inf, np.inf, -np.inf, -np.inf, np.nan] * 6
-    boxes = np.abs(np.round(cases.boxes(rng, 50, 1, 16) * 2) / 2)
+    boxes = np.abs(np.round(odd_boxes(rng, 50, 1, 16) * 2) / 2)
     boxes[:, 3:] = np.maximum(boxes[:, 3:], boxes[:, 1:3])
     wanted = ops.roi_align(torch.tensor(x), torch.tensor(boxes), 4, 1, ratio, aligned)
     pool = partial(

@@ -49,9 +49,9 @@ def draw_padding(rng, kernel):
     return draw_sizes(rng, len(kernel), 0, [size // 2 for size in kernel])
 
 
-def assert_matches_torch(rng, family, rank, x, *index_arrays, **arguments):
+def assert_matches_torch(rng, stem, rank, x, *index_arrays, **arguments):
     """Compare values, indices and gradients in both layouts."""
-    name = f"{family}{rank}d"
+    name = f"{stem}{rank}d"
     source = torch.tensor(x, requires_grad=True)
     results = getattr(torch_functional, name)(source, *map(torch.tensor, index_arrays), **arguments)
     values, indices = results if isinstance(results, tuple) else (results, None)

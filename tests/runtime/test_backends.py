@@ -15,8 +15,8 @@ from mlxpool import reference
 from mlxpool.api.explanation import problem_of
 from mlxpool.core.dtypes import to_numpy
 from mlxpool.runtime import backends, internals
-from tests.api.test_window_transforms import POOLS, assert_same, spaced
-from tests.cases import Case, assert_close
+from tests.cases import Case
+from tests.comparing import assert_close
 from tests.conftest import GPU
 
 CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
@@ -101,18 +101,6 @@ def test_a_second_gpu_gets_kernels(monkeypatch):
     monkeypatch.setattr(backends, "gpu_name", lambda: "cuda")
     stream = SimpleNamespace(device=mx.Device(mx.gpu, 1))
     assert backends.choose(stream).name == "cuda"
-
-
-@pytest.mark.parametrize("pool", POOLS)
-def test_a_stream_is_passed_down_and_the_default_never_changes(pool, monkeypatch):
-    def refuse(*_):
-        raise AssertionError("the default was changed")
-
-    stream, x = mx.new_stream(mx.cpu), spaced(0)
-    expected = mx.grad(lambda x: POOLS[pool](x).sum())(x)
-    for name in ("stream", "set_default_device", "set_default_stream"):
-        monkeypatch.setattr(mx, name, refuse)
-    assert_same(mx.grad(lambda x: POOLS[pool](x, stream=stream).sum())(x), expected)
 
 
 def peak_bytes(function, x):

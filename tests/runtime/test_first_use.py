@@ -21,9 +21,10 @@ from mlxpool.runtime.miniature import MOST_ELEMENTS, elements, miniature
 from mlxpool.schedules import tables
 from mlxpool.schedules.windows.direct import Direct
 from tests import catalogue
-from tests.cases import Case, random_case
+from tests.cases import Case
 from tests.conftest import GPU
 from tests.mac import forget_kernels
+from tests.records import assert_right, drawn, each_record
 from tests.spy import launches
 
 CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
@@ -211,18 +212,18 @@ def test_only_results_that_rounding_decides_are_excused(error):
 
 @pytest.mark.skipif(GPU != "cuda", reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("family", ["max", "avg", "adaptive_avg"])
-def test_apples_plans_and_the_check_run_inside_transforms_on_a_real_gpu(family, seed):
+@each_record(["max_pool", "avg_pool", "adaptive_avg_pool"])
+def test_apples_plans_and_the_check_run_inside_transforms_on_a_real_gpu(record, seed):
     checked = []
 
     def check(problem, *arguments):
         first_use.prove(problem, *arguments)
         checked.append(problem.op.job(problem).task)
 
-    case = random_case(50 + seed, family)
+    trial = drawn(record, 50 + seed)
+    function, operands, _ = trial.applied()
     with backends.using(GpuBackend("cuda", cuda_launcher.prepare, tables.APPLE, check)):
-        mx.compile(lambda x: case(x))(case.input())
-        assert checked == ["pool"]
-        case.check_gradient()
-        case.check_values()
+        mx.compile(function)(*operands)
+        assert checked in (["pool"], ["indices"])
+        assert_right(trial)
     assert "spread" in checked

@@ -9,7 +9,8 @@ import pytest
 import mlxpool
 from mlxpool import reference
 from mlxpool.core.dtypes import to_numpy
-from tests.cases import Case, assert_close
+from tests.cases import Case
+from tests.comparing import assert_close
 from tests.conftest import GPU
 from tests.spy import launches
 

@@ -11,7 +11,7 @@ from mlxpool.runtime.miniature import miniature
 from mlxpool.schedules import tables
 from mlxpool.schedules.planner import candidates, variants
 from mlxpool.schedules.windows.reduce import Reduce
-from tests.cases import random_case
+from tests.records import drawn, each_record
 
 pytestmark = pytest.mark.parametrize(
     "table", [tables.APPLE, tables.NVIDIA], ids=["apple", "nvidia"]
@@ -64,20 +64,16 @@ def test_200_shapes_compile_at_most_12_kernels(table, function, rank, arguments,
         assert len(kernels) <= 12
 
 
-@pytest.mark.parametrize("family", ["max", "avg", "adaptive_max"])
-def test_every_plan_fits_apples_limits_and_has_a_miniature(table, family):
+@each_record(["max_pool", "avg_pool", "adaptive_max_pool"])
+def test_every_plan_fits_apples_limits_and_has_a_miniature(table, record):
     for seed in range(16):
-        case, rng = random_case(seed, family), np.random.default_rng(seed)
-        case.shape = tuple(size * int(rng.choice([1, 1, 7, 16])) for size in case.shape)
-        batch, channels, *spatial = case.shape
-        shape = (batch, *spatial, channels) if case.layout == "channels_last" else case.shape
-        gradient = mx.grad(lambda x, case=case: case(x).sum())
-        for problem in problems_of(gradient, mx.zeros(shape, case.dtype)):
+        trial = drawn(record, seed, real=seed % 2)
+        for problem in trial.applied().problems(table, training=True):
             job = problem.op.job(problem)
             assert variants(job, table)[0].threadgroup <= 256
             for choice in candidates(job, table):
                 small, plan = miniature(problem, choice, choice.plan(job))
-                assert kernels_of(plan) == kernels_of(choice.plan(job)), (case, choice)
+                assert kernels_of(plan) == kernels_of(choice.plan(job)), (str(trial), choice)
                 assert np.prod(small.full.shape) < 2_000_000
 
 

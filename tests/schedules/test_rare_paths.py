@@ -6,8 +6,8 @@ import pytest
 
 import mlxpool
 from mlxpool.schedules.runs import ReduceRuns
-from tests.ops import cases
-from tests.ops.support import assert_close, assert_matches_reference, normal, value_and_gradient
+from mlxpool.tools.cases.regions import odd_boxes
+from tests.comparing import assert_close, assert_matches_reference, normal, value_and_gradient
 from tests.spy import launches
 from tests.views import misaligned
 
@@ -52,7 +52,7 @@ def test_few_boxes_are_read_in_place_and_many_through_a_transposition(kernels):
     rng = np.random.default_rng(0)
     x = normal(rng, (1, 3, 9, 70))
     for count, tasks in ((2, {"region"}), (70, {"region", "transpose"})):
-        boxes, options = cases.boxes(rng, count, 1, 20), {"layout": "channels_first"}
+        boxes, options = odd_boxes(rng, count, 1, 20), {"layout": "channels_first"}
         with launches(kernels) as ran:
             y = mlxpool.roi_align(mx.array(x), mx.array(boxes), 2, **options)
         assert_close(y, mlxpool.reference.roi_align(x, boxes, 2, **options))

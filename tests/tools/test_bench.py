@@ -12,19 +12,21 @@ import pytest
 from click.testing import CliRunner
 
 import mlxpool
-from benchmarks.peer_results import Result, Results, markdown
+from benchmarks.peers.results import Result, Results, markdown
 from mlxpool.fusion import cache
 from mlxpool.runtime import backends, gpu, tuning
 from mlxpool.runtime.plain import PLAIN
 from mlxpool.schedules import tables
 from mlxpool.schedules.choice import Choice
-from mlxpool.tools.bench import sweep
-from mlxpool.tools.bench.blocks import fused_block
+from mlxpool.tools.bench import contest
 from mlxpool.tools.bench.calls import Calls
-from mlxpool.tools.bench.catalogue import BLOCK_GROUPS, named_row
-from mlxpool.tools.bench.samples import WrongResult
+from mlxpool.tools.bench.judges import WrongResult
+from mlxpool.tools.bench.rows import GROUPS, WORKLOADS, named_row, window_row
 from mlxpool.tools.bench.timing import Timing
-from mlxpool.tools.bench.workloads import LAYOUTS, WORKLOADS, Row, Workload
+from mlxpool.tools.cases import ALL_RECORDS
+from mlxpool.tools.cases.fused import fused_block
+from mlxpool.tools.cases.values import LAYOUTS
+from mlxpool.tools.cases.windows import window_workload
 from mlxpool.tools.cli import bench, main
 from scripts import adopt_tuning
 from tests.spy import launches
@@ -63,7 +65,7 @@ def clock(monkeypatch):
     class Clock:
         first = rematch = 1.0
 
-    def checked_call(this, calls, entry, checked=sweep._checked_call):
+    def checked_call(this, calls, entry, checked=contest._checked_call):
         checked(this, calls, entry)
         return entry
 
@@ -72,10 +74,10 @@ def clock(monkeypatch):
         return Timing(seconds, seconds)
 
     monkeypatch.setattr(Choice, "neighbours", lambda choice: [])  # each would compile
-    monkeypatch.setattr(sweep, "_checked_call", checked_call)
-    monkeypatch.setattr(sweep, "measure", lambda entry, _: timing(entry, Clock.first))
+    monkeypatch.setattr(contest, "_checked_call", checked_call)
+    monkeypatch.setattr(contest, "measure", lambda entry, _: timing(entry, Clock.first))
     monkeypatch.setattr(
-        sweep, "measure_in_turns", lambda pair, *_, **__: [timing(e, Clock.rematch) for e in pair]
+        contest, "measure_in_turns", lambda pair, *_, **__: [timing(e, Clock.rematch) for e in pair]
     )
     return Clock
 
@@ -116,7 +118,8 @@ def test_without_a_gpu_it_says_so_and_shrinks_the_batch(no_gpu):
 
 
 def test_full_batch_is_kept(no_gpu, monkeypatch):
-    monkeypatch.setitem(WORKLOADS, "alexnet-3", WORKLOADS["alexnet-3"].with_batch(9))
+    record, workload = WORKLOADS["alexnet-3"]
+    monkeypatch.setitem(WORKLOADS, "alexnet-3", (record, workload._replace(batch=9)))
     assert report("--full-batch")["sweeps"][0]["shape"] == [9, 13, 13, 256]
 
 
@@ -202,36 +205,50 @@ def test_plot_names_the_extra(monkeypatch):
 
 
 def test_named_workloads_are_valid_calls():
-    rows = [Row(each, layout, "float16") for each in WORKLOADS.values() for layout in LAYOUTS]
+    rows = [named_row(name, layout, "float16") for name in GROUPS["all"] for layout in LAYOUTS]
     assert len(rows) == 34
     assert all(row.problem.full.shape == row.shape for row in rows)
 
 
 @pytest.mark.parametrize("sample", [0, 4])
 def test_a_wrong_first_or_last_sample_is_caught(sample):
-    row = Row(Workload("own", "max", (5, 3, 6, 6), (2, 2)), "channels_last", "float16")
+    row = window_row("max", (5, 3, 6, 6), "channels_last", "float16", kernel=2)
     with pytest.raises(WrongResult):
-        Calls(row).checked(lambda x: row.pool(x).at[sample, 2, 2, 2].add(0.01), "forward")
+        Calls(row).checked(lambda x: row.case.bound()(x).at[sample, 2, 2, 2].add(0.01), "forward")
 
 
 def test_a_missing_gradient_is_caught_however_small():
-    workload = Workload("own", "adaptive_avg", (2, 2, 112, 112), output_size=(1, 1))
-    row = Row(workload, "channels_first", "float16")
+    row = window_row("adaptive_avg", (2, 2, 112, 112), "channels_first", "float16", output_size=1)
     with backends.using(PLAIN), pytest.raises(WrongResult, match="gradient"):
-        Calls(row).checked(lambda x: row.pool(mx.stop_gradient(x)), "train")
+        Calls(row).checked(lambda x: row.case.bound()(mx.stop_gradient(x)), "train")
 
 
 def test_wrong_indices_are_caught():
-    row = Row(Workload("own", "indices", (2, 3, 6, 6), (2, 2)), "channels_last", "float32")
+    row = window_row("indices", (2, 3, 6, 6), "channels_last", "float32", kernel=2)
     with backends.using(PLAIN), pytest.raises(WrongResult, match="indices"):
-        Calls(row).checked(lambda x: (row.pool(x)[0], row.pool(x)[1] ^ 1), "forward")
+        Calls(row).checked(
+            lambda x: (row.case.bound()(x)[0], row.case.bound()(x)[1] ^ 1), "forward"
+        )
 
 
-@pytest.mark.parametrize("name", [name for group in BLOCK_GROUPS.values() for name in group])
-def test_every_block_has_kernels_and_shrinks(name):
-    row = named_row(name, "channels_last", "float16").shrunk_to(2**24)
-    assert row.sketched().jobs(tables.APPLE)
-    assert row.least_bytes() < row.least_bytes("train") and row.batch <= row.block.batch
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name not in GROUPS["all"]])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_workload_has_kernels_and_shrinks(name, layout):
+    full = named_row(name, layout, "float16")
+    row = full.shrunk_to(2**24)
+    assert row.applied().jobs(tables.APPLE)
+    assert row.least_bytes() < row.least_bytes("train") and row.batch <= full.batch
+
+
+def test_every_group_names_workloads():
+    assert {name for names in GROUPS.values() for name in names} == set(WORKLOADS)
+    assert (len(GROUPS["fused"]), len(GROUPS["family"])) == (12, 9)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["masked-pool", "stats-pool", "gem-pool", "blur-pool"])
+def test_a_workload_passes_its_judge(no_gpu, name, layout):
+    assert Calls(named_row(name, layout, "float32").with_batch(1)).ours("train")()
 
 
 @pytest.fixture
@@ -243,7 +260,7 @@ def block(monkeypatch):
 
     def register(fault=lambda y: y):
         made = fused_block(lambda *arrays: fault(pooled(*arrays)), (2, 6, 6, 8), (8,))
-        monkeypatch.setitem(BLOCK_GROUPS["fused"], "small", made._replace(peer=pooled))
+        monkeypatch.setitem(WORKLOADS, "small", (ALL_RECORDS["fuse"], made._replace(peer=pooled)))
         return "small", "--dtype", "float32"
 
     return register
@@ -262,14 +279,14 @@ def test_a_block_stays_fused_however_many_choices_are_tried(kernels, clock, bloc
     [(lambda y: y * 1.1, ["failed", "failed"]), (mx.stop_gradient, ["ok", "failed"])],
 )
 def test_a_wrong_block_fails(no_gpu, clock, block, fault, statuses):
-    sweeps = report(*block(fault), "--train", status=1)["sweeps"]
-    assert [each["entries"][0]["status"] for each in sweeps] == statuses
+    contests = report(*block(fault), "--train", status=1)["sweeps"]
+    assert [each["entries"][0]["status"] for each in contests] == statuses
 
 
 def test_threadgroups_and_variants_are_compared(kernels):
-    sweeps = report(*TINY, "--backward")["sweeps"]
-    assert [each["task"] for each in sweeps] == ["pool", "winners", "spread"]
-    for each in sweeps:
+    contests = report(*TINY, "--backward")["sweeps"]
+    assert [each["task"] for each in contests] == ["pool", "winners", "spread"]
+    for each in contests:
         *ours, peer = each["entries"]
         assert peer["label"] == "mlx.nn" and all("ms" in entry for entry in each["entries"])
         assert {entry["choice"]["threadgroup"] for entry in ours} >= {1, 32, 256}
@@ -335,7 +352,8 @@ def test_a_stale_winner_gives_way_to_the_default(kernels, clock):
 
 
 def test_saving_says_when_a_shrunk_batch_was_tuned(kernels, clock, monkeypatch):
-    monkeypatch.setitem(WORKLOADS, "tiny", Workload("tiny", "max", (4096, 8, 6, 6), (2, 2)))
+    tiny = window_workload("max", (4096, 8, 6, 6), kernel=2)
+    monkeypatch.setitem(WORKLOADS, "tiny", (ALL_RECORDS["max_pool"], tiny))
     monkeypatch.setattr(bench, "USUAL", bench.USUAL._replace(gpu_bytes=2304))
     output = run("tiny", "--dtype", "float32", "--save").output
     assert "What was tuned is batch 2. Batch 4096 is in another class" in output

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -21,17 +20,19 @@ from mlxpool.runtime import tuning
 from mlxpool.schedules import planner, tables
 from mlxpool.schedules.planner import SCHEDULES
 from mlxpool.schedules.windows.direct import Direct
-from mlxpool.tools.bench.workloads import WORKLOADS, Workload
-from mlxpool.tools.check.cases import variant_name
-from mlxpool.tools.check.covering import covering_cases
-from mlxpool.tools.check.specimen import FLOATS
+from mlxpool.tools.bench.rows import WORKLOADS
+from mlxpool.tools.cases import ALL_RECORDS
+from mlxpool.tools.cases.record import FLOATS
+from mlxpool.tools.cases.windows import INTEGERS, window_workload
+from mlxpool.tools.check.covering import covering_trials
+from mlxpool.tools.check.trials import variant_name
 from mlxpool.tools.check.verdict import failure_of
-from mlxpool.tools.check.windows import INTEGERS, OPS, PoolSpecimen
 from mlxpool.tools.cli import check, main
 from scripts import adopt_tuning
 from tests import catalogue
+from tests.records import PUBLIC_OPS
 
-SUBSET = ("--only", "unpool, max_unpool", "--only", "place: direct")
+SUBSET = ("--only", "max_unpool, max_unpool", "--only", "place: direct")
 
 
 def run(*arguments, **options):
@@ -55,7 +56,7 @@ def descendants(base):
 
 @pytest.mark.xdist_group("covering")
 def test_cases_reach_every_schedule_and_kernel_file_with_few_kernels(table):
-    cases, read = covering_cases(table), set()
+    cases, read = covering_trials(table), set()
     assert {type(choice) for case in cases for _, choice in case.kernels} == set(SCHEDULES)
     compiled = kernels_of(cases)
     assert len(compiled) <= 450
@@ -70,9 +71,9 @@ def test_cases_reach_every_schedule_and_kernel_file_with_few_kernels(table):
 @pytest.mark.xdist_group("covering")
 def test_cases_reach_every_op_that_has_a_kernel(table):
     reached = set()
-    for case in covering_cases(table):
-        application = case.specimen.sketched(case.dtype)
-        for training in {False, bool(application.differentiated)}:
+    for trial in covering_trials(table):
+        application = trial.applied()
+        for training in {False, trial.gradient}:
             reached |= {type(problem.op) for problem in application.problems(table, training)}
     ours = (each for each in descendants(Op) if each.__module__.startswith("mlxpool.ops"))
     assert {each for each in ours if "job" in vars(each) and not each.__subclasses__()} <= reached
@@ -83,28 +84,25 @@ def test_cases_reach_every_entry_that_random_calls_do(table):
     problems = itertools.islice(catalogue.random_problems(seed=1), 400)
     plans = [each.plan for problem in problems for each in catalogue.plans(problem, table)]
     entries = {launch.kernel.entry for plan in plans for launch in plan.launches}
-    assert entries <= {kernel.entry for kernel in kernels_of(covering_cases(table))}
+    assert entries <= {kernel.entry for kernel in kernels_of(covering_trials(table))}
 
 
 @pytest.mark.xdist_group("covering")
-def test_each_window_pool_and_variant_meets_every_type_and_layout(table):
-    cases = [case for case in covering_cases(table) if isinstance(case.specimen, PoolSpecimen)]
-    groups = defaultdict(list)
-    for case in cases:
-        for name in (case.specimen.op, *(variant_name(choice) for _, choice in case.kernels)):
-            groups[name].append(case)
+def test_each_op_and_variant_meets_every_type_and_each_window_pool_both_layouts(table):
+    trials, groups = covering_trials(table), defaultdict(list)
+    for trial in trials:
+        for name in (trial.record.name, *(variant_name(choice) for _, choice in trial.kernels)):
+            groups[name].append(trial)
     for name, group in groups.items():
-        assert {case.dtype_name for case in group} >= set(FLOATS), name
-        if name in OPS:
-            assert {case.specimen.layout for case in group} == {"channels_last", "channels_first"}
-    assert {case.dtype_name for case in cases} >= set(INTEGERS)
-    window_pools = re.compile(r"(adaptive_|global_)?(max|min|avg|lp)_(un)?pool(\dd)?")
-    functions = set(filter(window_pools.fullmatch, mlxpool.__all__))
-    assert {case.specimen.pool.function_name for case in cases} == functions
+        assert {trial.dtype_name for trial in group} >= set(FLOATS), name
+        if name in ALL_RECORDS and group[0].case.traits:
+            assert {trial.case.layout for trial in group} == {"channels_last", "channels_first"}
+    assert {trial.dtype_name for trial in trials} >= set(INTEGERS)
+    assert {trial.case.function for trial in trials} >= PUBLIC_OPS
 
 
 def test_a_case_fails_if_its_kernel_does_not_run(kernels):
-    first, *_, last = covering_cases(kernels.table)
+    first, *_, last = covering_trials(kernels.table)
     case = first._replace(kernels=(*first.kernels, last.kernels[0]))
     assert "did not run" in failure_of(case, kernels)
 
@@ -113,7 +111,8 @@ def test_the_report_holds_all_that_a_bug_needs(kernels, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setitem(WORKLOADS, "tiny", Workload("tiny", "avg", (2, 8, 6, 6), (2, 2)))
+    tiny = window_workload("avg", (2, 8, 6, 6), kernel=2)
+    monkeypatch.setitem(WORKLOADS, "tiny", (ALL_RECORDS["avg_pool"], tiny))
     monkeypatch.setattr(check, "TIMED", check.Effort(("tiny",), 0, 2**16, 2**16))
     monkeypatch.setattr(check, "LAYOUTS", ("channels_last",))
     monkeypatch.setattr(planner, "THREADGROUPS", ())
@@ -143,7 +142,7 @@ def test_the_plain_path_passes_and_says_that_no_kernel_ran():
 
 
 @pytest.mark.parametrize(
-    "only", [("min gradient", "bfloat16"), ("resize", "float32"), ("join", "32")]
+    "only", [("min_pool gradient", "bfloat16"), ("resize", "float32"), ("join", "32")]
 )
 def test_kernels_pass(kernels, only):
     result = run("check", "--only", only[0], "--only", f"{only[1]}, channels")
@@ -182,13 +181,13 @@ def test_a_broken_kernel_fails(kernels, forget_compilations, monkeypatch, damage
     )
     result = run("check", *SUBSET)
     assert result.exit_code == 1
-    assert "FAILED unpool" in result.output and cause in result.output
+    assert "FAILED max_unpool" in result.output and cause in result.output
 
 
 def test_listing_and_a_filter_that_matches_nothing(kernels):
     names = run("check", "--list", *SUBSET).output.splitlines()
     assert names and all("max_unpool" in name and "place: direct" in name for name in names)
-    result = run("check", "--only", "median")
+    result = run("check", "--only", "no such pool")
     assert result.exit_code == 2 and result.output.count("\n") == 1
 
 

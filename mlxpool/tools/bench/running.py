@@ -1,4 +1,4 @@
-"""Runs the sweeps of several rows, and gathers their report."""
+"""Runs the contests of several rows, and gathers their report."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,11 +9,11 @@ from mlxpool.runtime import backends
 from mlxpool.runtime.gpu import GpuBackend
 from mlxpool.runtime.plain import Backend
 from mlxpool.tools.bench import memory
-from mlxpool.tools.bench.catalogue import AnyCalls, AnyRow, calls_of
+from mlxpool.tools.bench.calls import Calls
+from mlxpool.tools.bench.contest import Contest, plan_contests, run_contest
 from mlxpool.tools.bench.report import Report
+from mlxpool.tools.bench.rows import Direction, Row
 from mlxpool.tools.bench.saving import best_entry, save_best
-from mlxpool.tools.bench.sweep import Sweep, plan_sweeps, run_sweep
-from mlxpool.tools.bench.workloads import Direction
 from mlxpool.tools.machine import device_name
 
 MIB = 2**20
@@ -33,12 +33,12 @@ class Effort(NamedTuple):
 class Run:
     """`rows` maps each row to time to the row as it was asked for.
 
-    With `choosing`, each sweep gets its best entry. `saving` tries more choices, and keeps it.
+    With `choosing`, each contest gets its best entry. `saving` tries more choices, and keeps it.
     """
 
     def __init__(
         self,
-        rows: dict[AnyRow, AnyRow],
+        rows: dict[Row, Row],
         backend: Backend,
         effort: Effort,
         directions: Sequence[Direction],
@@ -47,7 +47,7 @@ class Run:
     ) -> None:
         self._rows, self._backend, self._effort = rows, backend, effort
         self._choosing, self._saving = choosing or saving, saving
-        self._planned = {row: plan_sweeps(row, backend, directions, saving) for row in rows}
+        self._planned = {row: plan_contests(row, backend, directions, saving) for row in rows}
         self.steps = 1 + sum(len(s.entries) + 1 for each in self._planned.values() for s in each)
         self.saving_error: OSError | None = None
 
@@ -55,25 +55,25 @@ class Run:
         bandwidth = memory.copy_bandwidth(self._effort.budget, self._effort.seconds)
         report = Report(device_name(), self._backend.name, bandwidth, self._notes())
         advance()
-        for row, sweeps in self._planned.items():
+        for row, contests in self._planned.items():
             mx.clear_cache()
-            calls = calls_of(row)
-            for sweep in sweeps:
-                run_sweep(sweep, calls, self._effort.seconds, advance)
+            calls = Calls(row)
+            for contest in contests:
+                run_contest(contest, calls, self._effort.seconds, advance)
                 if self._choosing:
-                    self._tune(sweep, calls)
-            report.sweeps += sweeps
+                    self._tune(contest, calls)
+            report.contests += contests
             del calls  # before the next row's arrays are made
         return report
 
-    def _tune(self, sweep: Sweep, calls: AnyCalls) -> None:
-        sweep.best = best_entry(sweep, calls, self._effort.seconds)
+    def _tune(self, contest: Contest, calls: Calls) -> None:
+        contest.best = best_entry(contest, calls, self._effort.seconds)
         if self._saving and isinstance(self._backend, GpuBackend):
             try:
-                sweep.notes += save_best(sweep, self._backend, self._rows[sweep.row])
+                contest.notes += save_best(contest, self._backend, self._rows[contest.row])
             except OSError as error:
                 self.saving_error = error
-                sweep.notes.append(f"Nothing saved: {error}")
+                contest.notes.append(f"Nothing saved: {error}")
 
     def _notes(self) -> list[str]:
         notes = []

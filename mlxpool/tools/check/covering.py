@@ -1,4 +1,4 @@
-"""Picks few cases that still bring every two traits together, since each kernel must compile."""
+"""Picks few trials that still bring every two traits together, since each kernel must compile."""
 
 import heapq
 from collections.abc import Hashable
@@ -6,8 +6,8 @@ from functools import cache
 
 from mlxpool.core.job import Job, WindowJob
 from mlxpool.schedules.tables import Table
-from mlxpool.tools.check.cases import Case, all_cases, variant_name
-from mlxpool.tools.check.windows import PoolSpecimen
+from mlxpool.tools.cases.record import FLOATS
+from mlxpool.tools.check.trials import Trial, all_trials, variant_name
 
 
 def _reducer_traits(job: Job) -> list[Hashable]:
@@ -18,41 +18,33 @@ def _reducer_traits(job: Job) -> list[Hashable]:
     return [(job.task, part.struct.partition("<")[0]), part.files]
 
 
-def _pairs(case: Case) -> set[Hashable]:
-    specimen = case.specimen
-    pairs: set[Hashable] = {(specimen.op, case.dtype_name), (specimen.op, specimen.layout)}
-    traits: list[Hashable] = [case.dtype_name if "float" in case.dtype_name else "integer"]
-    if isinstance(specimen, PoolSpecimen):
-        window = specimen.pool.window
-        pairs |= {window, (specimen.op, window.kind), specimen.pool.function_name}
-        if not case.kernels:  # nothing to compile, so more cases cost little
-            pairs |= {(specimen.op, window), (window, specimen.layout), (window, case.dtype_name)}
-        edges = [name for name in ("padding", "dilation", "ceil_mode") if name in window.options]
-        traits += [specimen.layout, len(window.spatial), window.kind, *edges]
-    else:
-        pairs.add(specimen if case.kernels else (specimen, case.dtype_name))
-    for job, choice in case.kernels:
+def _pairs(trial: Trial) -> set[Hashable]:
+    case, dtype, op = trial.case, trial.dtype_name, (trial.record.name, trial.gradient)
+    pairs: set[Hashable] = {case.function, (*sorted(case.operands[0].shape),)}  # in either layout
+    if trial.gradient == (trial.record.differentiable and dtype in FLOATS):
+        pairs |= {(op, dtype), (op, case.layout), None if case.traits else case}
+        pairs |= {(op, name, dtype in FLOATS) for name in case.settings}
+    if not trial.kernels:  # nothing to compile, so more trials cost little
+        pairs |= {(op, str(case)), (op, dtype, None if case.traits else case)}
+    for job, choice in trial.kernels:
         kernel = (variant_name(choice), getattr(job, "backward", False))
-        if isinstance(specimen, PoolSpecimen):
-            pairs |= {(kernel, trait) for trait in _reducer_traits(job)}
-            pairs.add((kernel, job.task, specimen.layout))
-        else:
-            pairs.add((kernel, job.task, specimen))
-        pairs |= {(kernel, trait) for trait in traits}
+        traits = [*case.traits, *_reducer_traits(job), (job.task, case.layout)]
+        pairs |= {(kernel, trait) for trait in (traits if case.traits else [(job.task, case)])}
+        pairs.add((kernel, dtype if dtype in FLOATS else "integer"))
     return pairs
 
 
 @cache
-def covering_cases(table: Table | None) -> list[Case]:
-    """Greedy: again and again, the case with the most new pairs for each kernel it compiles."""
-    cases = list(all_cases(table))
-    pairs, covered, chosen = list(map(_pairs, cases)), set[Hashable](), []
+def covering_trials(table: Table | None) -> list[Trial]:
+    """Greedy: again and again, the trial with the most new pairs for each kernel it compiles."""
+    trials = list(all_trials(table))
+    pairs, covered, chosen = list(map(_pairs, trials)), set[Hashable](), []
 
     def rank(place: int) -> tuple[float, int]:
-        return -len(pairs[place] - covered) / (1 + len(cases[place].kernels)), place
+        return -len(pairs[place] - covered) / (1 + len(trials[place].kernels)), place
 
-    # A case's worth only falls, so one that still leads when looked at again is the best.
-    queue = sorted(map(rank, range(len(cases))))
+    # A trial's worth only falls, so one that still leads when looked at again is the best.
+    queue = sorted(map(rank, range(len(trials))))
     while queue:
         worth, place = known = heapq.heappop(queue)
         if (now := rank(place)) != known:
@@ -60,4 +52,4 @@ def covering_cases(table: Table | None) -> list[Case]:
         elif worth:
             chosen.append(place)
             covered |= pairs[place]
-    return [cases[place] for place in sorted(chosen)]
+    return [trials[place] for place in sorted(chosen)]

@@ -1,6 +1,6 @@
-"""Runs one case, strictly, and compares it with the reference."""
+"""Runs one trial, strictly, and compares it with the reference."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -8,47 +8,59 @@ import numpy as np
 
 from mlxpool.core.dtypes import to_numpy
 from mlxpool.fusion.interface import unfuse
+from mlxpool.reference.gradients import LINEARIZATIONS, Linearized
 from mlxpool.runtime import backends, parity
 from mlxpool.runtime.backends import Backend
-from mlxpool.tools.check.cases import Case
-from mlxpool.tools.check.specimen import sixteenths
-from mlxpool.tools.jobs import Application, dictating
+from mlxpool.tools.cases.record import Case
+from mlxpool.tools.cases.values import Values
+from mlxpool.tools.check.trials import Trial
+from mlxpool.tools.jobs import Application, dictating, listed
 
 
-def failure_of(case: Case, backend: Backend) -> str | None:
-    """Why the case fails, or None."""
+def failure_of(trial: Trial, backend: Backend) -> str | None:
+    """Why the trial fails, or None."""
     try:
-        with dictating(backend, dict(case.kernels)):
-            differences = [f"{what}: {how}" for what, how in _differences(case) if how]
-        return next(iter(differences), None)
+        with dictating(backend, dict(trial.kernels)):
+            return next(iter(differences(trial)), None)
     except Exception as error:  # whatever went wrong belongs in the report
         return f"{type(error).__name__}: {error}"
 
 
-def _differences(case: Case) -> Iterator[tuple[str, str | None]]:
-    specimen, rng = case.specimen, np.random.default_rng(0)
-    application = specimen.applied(case.dtype, rng)
-    results, operands = application.results(), _exactly(application.operands)
-    if specimen.reference:
-        expected = specimen.reference(*operands)
-    else:
-        expected = _plainly(application, Application.results)
-    expected = expected if isinstance(expected, (tuple, list)) else [expected]
-    for result, wanted in zip(results, expected, strict=True):
-        floating = mx.issubdtype(result.dtype, mx.floating)
-        what = "values" if floating or result is results[0] else "indices"
-        yield what, _mismatch(result, wanted, specimen.exact or not floating)
-    if not specimen.differentiated:
+def differences(trial: Trial) -> list[str]:
+    """On the back end in use."""
+    compared = ((what, _mismatch(ours, right, exact)) for what, ours, right, exact in _pairs(trial))
+    return [f"{what}: {how}" for what, how in compared if how]
+
+
+def judged(case: Case, operands: Sequence[mx.array]) -> tuple[list[np.ndarray], Any]:
+    """The reference's results and its pullback. Either may be missing."""
+    if reference := case.reference or LINEARIZATIONS.get(str(case.function)):
+        given = case.bound(reference)(*_exactly(operands))
+        results, pullback = given if isinstance(given, Linearized) else (given, None)
+        return listed(results), pullback
+    return [], None
+
+
+def _pairs(trial: Trial) -> Iterator[tuple[str, mx.array, np.ndarray, bool]]:
+    """What is compared, ours, the judge's, and whether they must match to the bit."""
+    application, exact = trial.applied(), trial.record.exact
+    values, *others = application.results()
+    expected, pullback = judged(trial.case, application.operands)
+    wanted, *rest = expected or _plainly(trial.case, application)
+    yield "values", values, wanted, exact
+    for other, right in zip(others, rest, strict=True):
+        yield "values" if other.dtype == values.dtype else "indices", other, right, exact
+    if not trial.gradient:
         return
-    cotangent = sixteenths(rng, results[0].shape)
-    (trained,), gradients = application.trained(mx.array(cotangent).astype(results[0].dtype))
-    yield "values in training", _mismatch(trained, expected[0], specimen.exact)
-    if specimen.reference_vjp:
-        slopes = specimen.reference_vjp(cotangent, *operands)
-    else:
-        slopes = _plainly(application, lambda judge: judge.trained(mx.array(cotangent))[1])
-    for gradient, wanted in zip(gradients, slopes, strict=True):
-        yield "gradient", _mismatch(gradient, wanted, exact=False)
+    cotangent = Values(values.shape).made(values.dtype, seed=99)
+    (trained,), gradients = application.trained(cotangent)
+    yield "values in training", trained, wanted, exact
+    # The reference differentiates only the first argument.
+    slopes = listed(pullback(*_exactly([cotangent]))) if pullback else []
+    if len(slopes) < len(gradients):
+        slopes += _plainly(trial.case, application, cotangent)[len(slopes) :]
+    for gradient, slope in zip(gradients, slopes, strict=True):
+        yield "gradient", gradient, slope, False
 
 
 def _exactly(arrays: Sequence[mx.array]) -> list[np.ndarray]:
@@ -57,18 +69,19 @@ def _exactly(arrays: Sequence[mx.array]) -> list[np.ndarray]:
     return [each.astype(np.float64) if each.dtype.kind == "f" else each for each in values]
 
 
-def _plainly(application: Application, run: Callable[[Application], Any]) -> list[np.ndarray]:
-    """In float32, with MLX's own operations on the CPU."""
+def _plainly(case: Case, application: Application, *cotangent: mx.array) -> list[np.ndarray]:
+    """The results, or a cotangent's gradients: in float32, by MLX's own operations on the CPU."""
+    function = case.bound(unfuse(case.function) if callable(case.function) else None)
+    operands, given = _exactly(application.operands), _exactly(cotangent)
     with mx.stream(mx.cpu), backends.use_backend("mlx"):
-        operands = [mx.array(each) for each in _exactly(application.operands)]
-        function = unfuse(application.function)
-        return _exactly(run(application._replace(function=function, operands=operands)))
+        judge = application._replace(function=function, operands=list(map(mx.array, operands)))
+        return _exactly(judge.trained(mx.array(given[0]))[1] if given else judge.results())
 
 
 def _mismatch(actual: mx.array, expected: np.ndarray, exact: bool) -> str | None:
     # In some releases of MLX, a compiler's error aborts the process if NumPy is first to meet it.
     mx.eval(actual)
-    if exact:
+    if exact or not mx.issubdtype(actual.dtype, mx.floating):
         return parity.mismatch(actual, expected, exact=True)
     # Where large terms cancel, what is left carries their rounding.
     typical = (

@@ -12,8 +12,8 @@ from mlxpool.runtime import backends, tuning
 from mlxpool.runtime.gpu import GpuBackend
 from mlxpool.tools.bench import memory
 from mlxpool.tools.bench.report import Report
+from mlxpool.tools.bench.rows import DTYPES, Direction
 from mlxpool.tools.bench.running import MIB, Effort, Run
-from mlxpool.tools.bench.workloads import DTYPES, Direction
 from mlxpool.tools.cli.errors import one_line_errors
 from mlxpool.tools.cli.progress import progress
 from mlxpool.tools.cli.workload_options import EPILOG, chosen_rows, workload_options

@@ -13,13 +13,13 @@ from mlxpool.runtime import backends
 from mlxpool.runtime.gpu import GpuBackend
 from mlxpool.runtime.plain import Backend
 from mlxpool.tools import machine
-from mlxpool.tools.bench.catalogue import named_row
 from mlxpool.tools.bench.report import Report
+from mlxpool.tools.bench.rows import named_row
 from mlxpool.tools.bench.running import MIB, Effort, Run
-from mlxpool.tools.bench.workloads import LAYOUTS
-from mlxpool.tools.check.cases import Case
-from mlxpool.tools.check.covering import covering_cases
+from mlxpool.tools.cases.values import LAYOUTS
+from mlxpool.tools.check.covering import covering_trials
 from mlxpool.tools.check.outcome import Outcome
+from mlxpool.tools.check.trials import Trial
 from mlxpool.tools.check.verdict import failure_of
 from mlxpool.tools.cli.errors import one_line_errors
 from mlxpool.tools.cli.progress import progress
@@ -54,11 +54,11 @@ def check_command(texts: Sequence[str], listing: bool, path: Path | None) -> Non
     """
     backend = backends.choose()
     table = backend.table if isinstance(backend, GpuBackend) else None
-    cases = [case for case in covering_cases(table) if all(text in str(case) for text in texts)]
-    if not cases:
+    trials = [each for each in covering_trials(table) if all(text in str(each) for text in texts)]
+    if not trials:
         raise click.UsageError(f"no case's name holds {' and '.join(map(repr, texts))}; see --list")
     if listing:
-        click.echo("\n".join(map(str, cases)))
+        click.echo("\n".join(map(str, trials)))
         return
 
     # The file grows stage by stage, so that a kernel that kills the process leaves a report.
@@ -69,7 +69,7 @@ def check_command(texts: Sequence[str], listing: bool, path: Path | None) -> Non
     click.echo(machine.describe_machine() + "\n")
     if table is None:
         click.echo("No GPU back end is in use, so this checks the plain MLX path and no kernel.\n")
-    outcome = _checked(cases, backend)
+    outcome = _checked(trials, backend)
     click.echo(outcome.text())
     failed = bool(outcome.failures)
     if path:
@@ -85,11 +85,11 @@ def check_command(texts: Sequence[str], listing: bool, path: Path | None) -> Non
         raise click.exceptions.Exit(1)
 
 
-def _checked(cases: Sequence[Case], backend: Backend) -> Outcome:
+def _checked(trials: Sequence[Trial], backend: Backend) -> Outcome:
     start, causes = time.perf_counter(), {}
-    with progress("Checking", len(cases)) as advance:
-        for case in cases:
-            causes[case] = failure_of(case, backend)
+    with progress("Checking", len(trials)) as advance:
+        for trial in trials:
+            causes[trial] = failure_of(trial, backend)
             advance()
     return Outcome(causes, time.perf_counter() - start)
 

@@ -12,8 +12,7 @@ from mlxpool.core.problem import Problem
 from mlxpool.runtime import backends
 from mlxpool.runtime.explanation import Explanation
 from mlxpool.schedules.planner import variants
-from mlxpool.tools.bench.catalogue import AnyRow
-from mlxpool.tools.bench.workloads import DTYPES
+from mlxpool.tools.bench.rows import DTYPES, Row
 from mlxpool.tools.cli import bench
 from mlxpool.tools.cli.errors import one_line_errors
 from mlxpool.tools.cli.workload_options import EPILOG, chosen_rows, workload_options
@@ -44,7 +43,7 @@ def explain_command(
     rows, serving = chosen_rows(bench.QUICK.workloads, dtype, **workload), backends.choose()
     comment = "// " if source else ""
     for row in rows:
-        row.sketched().outline()  # a bad window is refused before anything is printed
+        row.applied().outline()  # a bad window is refused before anything is printed
     if not serving.has_kernels:
         click.echo(f"{comment}No GPU back end is in use, so here a call runs as plain MLX.\n")
     gpus = gpus or ([serving.name] if serving.has_kernels and not source else _GPUS)
@@ -60,8 +59,8 @@ def explain_command(
                     click.echo(explanation.source(gpu))
 
 
-def _problems(row: AnyRow, gpu: str, train: bool) -> Iterator[tuple[str, Problem]]:
-    application, table = row.sketched(), backends.gpu_backend(gpu).table
+def _problems(row: Row, gpu: str, train: bool) -> Iterator[tuple[str, Problem]]:
+    application, table = row.applied(), backends.gpu_backend(gpu).table
     forward = application.problems(table)
     yield from (("forward", problem) for problem in forward)
     trained = application.problems(table, training=True) if train else []

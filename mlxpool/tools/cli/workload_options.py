@@ -7,16 +7,17 @@ from typing import Any
 
 import click
 
-from mlxpool.tools.bench.catalogue import AnyRow, groups, named_row
-from mlxpool.tools.bench.workloads import ADAPTIVE_OPS, LAYOUTS, OPS, Row, Sizes, Workload
+from mlxpool.tools.bench.rows import GROUPS, WORKLOADS, Row, named_row, window_row
+from mlxpool.tools.cases.values import LAYOUTS, Sizes, parts
+from mlxpool.tools.cases.windows import LACKS, stem_of
 
+OPS = ("max", "avg", "min", "lp", "indices", "unpool")
+ADAPTIVE_OPS = ("max", "avg", "indices")
 EPILOG = "\n\n".join(
     "\b\n"
     + textwrap.fill(f"Workloads in {group!r}: {', '.join(names)}", 76, break_on_hyphens=False)
-    for group, names in groups().items()
+    for group, names in GROUPS.items()
 )
-# The options that an op's function has no argument for.
-_LACKS = {"lp": ("padding", "dilation"), "unpool": ("dilation", "ceil_mode")}
 
 
 def _sizes(ctx: click.Context, param: click.Parameter, text: str | None) -> Sizes | None:
@@ -66,13 +67,13 @@ def chosen_rows(
     layout: str,
     shape: Sizes | None,
     **window: Any,
-) -> list[AnyRow]:
+) -> list[Row]:
     """The arguments from `names` on are the options' values."""
     window = {name: value for name, value in window.items() if value}
     if shape and names:
         raise click.UsageError("give either workloads or --shape, not both")
     if shape:
-        return [Row(_own_workload(shape, layout, window), layout, dtype_name)]
+        return [_own_row(shape, layout, dtype_name, window)]
     if window:
         raise click.UsageError(f"{_flag(next(iter(window)))} needs --shape")
     return [named_row(name, layout, dtype_name) for name in _expanded(names or usual)]
@@ -83,19 +84,18 @@ def _flag(name: str) -> str:
 
 
 def _expanded(names: Sequence[str]) -> list[str]:
-    known = groups() | {name: [name] for members in groups().values() for name in members}
+    known = GROUPS | {name: [name] for name in WORKLOADS}
     for name in names:
         if name not in known:
             raise click.UsageError(f"no workload {name!r}; choose from {', '.join(known)}")
     return list(dict.fromkeys(member for name in names for member in known[name]))
 
 
-def _own_workload(shape: Sizes, layout: str, window: dict[str, Any]) -> Workload:
+def _own_row(shape: Sizes, layout: str, dtype_name: str, window: dict[str, Any]) -> Row:
     """`shape` is in the layout's own order, and `window` holds the options that were given."""
     if not 3 <= len(shape) <= 5:
         raise click.UsageError(f"--shape needs batch, channels and 1 to 3 more sizes; got {shape}")
-    if layout == "channels_last":
-        shape = (shape[0], shape[-1], *shape[1:-1])
+    batch, channels, spatial = parts(layout, shape)
     fields, rank = dict(window), len(shape) - 2
     op = _checked_op(fields.pop("op", "max"), fields)
     for name, value in fields.items():
@@ -107,8 +107,7 @@ def _own_workload(shape: Sizes, layout: str, window: dict[str, Any]) -> Workload
             fields[name] = value * (rank // len(value))
     if op == "lp" and not math.isfinite(fields.setdefault("norm_type", 2.0)):
         raise click.UsageError("--norm-type must be finite; for infinity, use --op max")
-    workload = Workload("", op, shape, **fields)
-    return workload._replace(name=workload.function_name + " with indices" * op.endswith("indices"))
+    return window_row(op, (batch, channels, *spatial), layout, dtype_name, **fields)
 
 
 def _checked_op(op: str, fields: dict[str, Any]) -> str:
@@ -122,7 +121,7 @@ def _checked_op(op: str, fields: dict[str, Any]) -> str:
         return f"adaptive_{op}"
     if "kernel" not in fields:
         raise click.UsageError("--shape needs --kernel or --output-size")
-    for name in (*_LACKS.get(op, ()), *["norm_type"] * (op != "lp")):
+    for name in (*LACKS.get(stem_of(op), ()), *["norm_type"] * (op != "lp")):
         if name in fields:
             raise click.UsageError(f"--op {op} takes no {_flag(name)}")
     return op

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import mlxpool.onnx
+from mlxpool.tools.cases.regions import odd_boxes as boxes
 from mlxpool.tools.onnx.crosscheck import run_onnxruntime
-from tests.ops.cases import boxes
 
 from ..support import (
     assert_matches_onnxruntime,

@@ -1,4 +1,4 @@
-"""The chart of benchmarks/peers.py. Needs matplotlib."""
+"""The chart of benchmarks.peers. Needs matplotlib."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.peer_results import OURS, Result, Results
+from benchmarks.peers.results import OURS, Result, Results
 
 _MARKS = {
     "mlx.nn": ("o", "#d55e00"),

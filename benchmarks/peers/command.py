@@ -24,9 +24,9 @@ import click
 import mlx.core as mx
 
 import mlxpool
-from benchmarks import peer_chart
-from benchmarks.cudnn import cudnn_pool
-from benchmarks.peer_results import (
+from benchmarks.peers import chart
+from benchmarks.peers.cudnn import cudnn_pool
+from benchmarks.peers.results import (
     FORWARD_PEERS,
     OURS,
     OURS_TRAINING,
@@ -40,10 +40,11 @@ from mlxpool.runtime import backends
 from mlxpool.runtime.gpu import GpuBackend
 from mlxpool.tools.bench.calls import Calls
 from mlxpool.tools.bench.memory import copy_bandwidth
-from mlxpool.tools.bench.mlx_nn import Unsupported, is_global, mlx_nn_pool
-from mlxpool.tools.bench.samples import samples_for
+from mlxpool.tools.bench.mlx_nn import Unsupported, is_global
+from mlxpool.tools.bench.rows import DTYPES, GROUPS, Row, named_row
 from mlxpool.tools.bench.timing import MLX_QUEUE, Call, measure, measure_in_turns
-from mlxpool.tools.bench.workloads import DTYPES, LAYOUTS, WORKLOADS, Pool, Row
+from mlxpool.tools.cases.record import Function
+from mlxpool.tools.cases.values import LAST, LAYOUTS
 from mlxpool.tools.machine import device_name
 
 TORCH_PEERS = ("torch", "torch.compile", "cudnn", "torch-train")
@@ -58,8 +59,8 @@ CPU_BATCH_SCALE = 1 / 128
 MOST_COMPILERS = 12  # each holds one row on the GPU
 
 
-def compile_row(device: str, row: Row) -> None:
-    pytorch = Torch(device)
+def compile_row(device: str, name: str, layout: str, dtype_name: str, batch: int) -> None:
+    pytorch, row = Torch(device), named_row(name, layout, dtype_name).with_batch(batch)
     pytorch.compiled(row)(pytorch.empty(row, row.shape))
     pytorch.queue.wait()
     pytorch.release()
@@ -70,9 +71,12 @@ def warming_torch_compile(device: str, rows: Sequence[Row]) -> Iterator[None]:
     """Fills torch.compile's caches on disk from other processes, which end with the block."""
     workers = max(min((os.cpu_count() or 1) - 2, MOST_COMPILERS, len(rows)), 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        futures = {row: pool.submit(compile_row, device, row) for row in rows}
+        futures = [
+            pool.submit(compile_row, device, row.name, row.layout, row.dtype_name, row.batch)
+            for row in rows
+        ]
         yield
-    for row, future in futures.items():
+    for row, future in zip(rows, futures, strict=True):
         if error := future.exception():
             click.echo(f"{row}: not compiled in advance: {reason(error)}", err=True)
 
@@ -81,21 +85,20 @@ def compile_kernels(rows: Sequence[Row], training: bool) -> None:
     """Building a graph compiles its kernels. A failure shows again when the row is timed."""
     for row in rows:
         with suppress(RuntimeError, ValueError):
-            x = mx.zeros(row.shape, row.dtype)
-            y = row.pool(x)
+            application = row.applied()
+            y, *_ = application.results()
             if training:
-                mx.vjp(row.pool, [x], [y])
+                application.trained(y)
 
 
 class Contenders:
     """Makes the checked call for each column of one row."""
 
     def __init__(self, row: Row, pytorch: Torch | None) -> None:
-        self.row, self.pytorch, self.samples = row, pytorch, samples_for(row)
-        self.calls = Calls(row)
+        self.row, self.pytorch, self.calls = row, pytorch, Calls(row)
         self.makers: dict[str, Callable[[], Call]] = {
-            OURS: lambda: self.calls.checked(row.pool, "forward"),
-            OURS_TRAINING: lambda: self.calls.checked(row.pool, "train"),
+            OURS: lambda: self.calls.ours("forward"),
+            OURS_TRAINING: lambda: self.calls.ours("train"),
             "mlx.nn": lambda: self.mlx_nn(training=False),
             "mlx.nn-train": lambda: self.mlx_nn(training=True),
             "torch": lambda: self.torch_forward(pytorch.eager(row)),
@@ -105,32 +108,31 @@ class Contenders:
         }
 
     def mlx_nn(self, training: bool) -> Call:
-        if backends.on_gpu() and not (self.row.channels_last or is_global(self.row)):
+        if backends.on_gpu() and not (self.row.layout == LAST or is_global(self.row)):
             raise Unsupported("it pools channels last only")
-        pool = mlx_nn_pool(self.row, training)
-        return self.calls.checked(pool, "train" if training else "forward", peer=True)
+        return self.calls.peer("train" if training else "forward")
 
     @cached_property
     def tensor(self) -> Any:
-        return self.pytorch.batch(self.row, self.row.shape, self.samples.x)
+        return self.pytorch.ends(self.row, *self.calls.application.operands)
 
     def check_tensor(self, values: Any) -> None:
-        ends = values.detach()[[0, -1]].float().contiguous().cpu().numpy()
-        self.samples.check_values(mx.array(ends), peer=True)
+        ends = values.detach()[[0, -1]].float().cpu()
+        ends = ends.movedim(1, -1) if self.row.layout == LAST else ends
+        self.calls.judge.results([mx.array(ends.contiguous().numpy())], peer=True)
 
-    def torch_forward(self, pool: Pool) -> Call:
+    def torch_forward(self, pool: Function) -> Call:
         self.check_tensor(pool(self.tensor))
         return partial(pool, self.tensor)
 
     def torch_training(self) -> Call:
         pool, x = self.pytorch.eager(self.row), self.tensor.detach().requires_grad_()
-        shape = self.row.problem.pooled.shape
-        cotangent = self.pytorch.batch(self.row, shape, self.samples.cotangent)
+        cotangent = self.pytorch.ends(self.row, self.calls.cotangent)
         self.check_tensor(pool(x))
         gradient = self.pytorch.torch.autograd.grad
         return lambda: gradient(pool(x), x, cotangent)
 
-    def cudnn(self) -> Pool:
+    def cudnn(self) -> Function:
         if self.pytorch.device != "cuda":
             raise Unsupported("it needs an NVIDIA GPU")
         launch = cudnn_pool(self.row)
@@ -155,14 +157,14 @@ def release(pytorch: Torch | None) -> None:
 
 
 def run_row(row: Row, columns: Sequence[str], pytorch: Torch | None) -> Result:
-    result = Result(row.workload.name, row.layout, row.dtype_name, row.shape, row.least_bytes())
+    result = Result(row.name, row.layout, row.dtype_name, row.shape, row.least_bytes())
     contenders = Contenders(row, pytorch)
     in_turns: dict[str, Call] = {}
     for name in columns:
         try:
             call = contenders.makers[name]()
             if name == OURS:
-                result.kernel = str(mlxpool.explain(row.pool, mx.zeros(row.shape, row.dtype)))
+                result.kernel = str(mlxpool.explain(row.applied().results))
             if backends.on_gpu():
                 queue = pytorch.queue if name in TORCH_PEERS else MLX_QUEUE
                 result.ms[name] = measure(call, SECONDS, queue).median * 1e3
@@ -222,21 +224,23 @@ def write_text(results: Results, output: Path) -> None:
 
 
 def chosen_rows(names: Sequence[str], dtypes: Sequence[str], batch_scale: float) -> list[Row]:
+    known = GROUPS["all"]
     labels = {
-        f"{name}:{layout.removeprefix('channels_')}": (workload, layout)
-        for name, workload in WORKLOADS.items()
+        f"{name}:{layout.removeprefix('channels_')}": (name, layout)
+        for name in known
         for layout in LAYOUTS
     }
     wanted = [name for group in names for name in group.split(",")]
     for name in wanted:
-        if name not in labels and name not in WORKLOADS:
-            raise click.ClickException(f"no row {name!r}; the workloads: {', '.join(WORKLOADS)}")
-    return [
-        Row(workload.with_batch(round(workload.batch * batch_scale)), layout, dtype)
+        if name not in labels and name not in known:
+            raise click.ClickException(f"no row {name!r}; the workloads: {', '.join(known)}")
+    rows = [
+        named_row(name, layout, dtype)
         for dtype in dtypes
-        for label, (workload, layout) in labels.items()
-        if not wanted or label in wanted or workload.name in wanted
+        for label, (name, layout) in labels.items()
+        if not wanted or label in wanted or name in wanted
     ]
+    return [row.with_batch(round(row.batch * batch_scale)) for row in rows]
 
 
 @click.command(help=__doc__)
@@ -300,10 +304,6 @@ def main(
             os.environ["MLXPOOL_CACHE_DIR"] = no_tuning
             results = run(chosen, peers or DEFAULT_PEERS[device], device, output)
     click.echo(markdown(results))
-    peer_chart.draw(results, Path(f"{output}.png"))
+    chart.draw(results, Path(f"{output}.png"))
     if any(OURS in row.blanks or OURS_TRAINING in row.blanks for row in results.rows):
         raise click.ClickException("mlxpool failed on some rows; the blanks say why")
-
-
-if __name__ == "__main__":
-    main()

@@ -12,9 +12,9 @@ from mlxpool.runtime.gpu import GpuBackend
 from mlxpool.runtime.plain import Backend
 from mlxpool.schedules import planner
 from mlxpool.schedules.choice import Choice
-from mlxpool.tools.bench.catalogue import AnyCalls, AnyRow
+from mlxpool.tools.bench.calls import Calls
+from mlxpool.tools.bench.rows import Direction, Row
 from mlxpool.tools.bench.timing import Call, Timing, measure, measure_in_turns
-from mlxpool.tools.bench.workloads import Direction
 from mlxpool.tools.jobs import dictating
 
 # How Metal and CUDA say that a kernel needs too many registers for so many threads.
@@ -37,10 +37,10 @@ class Entry:
 
 
 @dataclass
-class Sweep:
+class Contest:
     """Times the whole of a pass, and varies one job's kernel."""
 
-    row: AnyRow
+    row: Row
     direction: Direction
     job: Job | None
     entries: list[Entry]  # the default comes first
@@ -79,15 +79,15 @@ def describe(choice: Choice) -> str:
     return ", ".join([choice.variant, *width, *choice.details()])
 
 
-def plan_sweeps(
-    row: AnyRow, backend: Backend, directions: Sequence[Direction], thorough: bool
-) -> list[Sweep]:
+def plan_contests(
+    row: Row, backend: Backend, directions: Sequence[Direction], thorough: bool
+) -> list[Contest]:
     """Each kernel is varied with the others at their defaults."""
     if not isinstance(backend, GpuBackend):
         return [
-            Sweep(row, each, None, [Entry("mlxpool, plain MLX", backend)]) for each in directions
+            Contest(row, each, None, [Entry("mlxpool, plain MLX", backend)]) for each in directions
         ]
-    application, sweeps = row.sketched(), []
+    application, contests = row.applied(), []
     forward = application.jobs(backend.table)
     for direction in directions:
         jobs = forward if direction == "forward" else application.jobs(backend.table, training=True)
@@ -95,10 +95,12 @@ def plan_sweeps(
         varied = [job for job in jobs if direction == "forward" or job not in forward]
         for job, detail in zip(varied, _details(varied, direction), strict=True):
             entries = _kernel_entries(job, defaults, backend, thorough)
-            sweeps.append(Sweep(row, direction, job, entries, detail))
+            contests.append(Contest(row, direction, job, entries, detail))
         if not varied:
-            sweeps.append(Sweep(row, direction, None, [Entry("mlxpool", backend, None, defaults)]))
-    return sweeps
+            contests.append(
+                Contest(row, direction, None, [Entry("mlxpool", backend, None, defaults)])
+            )
+    return contests
 
 
 def _details(jobs: list[Job], direction: Direction) -> Iterator[str]:
@@ -125,13 +127,15 @@ def _kernel_entries(
     ]
 
 
-def run_sweep(sweep: Sweep, calls: AnyCalls, seconds: float, advance: Callable[[], None]) -> None:
-    sweep.entries.append(Entry(calls.peer_label, None))
+def run_contest(
+    contest: Contest, calls: Calls, seconds: float, advance: Callable[[], None]
+) -> None:
+    contest.entries.append(Entry(calls.peer_label, None))
     # Other processes disturb a CPU, so its contenders take turns.
     waiting: list[tuple[Entry, Call]] = []
-    for entry in sweep.entries:
-        with _recording_failure(sweep, entry):
-            call = _checked_call(sweep, calls, entry)
+    for entry in contest.entries:
+        with _recording_failure(contest, entry):
+            call = _checked_call(contest, calls, entry)
             if backends.on_gpu():
                 entry.timing = measure(call, seconds)
             else:
@@ -144,32 +148,32 @@ def run_sweep(sweep: Sweep, calls: AnyCalls, seconds: float, advance: Callable[[
 
 
 @contextmanager
-def _recording_failure(sweep: Sweep, entry: Entry) -> Iterator[None]:
+def _recording_failure(contest: Contest, entry: Entry) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
         entry.cause = str(error)
         if entry.backend is None:
             entry.status = "skipped"
-        elif entry is not sweep.default and any(text in entry.cause for text in _REFUSALS):
+        elif entry is not contest.default and any(text in entry.cause for text in _REFUSALS):
             entry.status = "refused"
         else:
             entry.status = "failed"
 
 
-def wins_rematch(sweep: Sweep, calls: AnyCalls, challenger: Entry, seconds: float) -> bool:
+def wins_rematch(contest: Contest, calls: Calls, challenger: Entry, seconds: float) -> bool:
     """The fastest of many noisy timings is partly lucky, so it meets the default once more."""
-    pair = [_checked_call(sweep, calls, entry) for entry in (challenger, sweep.default)]
+    pair = [_checked_call(contest, calls, entry) for entry in (challenger, contest.default)]
     theirs, defaults = measure_in_turns(pair, seconds, rounds=_REMATCH_ROUNDS)
     return theirs.clearly_beats(defaults)
 
 
-def _checked_call(sweep: Sweep, calls: AnyCalls, entry: Entry) -> Call:
+def _checked_call(contest: Contest, calls: Calls, entry: Entry) -> Call:
     if entry.backend is None:
-        return calls.peer(sweep.direction)
-    varied = {sweep.job: entry.choice} if sweep.job and entry.choice else {}
+        return calls.peer(contest.direction)
+    varied = {contest.job: entry.choice} if contest.job and entry.choice else {}
     with dictating(entry.backend, varied, entry.others) as backend:
-        call = calls.ours(sweep.direction)
+        call = calls.ours(contest.direction)
     if not backend.has_kernels and not backends.on_gpu():
         return call  # a CPU needs no telling, which would count in its time
 

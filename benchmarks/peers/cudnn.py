@@ -7,8 +7,9 @@ from ctypes import byref, c_float, c_int, c_void_p
 from functools import cache
 
 from mlxpool.core.windows.axes import UNIT_AXIS, Adaptive
-from mlxpool.tools.bench.mlx_nn import Unsupported
-from mlxpool.tools.bench.workloads import Row
+from mlxpool.tools.bench.mlx_nn import Unsupported, kind_of
+from mlxpool.tools.bench.rows import Row
+from mlxpool.tools.cases.values import LAST, parts
 
 _DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 9}
 _MODES = {"max": 0, "avg": 1}  # the average that counts padding
@@ -44,9 +45,9 @@ def _integers(values: Sequence[int]) -> ctypes.Array[c_int]:
 
 
 def _tensor(row: Row, spatial: Sequence[int]) -> c_void_p:
-    batch, channels = row.workload.shape[:2]
+    batch, channels, _ = parts(row.layout, row.shape)
     plane = math.prod(spatial)
-    cell, channel = (channels, 1) if row.channels_last else (1, plane)
+    cell, channel = (channels, 1) if row.layout == LAST else (1, plane)
     steps = [cell * math.prod(spatial[axis + 1 :]) for axis in range(len(spatial))]
     sizes, strides = [batch, channels, *spatial], [channels * plane, channel, *steps]
     tensor = _create("TensorDescriptor")
@@ -65,7 +66,7 @@ def cudnn_pool(row: Row) -> Callable[[int, int], None]:
     _call(
         "cudnnSetPoolingNdDescriptor",
         pooling,
-        _MODES[row.kind],
+        _MODES[kind_of(row)],
         _PROPAGATE_NAN,
         len(axes),
         _integers([axis.taps for axis in axes]),

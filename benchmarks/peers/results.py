@@ -1,4 +1,4 @@
-"""The results of benchmarks/peers.py: their JSON form, and the Markdown table made from it."""
+"""The results of benchmarks.peers: their JSON form, and the Markdown table made from it."""
 
 import json
 import statistics

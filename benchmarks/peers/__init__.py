@@ -1,0 +1,1 @@
+"""The window pools of `mlxpool bench all`, beside every other library."""

@@ -1,0 +1,79 @@
+"""The kernels that only an imported ONNX model runs."""
+
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+
+from mlxpool.api import pooling
+from mlxpool.core.formula.terms import Term
+from mlxpool.core.problem import Problem
+from mlxpool.core.windows.axes import Adaptive
+from mlxpool.core.windows.planes import Windows
+from mlxpool.core.windows.rows import Rows
+from mlxpool.ops.channelwise import Channelwise
+from mlxpool.ops.resize import Bilinear, table_of
+from mlxpool.reference.gradients import Linearized
+from mlxpool.runtime import dispatch
+from mlxpool.tools.cases.record import Case, Record
+from mlxpool.tools.cases.values import FIRST, LAST, Values
+
+_AXES = (Adaptive(5, 12), Adaptive(7, 4))
+
+
+def _resize(windows: Windows, layout: str) -> Case:
+    rng = np.random.default_rng(0)
+    taps = [
+        (rng.integers(0, a.size, (2, a.out)), rng.integers(1, 8, (2, a.out)) / 8) for a in _AXES
+    ]
+
+    def resize(x: mx.array, layout: str) -> mx.array:
+        table = mx.array(np.concatenate([table_of(*each) for each in taps]))
+        return dispatch.run(Problem(Bilinear(), windows, x.dtype), (x, table))[0]
+
+    def expected(x: np.ndarray, layout: str) -> np.ndarray:
+        for axis, (cells, weights) in enumerate(taps, len(windows.leading)):
+            x = np.moveaxis((np.moveaxis(x, axis, -1)[..., cells] * weights).sum(-2), -1, axis)
+        return x
+
+    return Case(resize, [Values(windows.full_shape)], {"layout": layout}, "bilinear", expected)
+
+
+def _join_bias_relu(left: mx.array, right: mx.array, bias: mx.array) -> mx.array:
+    result = Term.maximum(Term.variable(0) + Term.variable(1), 0)
+    op = Channelwise((("channel", bias.dtype),), result.formula)
+    rows = Rows(left.shape[:-1], (left.shape[-1], right.shape[-1]))
+    return dispatch.run(Problem(op, rows, left.dtype), (left, right, bias))[0]
+
+
+def _unpooled(x: np.ndarray, indices: np.ndarray, layout: str) -> Linearized:
+    full = np.zeros((2, 3, 8, 8))
+    for index, value in zip(indices.flat, x.flat, strict=True):
+        full.flat[index] = value
+    return Linearized(full, lambda cotangent: cotangent.flat[indices])
+
+
+_RESIZES = [
+    _resize(Windows(_AXES, (2,), 8, True), LAST),
+    _resize(Windows(_AXES, (2, 3), 1, False), FIRST),
+]
+_JOIN = Case(
+    _join_bias_relu,
+    [Values((2, 5, 7, 8)), Values((2, 5, 7, 16)), Values((24,))],
+    label="join, bias and relu",
+    reference=lambda left, right, bias: np.maximum(np.concatenate([left, right], -1) + bias, 0),
+)
+# Its indices repeat, and stray from their windows and planes.
+_UNPOOL = Case(
+    partial(pooling.max_unpool, 2, kernel_size=2, whole_tensor=True),
+    [Values((2, 3, 4, 4)), np.random.default_rng(0).integers(0, 2 * 3 * 8 * 8, (2, 3, 4, 4))],
+    {"layout": FIRST},
+    "indices through the whole tensor",
+    _unpooled,
+)
+
+RECORDS = [
+    Record("resize", _RESIZES, differentiable=False),
+    Record("channelwise", [_JOIN], differentiable=False),
+    Record("onnx_unpool", [_UNPOOL], exact=True),
+]
