@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from mlxpool.core import host
 from mlxpool.cuda_fallback import launcher as cuda_launcher
 from mlxpool.metal import launcher as metal_launcher
 from mlxpool.runtime import first_use, internals
@@ -103,6 +104,9 @@ def using(backend: Backend) -> AbstractContextManager[None]:
     return setting(_requested, backend)
 
 
-def exportable() -> AbstractContextManager[None]:
+@contextmanager
+def exportable() -> Iterator[None]:
     """Context manager: pool with plain MLX operations only, which `mx.export_function` can save."""
-    return setting(_exporting, True)
+    # Reading would evaluate views, which MLX then saves wrongly, as if they were contiguous.
+    with setting(_exporting, True), setting(host.may_read, False):
+        yield
