@@ -27,12 +27,12 @@ FAULTS = {
         "barrier", "pool_barrier();\n  pool_stage_out", "pool_stage_out", "staged-planes"
     ),
     "no barrier in the team's tree": Fault(
-        "barrier", "= total;\n      pool_barrier();", "= total;", "reduce", "avg"
+        "barrier", "      }\n      pool_barrier();", "      }", "reduce", "avg"
     ),
     "a barrier under a branch": Fault(
         "barrier",
-        "totals[t.index] = total;\n      pool_barrier();",
-        "{ totals[t.index] = total; pool_barrier(); }",
+        "      }\n      pool_barrier();",
+        "      }\n      if (gives) pool_barrier();",
         "reduce",
     ),
     "scatter with no device fence": Fault(
@@ -85,8 +85,8 @@ FAULTS = {
     "a wary load that trusts": Fault("alignment", " && !pool_is_wary()", "", "", tests=_ALIGNMENT),
     "a mask read where its tokens are aligned": Fault(
         "alignment",
-        "pool_load_anywhere<N>(in.weights",
-        "pool_load_aligned<N>(in.weights",
+        "pool_load_anywhere<N>(b.weights",
+        "pool_load_aligned<N>(b.weights",
         "",
         tests=_ALIGNMENT,
     ),
@@ -120,17 +120,17 @@ FAULTS = {
         "NaN", "> a.lane[i] || metal::isnan(float(b.lane[i]))", "> a.lane[i]"
     ),
     "an index that ignores NaN": Fault(
-        "NaN", "pool_is_nan(float(later.value)) |", "", "interleaved", "max32"
+        "NaN", " | pool_is_nan(float(later))", "", "interleaved", "max32"
     ),
     "packed taps that count up": Fault("ties", "? taps - int(tap) :", "? int(tap) :"),
     "a maximum that starts at 0": Fault(
-        "starting value", "{ return pool_lowest(like); }", "{ return E(0.0f); }", "direct"
+        "starting value", "GREATEST ? pool_lowest(like)", "GREATEST ? E(0.0f)", "direct"
     ),
     "padding that counts as 0": Fault(
         "starting value", "Source(K::Reducer::neutral()) :", "Source(0.0f) :", "chunked"
     ),
     "the last of equals wins": Fault(
-        "ties", "{ return a > b; }", "{ return a >= b; }", "interleaved", "max32"
+        "ties", "GREATEST ? a > b", "GREATEST ? a >= b", "interleaved", "max32"
     ),
     "a team merges out of order": Fault(
         "ties", "x.tap < y.tap ?", "true ?", "reduce-narrow", "max32"
@@ -145,7 +145,9 @@ FAULTS = {
     "a shuffle from the wrong lane": Fault(
         "shuffle", "ushort(delta))", "ushort(delta + 1))", "reduce-chunked", "avg"
     ),
-    "a shuffle across SIMD groups": Fault("shuffle", "shuffles && lanes", "lanes", "reduce", "avg"),
+    "a shuffle across SIMD groups": Fault(
+        "shuffle", "team.shuffles && lanes", "lanes", "reduce", "avg"
+    ),
     "32-bit offsets in unpooling": Fault(
         "32-bit offset",
         "static POOL_FN pool_index offset(",

@@ -1,41 +1,7 @@
-// Runs a forward reducer over N lanes at once. A reducer is a struct like this one:
-//
-//   struct Reducer {
-//     typedef ... State;
-//     typedef ... Result;
-//     static Value neutral();                                    // a cell that changes nothing
-//     static State lift(Value value, pool_index tap, bool real);  // one cell
-//     static State combine(State earlier, State later);          // associative
-//     static Result finish(Reducer self, thread const PoolParams& p, PoolPlace window, State s);
-//   };
-//
-// It may overload pool_combine to take all lanes at once, pool_merge if the order of cells matters
-// to it, and pool_tag if it has a second result.
+// Runs a reducer over sliding or adaptive windows. It may overload pool_tag for a second result.
 #pragma once
 #include "common/kernel.metal"
-
-template <typename K, int N>
-using PoolStates = pool_vec<typename K::Reducer::State, N>;
-
-template <int N, typename R>
-POOL_FN pool_vec<typename R::State, N> pool_start(R) {
-  return pool_splat<N>(R::lift(R::neutral(), 0, false));
-}
-
-// `earlier` holds cells that come first in row-major order.
-template <typename R, typename State, int N>
-POOL_FN pool_vec<State, N> pool_combine(R, pool_vec<State, N> earlier, pool_vec<State, N> later) {
-  pool_vec<State, N> s;
-  POOL_UNROLL
-  for (int i = 0; i < N; i++) pool_set(s, i, R::combine(pool_get(earlier, i), pool_get(later, i)));
-  return s;
-}
-
-// pool_combine for states whose cells are in no known order.
-template <typename R, typename State, int N>
-POOL_FN pool_vec<State, N> pool_merge(R reducer, pool_vec<State, N> a, pool_vec<State, N> b) {
-  return pool_combine(reducer, a, b);
-}
+#include "common/reducer.metal"
 
 // `corner` is the number that the window's first corner has among the taps given to `lift`.
 template <typename R, typename State>

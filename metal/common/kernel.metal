@@ -3,7 +3,7 @@
 // A schedule is a template over K, a struct that names the kernel's Load, Reducer and Store, the
 // types of its arrays and the sizes that are fixed at compile time.
 #pragma once
-#include "common/vectors.metal"
+#include "geometry/windows.metal"
 #include "transforms/identity.metal"
 
 // An array that the job lacks stays null, and K::has_key, has_twin or has_tags says so.
@@ -28,11 +28,11 @@ POOL_FN pool_vec<typename K::Load::Value, N> pool_loaded(thread const PoolParams
                                                          PoolBuffers<K> b, PoolPlace at,
                                                          pool_vec<typename K::Source, N> cells,
                                                          bool real) {
-  if (K::Load::identity) return K::Load::apply(b.load, p, at, cells);
+  if (K::Load::identity) return K::Load::apply(b.load, pool_source_site(p, at), cells);
   // Reading operands at the nearest cell keeps branches, which would stall loads, out of the way.
   const PoolPlace nearest =
       pool_moved(at, at.d, pool_clamp(at.h, 0, p.h.source - 1), pool_clamp(at.w, 0, p.w.source - 1));
-  const pool_vec<typename K::Load::Value, N> values = K::Load::apply(b.load, p, nearest, cells);
+  const auto values = K::Load::apply(b.load, pool_source_site(p, nearest), cells);
   if (real) return values;
   return pool_splat<N>(typename K::Load::Value(K::Reducer::neutral()));
 }
@@ -55,7 +55,8 @@ POOL_FN pool_vec<typename K::Store::Value, N> pool_stored(
     thread const PoolParams& p, PoolBuffers<K> b, PoolPlace at,
     pool_vec<typename K::Reducer::Result, N> results, pool_vec<typename K::Twin, N> twin) {
   if (K::Store::identity || (at.h < p.h.target && at.w < p.w.target)) {
-    return K::Store::apply(b.store, p, at, results, twin);
+    const PoolSite site = {at, p.d.target, p.h.target, p.w.target, p.channels};
+    return K::Store::apply(b.store, site, results, twin);
   }
   return pool_splat<N>(typename K::Store::Value(0.0f));
 }

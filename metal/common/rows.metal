@@ -3,7 +3,7 @@
 // Element e of row r, counting rows through the whole array, is at
 // origin + (r - first_row) * pitch + e.
 #pragma once
-#include "common/geometry.metal"
+#include "geometry/windows.metal"
 #include "common/vectors.metal"
 
 template <typename E>

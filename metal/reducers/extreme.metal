@@ -1,7 +1,7 @@
 // Reducers that keep the best cell under an Order, such as PoolGreatest. NaN beats everything.
 #pragma once
 #include "common/forward.metal"
-#include "common/limits.metal"
+#include "reducers/orders.metal"
 
 template <typename Order, typename E>
 struct PoolExtreme {
@@ -32,7 +32,7 @@ struct PoolByPosition {
   }
 };
 
-// The best cell and where it is: the first of equals, or the last NaN. Values are compared as V.
+// The best cell and where it is. Values are compared as V.
 template <typename Order, typename V, typename I, typename Naming>
 struct PoolWinner {
   struct State {
@@ -46,8 +46,7 @@ struct PoolWinner {
     return State{V(value), I(real ? tap : -1)};
   }
   static POOL_FN State combine(State earlier, State later) {
-    const bool wins = Order::beats(later.value, earlier.value) | pool_is_nan(float(later.value)) |
-                      (earlier.tap < 0);
+    const bool wins = Order::displaces(later.value, earlier.value) | (earlier.tap < 0);
     return State{wins ? later.value : earlier.value, wins ? later.tap : earlier.tap};
   }
   static POOL_FN V finish(PoolWinner, thread const PoolParams&, PoolPlace, State s) { return s.value; }
@@ -117,7 +116,7 @@ struct PoolTies {
     return State{float(value), I(real)};
   }
   static POOL_FN State combine(State a, State b) {
-    const float best = pool_get(Order::best(pool_splat<1>(a.value), pool_splat<1>(b.value)), 0);
+    const float best = Order::best(a.value, b.value);
     return State{best, I((a.value == best ? a.count : 0) + (b.value == best ? b.count : 0))};
   }
   static POOL_FN float finish(PoolTies, thread const PoolParams&, PoolPlace, State s) { return s.value; }

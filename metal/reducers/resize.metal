@@ -1,6 +1,6 @@
 // Bilinear resizing: each output blends four cells.
 #pragma once
-#include "common/geometry.metal"
+#include "geometry/windows.metal"
 
 template <typename E>
 struct PoolBilinear {

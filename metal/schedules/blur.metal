@@ -3,10 +3,7 @@
 // A thread takes K::rows rows of K::lanes elements of the target. It filters each source row across
 // once, and adds the result to the rows that it belongs to. K::H and K::W are PoolFilters.
 #pragma once
-#include "common/threads.metal"
-#include "common/vectors.metal"
-
-enum { POOL_REFLECT, POOL_REPLICATE, POOL_ZEROS };
+#include "transforms/identity.metal"
 
 struct PoolBlurParams {
   int samples, channels, height, width, out_height, out_width;
@@ -16,8 +13,10 @@ struct PoolBlurParams {
 
 template <typename K>
 struct PoolBlurBuffers {
-  const device typename K::Element* source;
-  device typename K::Element* target;
+  const device typename K::Source* source;
+  device typename K::Target* target;
+  typename K::Load load;
+  typename K::Store store;
 };
 
 template <int TAPS, int STRIDE, int BEFORE, int AFTER, int MODE>
@@ -25,7 +24,7 @@ struct PoolFilter {
   POOL_CONSTANT int taps = TAPS;
   POOL_CONSTANT int stride = STRIDE;
   POOL_CONSTANT int before = BEFORE;
-  POOL_CONSTANT bool zeros = MODE == POOL_ZEROS;
+  POOL_CONSTANT bool zeros = MODE == POOL_PAD_CONSTANT;
   // How far a padded tap can reach past its window's first and last cell.
   POOL_CONSTANT int back = zeros || 2 * AFTER < TAPS ? 0 : 2 * AFTER - TAPS + 1;
   POOL_CONSTANT int ahead = zeros || 2 * BEFORE < TAPS ? 0 : 2 * BEFORE - TAPS + 1;
@@ -39,11 +38,7 @@ struct PoolFilter {
     return float(ways) / float(1 << (TAPS - 1));
   }
 
-  // The cell that stands at a place, which may be in the padding or beyond it.
-  static POOL_FN int cell(int place, int size) {
-    const int nearest = pool_clamp(place, 0, size - 1);
-    return MODE == POOL_REFLECT ? pool_clamp(nearest - (place - nearest), 0, size - 1) : nearest;
-  }
+  static POOL_FN int cell(int place, int size) { return pool_standing<MODE>(place, size); }
 
   // Of the `readers` windows up to this one, some read cell `i`, and no others do.
   static POOL_FN int last_reader(int i) { return int(uint(i + lag) / STRIDE); }
@@ -64,6 +59,15 @@ struct PoolStrip {
   int row, column, channel;
 };
 
+// In the pooled array or else the full one. If K::rows_are_samples, a strip runs across the samples.
+template <typename K>
+POOL_FN PoolSite pool_strip_site(thread const PoolBlurParams& p, PoolStrip at, int row,
+                                 bool pooled) {
+  const int height = pooled ? p.out_height : p.height, width = pooled ? p.out_width : p.width;
+  if (K::rows_are_samples) return PoolSite{{row, 0, 0, at.column, 0}, 1, 1, width, 1};
+  return PoolSite{{at.sample, 0, row, at.column, at.channel}, 1, height, width, p.channels};
+}
+
 // Filters any row of the source across, for LANES neighbouring elements of the target: channels or,
 // if ALONG, columns. Columns read their own cells in one load, and those on either side singly.
 template <typename W, bool BACKWARD, int LANES, bool ALONG>
@@ -77,6 +81,7 @@ struct PoolAcross {
       terms + (BACKWARD ? (columns - 1 + W::lag) / W::stride - W::lag / W::stride
                         : (columns - 1) * W::stride);
   pool_index own, offset[cells];
+  int column[cells];
   float weight[columns][terms];
 
   static POOL_FN int first_cell(int column) {
@@ -90,6 +95,7 @@ struct PoolAcross {
     for (int i = 0; i < cells; i++) {
       const int place = first_cell(at.column) + i;
       const int cell = BACKWARD ? pool_clamp(place, 0, p.out_width - 1) : W::cell(place, p.width);
+      across.column[i] = cell;
       across.offset[i] = pool_index(cell) * p.channels + at.channel;
     }
     POOL_UNROLL
@@ -102,16 +108,19 @@ struct PoolAcross {
     return across;
   }
 
-  template <typename E>
-  static POOL_FN pool_vec<float, LANES> line(thread const PoolAcross& across, const device E* row) {
-    pool_vec<E, ALONG ? 1 : LANES> read[cells];
+  template <typename Load, typename E>
+  static POOL_FN pool_vec<float, LANES> line(thread const PoolAcross& across, Load load,
+                                             PoolSite site, const device E* row) {
+    pool_vec<typename Load::Value, ALONG ? 1 : LANES> read[cells];
     pool_vec<E, wide> body = {};
     if (ALONG) body = pool_load<wide>(row + across.own);
     POOL_UNROLL
     for (int i = 0; i < cells; i++) {
-      read[i] = ALONG && pool_within(i - lead, wide)
-                    ? pool_part<ALONG ? 1 : LANES>(body, i - lead)
-                    : pool_load<ALONG ? 1 : LANES>(row + across.offset[i]);
+      site.at.w = across.column[i];
+      read[i] = Load::apply(load, site,
+                            ALONG && pool_within(i - lead, wide)
+                                ? pool_part<ALONG ? 1 : LANES>(body, i - lead)
+                                : pool_load<ALONG ? 1 : LANES>(row + across.offset[i]));
     }
     pool_vec<float, LANES> line;
     POOL_UNROLL
@@ -150,9 +159,10 @@ POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> 
   for (int r = 0; r < K::rows; r++) totals[r] = pool_splat<LANES>(0.0f);
   POOL_UNROLL
   for (int i = 0; i < (K::rows - 1) * H::stride + H::taps; i++) {
-    const int place = at.row * H::stride - H::before + i;
-    const pool_index row = (at.sample * p.height + H::cell(place, p.height)) * p.width * p.channels;
-    const auto line = Across::line(across, b.source + row);
+    const int place = at.row * H::stride - H::before + i, cell = H::cell(place, p.height);
+    const pool_index row = (at.sample * p.height + cell) * p.width * p.channels;
+    const auto line =
+        Across::line(across, b.load, pool_strip_site<K>(p, at, cell, false), b.source + row);
     POOL_UNROLL
     for (int r = 0; r < K::rows; r++) {
       const int tap = i - r * H::stride;
@@ -164,8 +174,8 @@ POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> 
   for (int r = 0; r < K::rows; r++) {
     if (at.row + r >= p.out_height) continue;
     const pool_index cell = (at.sample * p.out_height + at.row + r) * p.out_width + at.column;
-    pool_store(b.target + (cell * p.channels + at.channel),
-               pool_convert(totals[r], typename K::Element(0.0f)));
+    pool_store_through<K::along>(b.store, pool_strip_site<K>(p, at, at.row + r, true),
+                                 b.target + (cell * p.channels + at.channel), totals[r]);
   }
 }
 
@@ -173,13 +183,12 @@ POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> 
 template <int LANES, typename K>
 POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolStrip at) {
   typedef typename K::H H;
-  typedef typename K::Element Element;
   typedef PoolAcross<typename K::W, true, LANES, K::along && (LANES > 1)> Across;
   const Across across = Across::of(p, at);
   const pool_index pitch = pool_index(p.out_width) * p.channels,
                    step = pool_index(p.width) * p.channels;
-  const device Element* source = b.source + at.sample * p.out_height * pitch;
-  device Element* target =
+  const device typename K::Source* source = b.source + at.sample * p.out_height * pitch;
+  device typename K::Target* target =
       b.target + (at.sample * p.height * step + pool_index(at.column) * p.channels + at.channel);
 
   pool_vec<float, LANES> totals[K::rows];
@@ -188,9 +197,9 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
   constexpr int EARLIER = H::before < H::taps ? (H::taps - 1 - H::before) / H::stride : 0;
   POOL_UNROLL
   for (int i = -EARLIER; i <= (K::rows - 1 + H::before) / H::stride; i++) {
-    const int window = at.row / H::stride + i;
+    const int window = at.row / H::stride + i, row = pool_clamp(window, 0, p.out_height - 1);
     const auto line =
-        Across::line(across, source + pool_clamp(window, 0, p.out_height - 1) * pitch);
+        Across::line(across, b.load, pool_strip_site<K>(p, at, row, true), source + row * pitch);
     POOL_UNROLL
     for (int r = 0; r < K::rows; r++) {
       const int tap = r + H::before - i * H::stride;
@@ -201,7 +210,8 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
   POOL_UNROLL
   for (int r = 0; r < K::rows; r++) {
     if (!pool_within(at.row + r - p.clean_begin, p.clean_end - p.clean_begin)) continue;
-    pool_store(target + (at.row + r) * step, pool_convert(totals[r], Element(0.0f)));
+    pool_store_through<K::along>(b.store, pool_strip_site<K>(p, at, at.row + r, false),
+                                 target + (at.row + r) * step, totals[r]);
   }
 
   // The few rows that padding repeats have weights of their own.
@@ -214,9 +224,12 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
     for (int window = H::last_reader(row), i = 0; i < H::readers; window--, i++) {
       const float weight = H::weight_in(window, row, p.height, p.out_height);
       if (weight == 0.0f) continue;
-      pool_add_line(total, weight, Across::line(across, source + window * pitch), true);
+      const PoolSite site = pool_strip_site<K>(p, at, window, true);
+      pool_add_line(total, weight, Across::line(across, b.load, site, source + window * pitch),
+                    true);
     }
-    pool_store(target + row * step, pool_convert(total, Element(0.0f)));
+    pool_store_through<K::along>(b.store, pool_strip_site<K>(p, at, row, false),
+                                 target + row * step, total);
   }
 }
 

@@ -3,8 +3,8 @@
 // Neighbouring channels read different cells, so a thread takes a strip of one column of one
 // channel. A tap numbers the cells of a window in row-major order.
 #pragma once
-#include "common/threads.metal"
-#include "common/vectors.metal"
+#include "reducers/orders.metal"
+#include "transforms/identity.metal"
 
 struct PoolFractionalAxis {
   int size, out, taps, pitch_bits;
@@ -18,12 +18,14 @@ struct PoolFractionalParams {
 
 template <typename K>
 struct PoolFractionalBuffers {
-  const device typename K::Element* source;
+  const device typename K::Source* source;
   const device float* shifts;  // for each plane, from 0 to 1: (w, h), or (d, h, w), as in PyTorch
   const device typename K::Tap* key;
-  device typename K::Element* target;
+  device typename K::Target* target;
   device typename K::Tap* taps;
   device int* indices;
+  typename K::Load load;
+  typename K::Store store;
 };
 
 // Where the windows lie along one axis of one plane.
@@ -78,16 +80,15 @@ POOL_FN bool pool_fractional_strip(thread const PoolFractionalParams& p, PoolFra
   return true;
 }
 
-POOL_FN pool_index pool_full_cell(thread const PoolFractionalParams& p, PoolFractionalStrip at,
-                                  int d, int h, int w) {
-  return (((at.sample * p.d.size + d) * p.h.size + h) * p.w.size + w) * p.by_channels.value +
-         at.channel;
+POOL_FN PoolSite pool_full_site(thread const PoolFractionalParams& p, PoolFractionalStrip at, int d,
+                                int h, int w) {
+  return PoolSite{
+      {at.sample, d, h, w, at.channel}, p.d.size, p.h.size, p.w.size, p.by_channels.value};
 }
 
-POOL_FN pool_index pool_pooled_cell(thread const PoolFractionalParams& p, PoolFractionalStrip at,
-                                    int d, int h, int w) {
-  return (((at.sample * p.d.out + d) * p.h.out + h) * p.w.out + w) * p.by_channels.value +
-         at.channel;
+POOL_FN PoolSite pool_pooled_site(thread const PoolFractionalParams& p, PoolFractionalStrip at,
+                                  int d, int h, int w) {
+  return PoolSite{{at.sample, d, h, w, at.channel}, p.d.out, p.h.out, p.w.out, p.by_channels.value};
 }
 
 // The best of some cells, and its tap if it were in a window's first row.
@@ -97,26 +98,31 @@ struct PoolCandidate {
   int tap;
 };
 
-// The last NaN wins, or else the first maximum. If IN_ORDER, `b` is known to come after `a`.
+// If IN_ORDER, `b` is known to come after `a`.
 template <bool IN_ORDER, typename E>
 POOL_FN PoolCandidate<E> pool_contest(PoolCandidate<E> a, PoolCandidate<E> b) {
   const float first = float(pool_get(a.value, 0)), second = float(pool_get(b.value, 0));
-  const bool wins = IN_ORDER || b.tap > a.tap ? second > first || pool_is_nan(second)
-                                              : !(first > second || pool_is_nan(first));
+  const bool wins = IN_ORDER || b.tap > a.tap ? PoolGreatest::displaces(second, first)
+                                              : !PoolGreatest::displaces(first, second);
   return PoolCandidate<E>{pool_max(a.value, b.value), wins ? b.tap : a.tap};
 }
 
-// One row of a window, in all its layers.
-template <typename E>
-POOL_FN PoolCandidate<E> pool_best_of_row(thread const PoolFractionalParams& p,
-                                          const device E* row) {
-  const pool_index layer = pool_index(p.h.size) * p.w.size * p.by_channels.value;
-  PoolCandidate<E> best = {pool_load<1>(row), 0};
+// Row `h` of a column of windows, in all their layers. `top` is that column's first cell.
+template <typename K>
+POOL_FN PoolCandidate<typename K::Load::Value> pool_best_of_row(
+    thread const PoolFractionalParams& p, PoolFractionalBuffers<K> b, PoolSite top, int h) {
+  typedef PoolCandidate<typename K::Load::Value> Candidate;
+  const pool_index pitch = pool_index(p.w.size) * top.channels, layer = pitch * p.h.size;
+  const device typename K::Source* row = b.source + pool_site_offset(top) + h * pitch;
+  Candidate best;
   for (int d = 0; d < p.d.taps; d++) {
-    for (int w = d ? 0 : 1; w < p.w.taps; w++) {
-      const device E* cell = row + (d * layer + pool_index(w) * p.by_channels.value);
-      best = pool_contest<true>(best,
-                                PoolCandidate<E>{pool_load<1>(cell), d * p.h.taps * p.w.taps + w});
+    for (int w = 0; w < p.w.taps; w++) {
+      PoolSite site = top;
+      site.at = pool_moved(top.at, top.at.d + d, h, top.at.w + w);
+      const auto cell = pool_load<1>(row + (d * layer + pool_index(w) * top.channels));
+      const Candidate next = {K::Load::apply(b.load, site, cell), d * p.h.taps * p.w.taps + w};
+      if (d + w == 0) best = next;
+      if (d + w > 0) best = pool_contest<true>(best, next);
     }
   }
   return best;
@@ -134,11 +140,11 @@ POOL_FN PoolCandidate<E> pool_best_of_rows(thread const PoolFractionalParams& p,
   return best;
 }
 
-template <typename K>
+template <typename K, typename E>
 POOL_FN void pool_store_best(thread const PoolFractionalParams& p, PoolFractionalBuffers<K> b,
-                             pool_index offset, PoolCandidate<typename K::Element> best, int front,
+                             PoolSite window, pool_index offset, PoolCandidate<E> best, int front,
                              int top, int left) {
-  pool_store(b.target + offset, best.value);
+  pool_store_through<false>(b.store, window, b.target + offset, best.value);
   if (K::has_taps) b.taps[offset] = typename K::Tap(best.tap);
   if (!K::has_indices) return;
   const int line = best.tap / p.w.taps;
@@ -153,21 +159,21 @@ POOL_FN void pool_fractional(thread const PoolFractionalParams& p, PoolFractiona
   PoolFractionalStrip at;
   if (!pool_fractional_strip(p, b, t, at)) return;
   const int front = pool_start(at.d, at.layer), left = pool_start(at.w, at.column);
-  const pool_index pitch = pool_index(p.w.size) * p.by_channels.value;
-  const device typename K::Element* column = b.source + pool_full_cell(p, at, front, 0, left);
-  PoolCandidate<typename K::Element> rows[K::rows][K::taps_h];
+  const PoolSite column = pool_full_site(p, at, front, 0, left);
+  PoolCandidate<typename K::Load::Value> rows[K::rows][K::taps_h];
   POOL_UNROLL
   for (int i = 0; i < K::rows * K::taps_h; i++) {
     const int r = i / K::taps_h, h = i % K::taps_h;
-    rows[r][h] = pool_best_of_row(p, column + (pool_start(at.h, at.row + r) + h) * pitch);
+    rows[r][h] = pool_best_of_row(p, b, column, pool_start(at.h, at.row + r) + h);
   }
   POOL_UNROLL
   for (int r = 0; r < K::rows; r++) {
     const auto best = pool_best_of_rows<K>(p, rows[r]);
     // Rows past the end repeat the last, so that no branch holds back a load.
     const int row = pool_lesser(at.row + r, p.h.out - 1);
-    const pool_index offset = pool_pooled_cell(p, at, at.layer, row, at.column);
-    pool_store_best(p, b, offset, best, front, pool_start(at.h, at.row + r), left);
+    const PoolSite window = pool_pooled_site(p, at, at.layer, row, at.column);
+    pool_store_best(p, b, window, pool_site_offset(window), best, front,
+                    pool_start(at.h, at.row + r), left);
   }
 }
 
@@ -175,29 +181,29 @@ POOL_FN void pool_fractional(thread const PoolFractionalParams& p, PoolFractiona
 template <typename K>
 POOL_FN void pool_fractional_walk(thread const PoolFractionalParams& p, PoolFractionalBuffers<K> b,
                                   PoolThread t) {
-  typedef PoolCandidate<typename K::Element> Candidate;
+  typedef PoolCandidate<typename K::Load::Value> Candidate;
   constexpr int KEPT = K::taps_h - 1;
   PoolFractionalStrip at;
   if (!pool_fractional_strip(p, b, t, at)) return;
   const int front = pool_start(at.d, at.layer), left = pool_start(at.w, at.column);
   const int last = pool_lesser(at.row + p.strip, p.h.out) - 1,
             bottom = pool_start(at.h, last) + KEPT;
-  const pool_index pitch = pool_index(p.w.size) * p.by_channels.value;
-  const device typename K::Element* column = b.source + pool_full_cell(p, at, front, 0, left);
-  pool_index offset = pool_pooled_cell(p, at, at.layer, at.row, at.column);
+  const PoolSite column = pool_full_site(p, at, front, 0, left);
+  pool_index offset = pool_site_offset(pool_pooled_site(p, at, at.layer, at.row, at.column));
   int window = at.row, top = pool_start(at.h, window);
   Candidate rows[KEPT + K::batch] = {};
   POOL_ROLLED
   for (int first = top; first <= bottom; first += K::batch) {
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
-      rows[KEPT + i] = pool_best_of_row(p, column + pool_lesser(first + i, bottom) * pitch);
+      rows[KEPT + i] = pool_best_of_row(p, b, column, pool_lesser(first + i, bottom));
     }
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
       // Rounding can give two windows the same start.
       while (first + i == top + KEPT) {
-        pool_store_best(p, b, offset, pool_best_of_rows<K>(p, rows + i), front, top, left);
+        const PoolSite site = pool_pooled_site(p, at, at.layer, window, at.column);
+        pool_store_best(p, b, site, offset, pool_best_of_rows<K>(p, rows + i), front, top, left);
         offset += pool_index(p.w.out) * p.by_channels.value;
         const int next = pool_start(at.h, ++window);
         top = window <= last ? next : -K::taps_h;
@@ -220,9 +226,12 @@ POOL_FN void pool_collect_column(thread const PoolFractionalParams& p, PoolFract
     float cotangent[K::batch];
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
-      const pool_index offset =
-          pool_pooled_cell(p, at, layer, pool_lesser(first + i, rows.end - 1), column);
-      winner[i] = int(b.key[offset]), cotangent[i] = float(b.source[offset]);
+      const PoolSite site =
+          pool_pooled_site(p, at, layer, pool_lesser(first + i, rows.end - 1), column);
+      const pool_index offset = pool_site_offset(site);
+      winner[i] = int(b.key[offset]);
+      cotangent[i] =
+          float(pool_get(K::Load::apply(b.load, site, pool_load<1>(b.source + offset)), 0));
     }
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
@@ -262,7 +271,8 @@ POOL_FN void pool_fractional_backward(thread const PoolFractionalParams& p,
   POOL_UNROLL
   for (int r = 0; r < K::rows; r++) {
     if (at.row + r >= p.h.size) continue;
-    b.target[pool_full_cell(p, at, at.layer, at.row + r, at.column)] =
-        typename K::Element(totals[r * K::threads]);
+    const PoolSite site = pool_full_site(p, at, at.layer, at.row + r, at.column);
+    pool_store_through<false>(b.store, site, b.target + pool_site_offset(site),
+                              pool_splat<1>(float(totals[r * K::threads])));
   }
 }

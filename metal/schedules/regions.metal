@@ -9,27 +9,40 @@
 // reach each row of patches and each column of them. The thread then visits, in order, the boxes
 // that are marked in both its row and its column.
 #pragma once
-#include "common/regions.metal"
+#include "geometry/regions.metal"
 
 template <typename K>
 struct PoolRegionBuffers {
-  const device typename K::Element* maps[POOL_MOST_LEVELS];
+  const device typename K::Source* maps[POOL_MOST_LEVELS];
   const device float* boxes;
-  const device typename K::Element* cotangents;
+  const device typename K::Source* source;  // going backward: the cotangents
   const device int* key;
   const device uint* marks;
-  device typename K::Element* target;
+  device typename K::Target* target;
   device int* tags;
   device uint* marking;
+  typename K::Load load;
+  typename K::Store store;
 };
+
+// In a batch of images, or of boxes. Channels first, each plane is a sample.
+template <typename K>
+POOL_FN PoolSite pool_plane_site(thread const PoolRegionParams& p, PoolPlace at, int height,
+                                 int width) {
+  if (K::channels_last) return PoolSite{at, 1, height, width, p.channels};
+  return PoolSite{{at.sample * p.channels + at.channel, 0, at.h, at.w, 0}, 1, height, width, 1};
+}
 
 template <int N, typename K>
 POOL_FN void pool_store_bin(thread const PoolRegionParams& p, PoolRegionBuffers<K> b,
-                            PoolImage<typename K::Element> image, PoolRegion region, int bin,
+                            PoolImage<K> image, PoolRegion region, PoolPlace bin,
                             pool_index offset) {
+  image.site = pool_plane_site<K>(p, PoolPlace{region.image, 0, 0, 0, bin.channel}, region.h.size,
+                                  region.w.size);
   PoolBin<N> pooled = {pool_splat<N>(0.0f), {pool_splat<N>(-1), pool_splat<N>(-1)}};
-  if (region.valid) K::Rule::pool(pooled, image, region, bin / K::bins_w, bin % K::bins_w);
-  pool_store(b.target + offset, pool_convert(pooled.values, typename K::Element(0.0f)));
+  if (region.valid) K::Rule::pool(pooled, image, region, bin.h, bin.w);
+  const PoolSite site = pool_plane_site<K>(p, bin, K::bins_h, K::bins_w);
+  pool_store_through<false>(b.store, site, b.target + offset, pooled.values);
   const pool_index plane = pool_index(p.boxes) * p.channels * (K::bins_h * K::bins_w);
   POOL_UNROLL
   for (int i = 0; i < K::tags; i++) pool_store(b.tags + (i * plane + offset), pooled.tags[i]);
@@ -47,17 +60,18 @@ POOL_FN void pool_regions(thread const PoolRegionParams& p, PoolRegionBuffers<K>
   if (box >= p.boxes) return;
 
   const PoolRegion region = pool_region<K>(p, b.boxes, box);
-  PoolImage<typename K::Element> image = {b.maps[0], region.w.size, 1};
+  PoolImage<K> image = {b.maps[0], region.w.size, 1, b.load, {}};
   POOL_UNROLL
   for (int i = 1; i < K::levels; i++) image.cells = region.level == i ? b.maps[i] : image.cells;
   const pool_index plane = pool_index(region.h.size) * region.w.size;
   image.cells += region.image * plane * p.channels + (K::channels_last ? channel : channel * plane);
   if (K::channels_last) image.row_step *= p.channels, image.column_step = p.channels;
 
-  if (!pool_is_wary()) return pool_store_bin<K::lanes>(p, b, image, region, bin, item * K::lanes);
+  PoolPlace at = {box, 0, bin / K::bins_w, bin % K::bins_w, channel};
+  if (!pool_is_wary()) return pool_store_bin<K::lanes>(p, b, image, region, at, item * K::lanes);
   POOL_ROLLED
-  for (int c = 0; c < K::lanes; c++, image.cells++) {
-    pool_store_bin<1>(p, b, image, region, bin, item * K::lanes + c);
+  for (int c = 0; c < K::lanes; c++, image.cells++, at.channel++) {
+    pool_store_bin<1>(p, b, image, region, at, item * K::lanes + c);
   }
 }
 
@@ -104,8 +118,8 @@ POOL_FN void pool_gather_regions(thread const PoolRegionParams& p, PoolRegionBuf
   const device uint* in_column =
       b.marks + (pool_index(p.images) * p.by_tiles_h.value + column) * p.words;
   PoolPatch<K::patch_h, K::patch_w, K::lanes> patch = {row * K::patch_h, column * K::patch_w, {}};
-  PoolBins<typename K::Element> bins = {
-      b.cotangents, b.key, 0, pool_index(p.boxes) * BINS * p.channels, K::bins_w, p.channels};
+  PoolBins<K> bins = {
+      {b.source, 0, p.channels, b.load, {}}, b.key, 0, pool_index(p.boxes) * BINS * p.channels};
   POOL_ROLLED
   for (int first = 0; first < p.words; first += 4) {
     const pool_vec<uint, 4> rows = pool_load<4>(in_row + first),
@@ -119,6 +133,8 @@ POOL_FN void pool_gather_regions(thread const PoolRegionParams& p, PoolRegionBuf
         const pool_index box = pool_index(32) * word + pool_take_bit(marks);
         const PoolRegion region = pool_region<K>(p, b.boxes, box);
         bins.first = box * BINS * p.channels + channel;
+        bins.cotangents.site =
+            pool_plane_site<K>(p, PoolPlace{box, 0, 0, 0, channel}, K::bins_h, K::bins_w);
         K::Rule::collect(patch, bins, region, pool_bins_near(region.h, patch.top, K::patch_h),
                          pool_bins_near(region.w, patch.left, K::patch_w));
       }
@@ -136,9 +152,9 @@ POOL_FN void pool_gather_regions(thread const PoolRegionParams& p, PoolRegionBuf
       pool_vec<float, K::lanes> gradients;
       POOL_UNROLL
       for (int c = 0; c < K::lanes; c++) pool_set(gradients, c, patch.cell[y][x][c]);
-      const pool_index cell = (image * level.height + patch.top + y) * level.width + patch.left + x;
-      pool_store(b.target + (cell * p.channels + channel),
-                 pool_convert(gradients, typename K::Element(0.0f)));
+      const PoolPlace at = {image, 0, patch.top + y, patch.left + x, channel};
+      const PoolSite site = pool_plane_site<K>(p, at, level.height, level.width);
+      pool_store_through<false>(b.store, site, b.target + pool_site_offset(site), gradients);
     }
   }
 }

@@ -1,53 +1,38 @@
-// Reduces runs of tokens with K::Reducer:
-//
-//   static State start();
-//   static State add(State, PoolToken, PoolSettings);  // positions come in rising order
-//   static State merge(State, State);
-//   static PoolOutcome finish(State, PoolSettings);
+// Reduces runs of tokens. K::Reducer finishes with a PoolOutcome.
 //
 // A thread's index is (item, lane in the team, adjacent channels). An item that is too long for its
 // team waits until the whole group can take it. Runs too long for a group take two launches: the
 // first (K::partial) reduces blocks of tokens, each for the run that holds its first token, and the
 // second (K::merging) puts those together, and reduces the runs that are no longer than a block.
 #pragma once
-#include "common/runs.metal"
+#include "common/teams.metal"
+#include "geometry/runs.metal"
 
 template <typename K>
-struct PoolRunBuffers {
-  PoolRunInputs<K> in;
-  device typename K::Source* results;
-  device float* notes;
-  device int* tags;
-  device uint8_t* partial;
-  const device uint8_t* parts;
-};
-
-template <typename K>
-struct PoolRunTotals {
-  typename K::Reducer::State lane[K::lanes];
-};
+using PoolRunTotals = PoolStates<K, K::lanes>;
 
 template <int BATCH, typename K>
-POOL_FN void pool_add_tokens(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
+POOL_FN void pool_add_tokens(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolRun run,
                              int channel, int lane, int team, thread PoolRunTotals<K>& totals) {
-  PoolSettings settings[K::lanes];
+  typename K::Reducer reducers[K::lanes];
   POOL_UNROLL
-  for (int c = 0; c < K::lanes; c++) settings[c] = pool_settings(p, in, run, channel + c);
+  for (int c = 0; c < K::lanes; c++) reducers[c] = pool_channel_reducer(p, b, run, channel + c);
   POOL_ROLLED
   for (int first = run.tokens.begin + lane; first < run.tokens.end; first += BATCH * team) {
     PoolTokens<K, K::lanes> read[BATCH];
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
-      read[i] = pool_read_token<K::lanes>(p, in, run, first + i * team, channel);
+      read[i] = pool_read_token<K::lanes>(p, b, run, first + i * team, channel);
     }
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
       if (read[i].weight == 0.0f) continue;
+      const auto values = pool_token_values(p, b, run, first + i * team, channel, read[i].values);
       POOL_UNROLL
       for (int c = 0; c < K::lanes; c++) {
-        const PoolToken token = pool_token_lane(read[i], c, first + i * team);
+        const PoolToken token = pool_token_lane(read[i], values, c, first + i * team);
         if (K::weights == POOL_CELL_WEIGHTS && token.weight == 0.0f) continue;
-        totals.lane[c] = K::Reducer::add(totals.lane[c], token, settings[c]);
+        totals.lane[c] = pool_include(reducers[c], totals.lane[c], token);
       }
     }
   }
@@ -56,17 +41,17 @@ POOL_FN void pool_add_tokens(thread const PoolRunParams& p, PoolRunInputs<K> in,
 // With one channel, wide loads run along the tokens. The tokens before the first whole chunk and
 // after the last go one by one.
 template <typename K>
-POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
+POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolRun run,
                              int lane, int team, thread PoolRunTotals<K>& totals) {
   constexpr int WIDTH = K::chunk;
   const PoolRange all = run.tokens;
-  const device typename K::Source* row = in.source + run.row * p.length;
+  const device typename K::Source* row = b.source + run.row * p.length;
   const int head =
       pool_lesser(all.begin + (-pool_misalignment<WIDTH>(row + all.begin) & (WIDTH - 1)), all.end);
   const int tail = all.end - ((all.end - head) & (WIDTH - 1)), step = team * WIDTH;
-  const PoolSettings settings = pool_settings(p, in, run, 0);
+  const auto reducer = pool_channel_reducer(p, b, run, 0);
   run.tokens = PoolRange{all.begin, head};
-  pool_add_tokens<1>(p, in, run, 0, lane, team, totals);
+  pool_add_tokens<1>(p, b, run, 0, lane, team, totals);
   POOL_ROLLED
   for (int first = head + lane * WIDTH; first < tail; first += K::batch * step) {
     pool_vec<typename K::Source, WIDTH> values[K::batch] = {};
@@ -75,7 +60,7 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in,
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
       weights[i] =
-          pool_chunk_weights<WIDTH>(p, in, run, pool_lesser(first + i * step, tail - WIDTH));
+          pool_chunk_weights<WIDTH>(p, b, run, pool_lesser(first + i * step, tail - WIDTH));
     }
     POOL_UNROLL
     for (int i = 0; i < K::batch; i++) {
@@ -90,16 +75,18 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunInputs<K> in,
       if (!wanted[i]) continue;
       POOL_UNROLL
       for (int c = 0; c < WIDTH; c++) {
-        const PoolToken token = pool_token<K>(float(pool_get(values[i], c)),
-                                              float(pool_get(weights[i], c)), first + i * step + c);
+        const int position = first + i * step + c;
+        const auto value = pool_token_values(p, b, run, position, 0, pool_part<1>(values[i], c));
+        const PoolToken token =
+            pool_token<K>(float(pool_get(value, 0)), float(pool_get(weights[i], c)), position);
         if (K::weights == POOL_UNWEIGHTED || token.weight != 0.0f) {
-          totals.lane[0] = K::Reducer::add(totals.lane[0], token, settings);
+          totals.lane[0] = pool_include(reducer, totals.lane[0], token);
         }
       }
     }
   }
   run.tokens = PoolRange{tail, all.end};
-  pool_add_tokens<1>(p, in, run, 0, lane, team, totals);
+  pool_add_tokens<1>(p, b, run, 0, lane, team, totals);
 }
 
 // An item's run, narrowed to the tokens that this launch reads, and the blocks that it merges.
@@ -109,14 +96,14 @@ struct PoolRunItem {
 };
 
 template <typename K>
-POOL_FN PoolRunItem pool_run_item(thread const PoolRunParams& p, PoolRunInputs<K> in,
+POOL_FN PoolRunItem pool_run_item(thread const PoolRunParams& p, PoolRunBuffers<K> b,
                                   pool_index number) {
   const int block = p.by_block.value;
   PoolRunItem item = {};
   if (K::partial) {
     const int first = pool_take_digit(number, p.by_blocks) * block;
-    const int next = K::bounds == POOL_PACKED ? pool_next_offset(p, in.bounds, first, 0) : 0;
-    item.run = pool_run_before(p, in, number, next);
+    const int next = K::bounds == POOL_PACKED ? pool_next_offset(p, b.bounds, first, 0) : 0;
+    item.run = pool_run_before(p, b, number, next);
     const PoolRange all = item.run.tokens;
     item.run.tokens = PoolRange{0, 0};
     if (!pool_holds(all, first) || all.end - all.begin <= block) return item;
@@ -126,7 +113,7 @@ POOL_FN PoolRunItem pool_run_item(thread const PoolRunParams& p, PoolRunInputs<K
     return item;
   }
   const int segment = pool_take_digit(number, p.by_segments);
-  item.run = pool_run(p, in, number, segment);
+  item.run = pool_run(p, b, number, segment);
   const PoolRange all = item.run.tokens;
   if (K::merging && all.end - all.begin > block) {
     item.blocks = PoolRange{pool_quotient(all.begin + block - 1, p.by_block),
@@ -152,10 +139,8 @@ POOL_FN void pool_add_blocks(thread const PoolRunParams& p, PoolRunBuffers<K> b,
       parts[i] = pool_load<K::lanes>(row + (block * p.channels + channel));
     }
     POOL_UNROLL
-    for (int i = 0; i < BATCH * K::lanes; i++) {
-      const int c = i % K::lanes;
-      if (first + i / K::lanes * team >= item.blocks.end) continue;
-      totals.lane[c] = K::Reducer::merge(totals.lane[c], pool_get(parts[i / K::lanes], c));
+    for (int i = 0; i < BATCH; i++) {
+      if (first + i * team < item.blocks.end) totals = pool_merge(b.reducer, totals, parts[i]);
     }
   }
 }
@@ -163,41 +148,16 @@ POOL_FN void pool_add_blocks(thread const PoolRunParams& p, PoolRunBuffers<K> b,
 template <typename K>
 POOL_FN PoolRunTotals<K> pool_lane_totals(thread const PoolRunParams& p, PoolRunBuffers<K> b,
                                           PoolRunItem item, int channel, int lane, int team) {
-  PoolRunTotals<K> totals;
-  POOL_UNROLL
-  for (int c = 0; c < K::lanes; c++) totals.lane[c] = K::Reducer::start();
+  PoolRunTotals<K> totals = pool_start<K::lanes>(b.reducer);
   if (K::chunk > 1) {
-    pool_add_chunks(p, b.in, item.run, lane, team, totals);
+    pool_add_chunks(p, b, item.run, lane, team, totals);
   } else if (pool_is_wary()) {
-    pool_add_tokens<1>(p, b.in, item.run, channel, lane, team, totals);
+    pool_add_tokens<1>(p, b, item.run, channel, lane, team, totals);
   } else {
-    pool_add_tokens<K::batch>(p, b.in, item.run, channel, lane, team, totals);
+    pool_add_tokens<K::batch>(p, b, item.run, channel, lane, team, totals);
   }
   if (K::merging) pool_add_blocks(p, b, item, channel, lane, team, totals);
   return totals;
-}
-
-// Halves a team until its first lane holds the totals. Every thread of the group must call this.
-template <typename K>
-POOL_FN void pool_merge_team(thread const PoolRunParams& p, PoolThread t, int lane, int team,
-                             thread PoolRunTotals<K>& totals) {
-  typedef typename K::Reducer::State State;
-  threadgroup State* states = (threadgroup State*)t.memory + t.index;
-  while (team > 1) {
-    const int kept = (team + 1) / 2;
-    POOL_UNROLL
-    for (int c = 0; c < K::lanes; c++) {
-      if (lane >= kept && lane < team) states[c * t.group_size] = totals.lane[c];
-    }
-    pool_barrier();
-    POOL_UNROLL
-    for (int c = 0; c < K::lanes; c++) {
-      if (lane + kept >= team) continue;
-      const State other = states[c * t.group_size + kept * p.by_adjacent.value];
-      totals.lane[c] = K::Reducer::merge(totals.lane[c], other);
-    }
-    team = kept;
-  }
 }
 
 template <typename K>
@@ -205,14 +165,12 @@ POOL_FN void pool_store_run(thread const PoolRunParams& p, PoolRunBuffers<K> b, 
                             PoolRun run, int channel, PoolRunTotals<K> totals) {
   typedef typename K::Reducer::State State;
   static_assert(sizeof(State) == 4 * K::state_words, "the planner has the wrong size for a state");
-  pool_vec<State, K::lanes> states;
   pool_vec<float, K::lanes> results[2], notes[4];
   pool_vec<int, K::lanes> tags;
   POOL_UNROLL
   for (int c = 0; c < K::lanes; c++) {
     const PoolOutcome outcome =
-        K::Reducer::finish(totals.lane[c], pool_settings(p, b.in, run, channel + c));
-    pool_set(states, c, totals.lane[c]);
+        pool_outcome(pool_channel_reducer(p, b, run, channel + c), totals.lane[c]);
     POOL_UNROLL
     for (int i = 0; i < K::results; i++) pool_set(results[i], c, outcome.result[i]);
     POOL_UNROLL
@@ -220,13 +178,16 @@ POOL_FN void pool_store_run(thread const PoolRunParams& p, PoolRunBuffers<K> b, 
     pool_set(tags, c, outcome.tag);
   }
   if (K::partial) {
-    pool_store((device State*)b.partial + (number * p.channels + channel), states);
+    pool_store((device State*)b.partial + (number * p.channels + channel), totals);
     return;
   }
   POOL_UNROLL
   for (int i = 0; i < K::results; i++) {
-    pool_store(b.results + pool_result_offset(p, b.in, run, i, channel),
-               pool_convert(results[i], typename K::Source(0.0f)));
+    const pool_index skipped = pool_skipped_rows<K>(p, run, i);
+    const int segments = p.by_segments.value, segment = int(run.number - run.row * segments);
+    const PoolSite site = {{run.row + skipped, 0, 0, segment, channel}, 1, 1, segments, p.channels};
+    pool_store_through<false>(
+        b.store, site, b.target + ((run.number + skipped) * p.channels + channel), results[i]);
   }
   POOL_UNROLL
   for (int i = 0; i < K::notes; i++)
@@ -253,7 +214,7 @@ POOL_FN void pool_runs(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolT
     bool busy = slot < slots && number < items && channel < p.channels;
     PoolRunItem item = {};
     if (K::partial ? group < items : busy)
-      item = pool_run_item(p, b.in, K::partial ? group : number);
+      item = pool_run_item(p, b, K::partial ? group : number);
     // The group has one block. If that is empty, as most are, there is nothing to merge.
     if (K::partial && item.run.tokens.begin == item.run.tokens.end) team = 1;
     if (UNEVEN && turn == 0) {
@@ -265,7 +226,9 @@ POOL_FN void pool_runs(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolT
     }
     PoolRunTotals<K> totals = {};
     if (busy) totals = pool_lane_totals(p, b, item, channel, lane, team);
-    pool_merge_team(p, t, busy ? lane : team, team, totals);
+    const auto mailbox = (threadgroup PoolStates<K, 1>*)t.memory + t.index;
+    const PoolTeam merging = {busy ? lane : team, team, p.by_adjacent.value, false};
+    totals = pool_merge_team<false>(b.reducer, merging, mailbox, t.group_size, totals);
     if (busy && lane == 0) pool_store_run(p, b, number, item.run, channel, totals);
     if (!UNEVEN) return;
     pool_barrier();

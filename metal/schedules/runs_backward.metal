@@ -1,20 +1,11 @@
 // Gives each token its gradient, from its run's cotangents and notes, with K::Reducer:
 //
-//   static Share share(PoolOutcome, PoolSettings, int tokens);
-//   static float gradient(Share, PoolToken);
+//   static Share share(Reducer self, PoolOutcome, int tokens);
+//   static float receive(Share, PoolToken);
 //
 // Tokens that are in no run, or that weigh nothing, get zero.
 #pragma once
-#include "common/runs.metal"
-
-template <typename K>
-struct PoolSpreadBuffers {
-  PoolRunInputs<K> in;
-  const device typename K::Source* results;
-  const device float* notes;
-  const device int* tags;
-  device typename K::Target* target;
-};
+#include "geometry/runs.metal"
 
 template <typename K, int N>
 struct PoolRunShares {
@@ -22,28 +13,29 @@ struct PoolRunShares {
 };
 
 template <int N, typename K>
-POOL_FN PoolRunShares<K, N> pool_run_shares(thread const PoolRunParams& p, PoolSpreadBuffers<K> b,
+POOL_FN PoolRunShares<K, N> pool_run_shares(thread const PoolRunParams& p, PoolRunBuffers<K> b,
                                             PoolRun run, int channel) {
   PoolOutcome outcomes[N] = {};
   POOL_UNROLL
   for (int i = 0; i < K::results; i++) {
-    const auto results = pool_load<N>(b.results + pool_result_offset(p, b.in, run, i, channel));
+    const pool_index cell = run.number + pool_skipped_rows<K>(p, run, i);
+    const auto results = pool_load<N>(b.cotangents + (cell * p.channels + channel));
     POOL_UNROLL
     for (int c = 0; c < N; c++) outcomes[c].result[i] = float(pool_get(results, c));
   }
   POOL_UNROLL
   for (int i = 0; i < K::notes; i++) {
-    const auto notes = pool_load<N>(b.notes + pool_note_offset(p, run, i, channel));
+    const auto notes = pool_load<N>(b.noted + pool_note_offset(p, run, i, channel));
     POOL_UNROLL
     for (int c = 0; c < N; c++) outcomes[c].note[i] = pool_get(notes, c);
   }
-  const auto tags = K::has_tags ? pool_load<N>(b.tags + pool_note_offset(p, run, 0, channel))
+  const auto tags = K::has_tags ? pool_load<N>(b.key + pool_note_offset(p, run, 0, channel))
                                 : pool_splat<N>(0);
   PoolRunShares<K, N> shares;
   POOL_UNROLL
   for (int c = 0; c < N; c++) {
     outcomes[c].tag = pool_get(tags, c);
-    shares.lane[c] = K::Reducer::share(outcomes[c], pool_settings(p, b.in, run, channel + c),
+    shares.lane[c] = K::Reducer::share(pool_channel_reducer(p, b, run, channel + c), outcomes[c],
                                        run.tokens.end - run.tokens.begin);
   }
   return shares;
@@ -51,7 +43,7 @@ POOL_FN PoolRunShares<K, N> pool_run_shares(thread const PoolRunParams& p, PoolS
 
 // Writes every by_team-th token of a range, and returns the next one after it.
 template <int BATCH, typename K>
-POOL_FN int pool_spread_tokens(thread const PoolRunParams& p, PoolSpreadBuffers<K> b, PoolRun run,
+POOL_FN int pool_spread_tokens(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolRun run,
                                thread const PoolRunShares<K, K::lanes>& shares, PoolRange tokens,
                                int channel) {
   const int step = p.by_team.value;
@@ -61,20 +53,21 @@ POOL_FN int pool_spread_tokens(thread const PoolRunParams& p, PoolSpreadBuffers<
     PoolTokens<K, K::lanes> read[BATCH];
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
-      read[i] = pool_read_token<K::lanes>(p, b.in, run, token + i * step, channel);
+      read[i] = pool_read_token<K::lanes>(p, b, run, token + i * step, channel);
     }
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
       if (token >= tokens.end) continue;
+      const auto values = pool_token_values(p, b, run, token, channel, read[i].values);
       pool_vec<float, K::lanes> gradients;
       POOL_UNROLL
       for (int c = 0; c < K::lanes; c++) {
-        const PoolToken cell = pool_token_lane(read[i], c, token);
-        const float gradient = K::Reducer::gradient(shares.lane[c], cell);
+        const PoolToken cell = pool_token_lane(read[i], values, c, token);
+        const float gradient = K::Reducer::receive(shares.lane[c], cell);
         pool_set(gradients, c, cell.weight != 0.0f ? gradient : 0.0f);
       }
-      pool_store(b.target + pool_token_offset(p, run, token, channel),
-                 pool_convert(gradients, typename K::Target(0.0f)));
+      pool_store_through<false>(b.store, pool_token_site(p, run, token, channel),
+                                b.target + pool_token_offset(p, run, token, channel), gradients);
       token += step;
     }
   }
@@ -83,7 +76,7 @@ POOL_FN int pool_spread_tokens(thread const PoolRunParams& p, PoolSpreadBuffers<
 
 // A thread's number is (row, block of tokens, lane in the block's team, channels).
 template <typename K>
-POOL_FN void pool_spread_runs(thread const PoolRunParams& p, PoolSpreadBuffers<K> b, PoolThread t) {
+POOL_FN void pool_spread_runs(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolThread t) {
   pool_index row = pool_thread_item(t);
   const int channel = pool_take_digit(row, p.by_adjacent) * K::lanes;
   const int lane = pool_take_digit(row, p.by_team);
@@ -93,10 +86,10 @@ POOL_FN void pool_spread_runs(thread const PoolRunParams& p, PoolSpreadBuffers<K
   for (int token = first + lane, next = -1; token < end;) {
     PoolRange tokens = {token, end};
     if (K::bounds == POOL_PACKED) {
-      next = pool_next_offset(p, b.in.bounds, token, next + 1);
-      if (next <= p.by_segments.value) tokens.end = pool_lesser(end, b.in.bounds[next]);
+      next = pool_next_offset(p, b.bounds, token, next + 1);
+      if (next <= p.by_segments.value) tokens.end = pool_lesser(end, b.bounds[next]);
     }
-    const PoolRun run = pool_run_before(p, b.in, row, next);
+    const PoolRun run = pool_run_before(p, b, row, next);
     PoolRunShares<K, K::lanes> shares;
     if (pool_is_wary()) {
       POOL_UNROLL
@@ -114,7 +107,7 @@ POOL_FN void pool_spread_runs(thread const PoolRunParams& p, PoolSpreadBuffers<K
 // Padded rows with one channel, in whole chunks of the array. If K::crosses, the chunks do not
 // divide a row, so one may end in the next.
 template <typename K>
-POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolSpreadBuffers<K> b,
+POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolRunBuffers<K> b,
                                 PoolThread t) {
   constexpr int WIDTH = K::chunk;
   const pool_index elements = pool_index(p.rows) * p.length;
@@ -123,43 +116,46 @@ POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolSpreadBuffers
   pool_vec<typename K::Source, WIDTH> values[K::batch] = {};
   POOL_UNROLL
   for (int i = 0; i < (K::has_source ? K::batch : 0); i++) {
-    values[i] = pool_load<WIDTH>(b.in.source + pool_lesser(first + i * step, elements - WIDTH));
+    values[i] = pool_load<WIDTH>(b.source + pool_lesser(first + i * step, elements - WIDTH));
   }
   POOL_UNROLL
   for (int i = 0; i < K::batch; i++) {
     pool_index row = first + i * step;
     if (row >= elements) return;
     const int start = pool_take_digit(row, p.by_length);
-    const PoolRun run = pool_run(p, b.in, row, 0);
+    const PoolRun run = pool_run(p, b, row, 0);
     const auto share = pool_run_shares<1>(p, b, run, 0);
     PoolRun next_run = run;
     auto next_share = share;
     auto weights = pool_splat<WIDTH>(typename K::Weight(1.0f));
     if (!K::crosses || start + WIDTH <= p.length) {
-      weights = pool_chunk_weights<WIDTH>(p, b.in, run, start);
+      weights = pool_chunk_weights<WIDTH>(p, b, run, start);
     } else {
-      next_run = pool_run(p, b.in, row + 1, 0);
+      next_run = pool_run(p, b, row + 1, 0);
       next_share = pool_run_shares<1>(p, b, next_run, 0);
       POOL_UNROLL
       for (int c = 0; c < WIDTH; c++) {
         const bool later = start + c >= p.length;
         const int position = later ? start + c - p.length : start + c;
         pool_set(weights, c,
-                 pool_get(pool_chunk_weights<1>(p, b.in, later ? next_run : run, position), 0));
+                 pool_get(pool_chunk_weights<1>(p, b, later ? next_run : run, position), 0));
       }
     }
-    pool_vec<float, WIDTH> gradients;
+    pool_vec<typename K::Store::Value, WIDTH> gradients;
     POOL_UNROLL
     for (int c = 0; c < WIDTH; c++) {
       const bool later = K::crosses && start + c >= p.length;
+      const PoolRun own = later ? next_run : run;
+      const int position = later ? start + c - p.length : start + c;
+      const auto value = pool_token_values(p, b, own, position, 0, pool_part<1>(values[i], c));
       const PoolToken cell =
-          pool_token<K>(float(pool_get(values[i], c)), float(pool_get(weights, c)),
-                        later ? start + c - p.length : start + c);
-      const bool held =
-          K::bounds == POOL_ALL || pool_holds((later ? next_run : run).tokens, cell.position);
-      const float gradient = K::Reducer::gradient((later ? next_share : share).lane[0], cell);
-      pool_set(gradients, c,
-               held && (K::weights == POOL_UNWEIGHTED || cell.weight != 0.0f) ? gradient : 0.0f);
+          pool_token<K>(float(pool_get(value, 0)), float(pool_get(weights, c)), position);
+      const bool held = K::bounds == POOL_ALL || pool_holds(own.tokens, position);
+      const float gradient = K::Reducer::receive((later ? next_share : share).lane[0], cell);
+      const auto result = pool_splat<1>(
+          held && (K::weights == POOL_UNWEIGHTED || cell.weight != 0.0f) ? gradient : 0.0f);
+      pool_set_part(gradients, c,
+                    K::Store::apply(b.store, pool_token_site(p, own, position, 0), result, result));
     }
     pool_store(b.target + (first + i * step), pool_convert(gradients, typename K::Target(0.0f)));
   }

@@ -10,14 +10,14 @@ struct PoolTransposeParams {
 
 template <typename K>
 struct PoolTransposeBuffers {
-  const device typename K::Element* source;
-  device typename K::Element* target;
+  const device typename K::Target* source;
+  device typename K::Target* target;
 };
 
 template <typename K>
 POOL_FN void pool_transpose(thread const PoolTransposeParams& p, PoolTransposeBuffers<K> b,
                             PoolThread t) {
-  typedef typename K::Element Element;
+  typedef typename K::Target Element;
   constexpr int STEP = K::threads / K::side, TURNS = K::side / STEP;
   pool_index sample = t.group;
   const int left = pool_take_digit(sample, p.by_across) * K::side;

@@ -14,7 +14,8 @@ from mlxpool.core.problem import Problem
 from mlxpool.core.streams import StreamOrDevice, resolved
 from mlxpool.core.windows.axes import Adaptive
 from mlxpool.core.windows.downsampling import Fractions
-from mlxpool.core.windows.planes import Shape, Windows
+from mlxpool.core.windows.geometry import Shape
+from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.blur import Blur
 from mlxpool.ops.fractional import FractionalMax
 from mlxpool.runtime.dispatch import apply
@@ -118,7 +119,7 @@ def blur_window(
 def _blur(
     x: mx.array, window: resolution.Window, pad_mode: str, layout: str, stream: StreamOrDevice
 ) -> mx.array:
-    op = Blur(operands.one_of("pad_mode", pad_mode, PAD_MODES))
+    window = window._replace(pad_mode=operands.one_of("pad_mode", pad_mode, PAD_MODES))
     shape, last = operands.array("x", x).shape, arguments.channels_last(layout)
     spatial = resolution.checked_spatial(shape, len(window.kernel), last)
     for size, taps, pads in zip(spatial, window.kernel, window.padding, strict=True):
@@ -130,7 +131,7 @@ def _blur(
                 f"filt_size {window.kernel} reflects {max(before, after)} cells, which needs "
                 f"longer axes than the {spatial} of x {shape}; use pad_mode='replicate'"
             )
-    return apply(resolution.sliding(op, window, shape, x.dtype, last), [x], stream)[0]
+    return apply(resolution.sliding(Blur(), window, shape, x.dtype, last), [x], stream)[0]
 
 
 FractionalSizes = tuple[Shape, Shape | None, tuple[float, ...] | None]

@@ -64,7 +64,7 @@ class _Noting(Backend):
         return tuple(on.zeros(*spec) for spec in problem.op.results(problem))
 
 
-def problem_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Problem:
+def problem_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Problem[Any]:
     """The first problem that a call poses. No kernel is compiled for it."""
     with backends.use_backend("mlx"), _logging(lambda _, problem, __: problem) as log:
         function(*args, **kwargs)

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlxpool.api import pooling
 from mlxpool.core.arguments import Padding, Size
 from mlxpool.core.streams import StreamOrDevice
-from mlxpool.ops.minimum import LEAST
+from mlxpool.ops.extreme import LEAST
 
 
 def _min_pool(rank: int) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlxpool.core import limits
 from mlxpool.core.errors import BadType, BadValue
-from mlxpool.core.windows.planes import Shape
+from mlxpool.core.windows.geometry import Shape
 
 Integers = mx.array | np.ndarray | Sequence[int]
 Weights = mx.array | np.ndarray | Sequence[Any]

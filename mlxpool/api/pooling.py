@@ -11,12 +11,12 @@ from mlxpool.api.resolution import Window
 from mlxpool.core import arguments
 from mlxpool.core.arguments import OutputSize, Padding, Size
 from mlxpool.core.errors import BadType, BadValue
-from mlxpool.core.problem import Op, Problem
+from mlxpool.core.problem import Op, Windowed
 from mlxpool.core.streams import Placed, StreamOrDevice
+from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.average import Average, Divisor
-from mlxpool.ops.extreme import Extreme, Order, Winners
+from mlxpool.ops.extreme import GREATEST, Extreme, Order, Winners
 from mlxpool.ops.lp import Lp
-from mlxpool.ops.maximum import GREATEST
 from mlxpool.ops.unpool import Unpool
 from mlxpool.runtime.dispatch import apply
 
@@ -60,7 +60,7 @@ def _checked_window(
 _remembered_window = lru_cache(maxsize=256)(_checked_window)
 
 
-def _results(problem: Problem, stream: StreamOrDevice, *arrays: mx.array) -> Any:
+def _results(problem: Windowed, stream: StreamOrDevice, *arrays: mx.array) -> Any:
     results = apply(problem, arrays, stream)
     if len(results) == 1:
         return results[0]
@@ -68,18 +68,20 @@ def _results(problem: Problem, stream: StreamOrDevice, *arrays: mx.array) -> Any
     return tuple(results)
 
 
-def _slide(op: Op, window: Window, x: mx.array, layout: str, stream: StreamOrDevice) -> Any:
+def _slide(
+    op: Op[Windows], window: Window, x: mx.array, layout: str, stream: StreamOrDevice
+) -> Any:
     last = arguments.channels_last(layout)
     return _results(resolution.sliding(op, window, _shape(x), x.dtype, last), stream, x)
 
 
 @cache
-def extreme(order: Order, indices: bool = False, split_ties: bool = False) -> Op:
+def extreme(order: Order, indices: bool = False, split_ties: bool = False) -> Op[Windows]:
     return Winners(order, split_ties=split_ties) if indices else Extreme(order, split_ties)
 
 
 @lru_cache(maxsize=256)
-def average(fixed_divisor: int | None = None, counts_padding: bool = False) -> Op:
+def average(fixed_divisor: int | None = None, counts_padding: bool = False) -> Op[Windows]:
     return Average(Divisor(fixed_divisor, counts_padding and not fixed_divisor))
 
 

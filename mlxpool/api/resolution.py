@@ -10,9 +10,10 @@ import mlx.core as mx
 from mlxpool.core import limits
 from mlxpool.core.arguments import AxisPadding, layout_name
 from mlxpool.core.errors import BadType, BadValue
-from mlxpool.core.problem import Op, Problem
+from mlxpool.core.problem import Op, Problem, Windowed
 from mlxpool.core.windows.axes import Adaptive, Axis, Sliding, sliding_axis
-from mlxpool.core.windows.planes import Shape, Windows
+from mlxpool.core.windows.geometry import Shape
+from mlxpool.core.windows.planes import Windows
 
 
 class Window(NamedTuple):
@@ -23,6 +24,7 @@ class Window(NamedTuple):
     dilation: tuple[int, ...]
     padding: tuple[AxisPadding, ...]
     ceil_mode: bool
+    pad_mode: str | None = None
 
     def over(self, spatial: Shape) -> tuple[Sliding, ...]:
         per_axis = zip(spatial, self.kernel, self.stride, self.dilation, self.padding, strict=True)
@@ -53,7 +55,7 @@ def checked_spatial(shape: Shape, rank: int, channels_last: bool) -> Shape:
     return spatial
 
 
-def _check_dtype(op: Op, dtype: mx.Dtype) -> None:
+def _check_dtype(op: Op[Windows], dtype: mx.Dtype) -> None:
     integers = op.takes_integers
     if not (mx.issubdtype(dtype, mx.floating) or (integers and mx.issubdtype(dtype, mx.integer))):
         wanted = "a floating-point or integer" if integers else "a floating-point"
@@ -61,17 +63,18 @@ def _check_dtype(op: Op, dtype: mx.Dtype) -> None:
 
 
 def _problem(
-    op: Op,
+    op: Op[Windows],
     axes: Sequence[Axis],
     shape: Shape,
     dtype: mx.Dtype,
     channels_last: bool,
     sized_by: str,
-) -> Problem:
+    pad_mode: str | None = None,
+) -> Windowed:
     _check_dtype(op, dtype)
     leading = shape[: len(shape) - len(axes) - channels_last]
     channels = shape[-1] if channels_last else 1
-    windows = Windows(tuple(axes), leading, channels, channels_last)
+    windows = Windows(tuple(axes), leading, channels, channels_last, pad_mode)
     problem = Problem(op, windows, dtype)
     result = op.results(problem)[0].shape
     for what, sizes in (("x has", shape), (f"{sized_by} gives a result of", result)):
@@ -84,7 +87,9 @@ def _problem(
 
 
 @lru_cache(maxsize=1024)
-def sliding(op: Op, window: Window, shape: Shape, dtype: mx.Dtype, channels_last: bool) -> Problem:
+def sliding(
+    op: Op[Windows], window: Window, shape: Shape, dtype: mx.Dtype, channels_last: bool
+) -> Windowed:
     rank = len(window.kernel)
     spatial = checked_spatial(shape, rank, channels_last)
     axes = window.over(spatial)
@@ -109,17 +114,19 @@ def sliding(op: Op, window: Window, shape: Shape, dtype: mx.Dtype, channels_last
             f"kernel_size {window.kernel} with dilation {window.dilation} and padding "
             f"{window.padding} does not fit the spatial sizes {spatial} of x {shape}; {fix}"
         )
-    return _problem(op, [axis.clipped() for axis in axes], shape, dtype, channels_last, "padding")
+    # Padding that stands for cells is never dropped.
+    kept = axes if window.pad_mode else [axis.clipped() for axis in axes]
+    return _problem(op, kept, shape, dtype, channels_last, "padding", window.pad_mode)
 
 
 @lru_cache(maxsize=1024)
 def adaptive(
-    op: Op,
+    op: Op[Windows],
     output_size: tuple[int | None, ...],
     shape: Shape,
     dtype: mx.Dtype,
     channels_last: bool,
-) -> Problem:
+) -> Windowed:
     spatial = checked_spatial(shape, len(output_size), channels_last)
     axes: list[Axis] = [
         Adaptive(size, out or size) for size, out in zip(spatial, output_size, strict=True)
@@ -134,13 +141,13 @@ def adaptive(
 
 @lru_cache(maxsize=1024)
 def unpooling(
-    op: Op,
+    op: Op[Windows],
     window: Window,
     output_size: Shape | None,
     shape: Shape,
     dtype: mx.Dtype,
     channels_last: bool,
-) -> Problem:
+) -> Windowed:
     """The pool that is being undone: `shape` is its pooled shape."""
     rank = len(window.kernel)
     pooled = checked_spatial(shape, rank, channels_last)

@@ -12,7 +12,7 @@ from mlxpool.core import arguments, limits
 from mlxpool.core.errors import BadValue
 from mlxpool.core.problem import Arrays, Problem
 from mlxpool.core.streams import Placed, StreamOrDevice, resolved
-from mlxpool.core.windows.planes import Shape
+from mlxpool.core.windows.geometry import Shape
 from mlxpool.core.windows.runs import Bounds, Runs
 from mlxpool.ops.runs.base import nan_unless_valid
 from mlxpool.ops.runs.generalized_mean import GeneralizedMean

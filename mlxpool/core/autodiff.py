@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Call, Problem, Run
 from mlxpool.core.streams import Placed
+from mlxpool.core.windows.geometry import Mappable
 
 
 def with_rules(
@@ -71,4 +72,4 @@ def _mapped(call: Call, axes: Sequence[int | None]) -> Arrays:
         else on.moveaxis(array, axis, 0)
         for array, axis in pairs
     ]
-    return call.apply(problem.op, *stacked, windows=problem.windows.mapped(count))
+    return call.apply(problem.op, *stacked, windows=cast(Mappable, problem.windows).mapped(count))

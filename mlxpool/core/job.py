@@ -2,26 +2,27 @@
 
 import math
 import struct
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, Generic, NamedTuple
 
 import mlx.core as mx
 
-from mlxpool.core import limits
 from mlxpool.core.dtypes import dtype_name
 from mlxpool.core.windows.axes import Adaptive, Axis, Sliding
-from mlxpool.core.windows.planes import Shape, Windows, three_axes
+from mlxpool.core.windows.geometry import Frame, G, Shape
+from mlxpool.core.windows.planes import Windows, three_axes
 
 CHUNK_BYTES = 16
 LARGEST_TILE = 64
-_SMALL_WINDOW = 16
 
 
 class Spec(NamedTuple):
     shape: Shape
     dtype: mx.Dtype
+
+
+Buffers = tuple[tuple[str, Spec], ...]  # each named as a kernel's pointer to it is
 
 
 def type_name(dtype: mx.Dtype) -> str:
@@ -41,8 +42,6 @@ class Part(NamedTuple):
     files: tuple[str, ...] = ()
     source: str = ""  # generated text that defines the struct
     fields: tuple[tuple[str, int], ...] = ()  # integer members
-    operands: tuple[tuple[str, mx.Dtype], ...] = ()  # pointer members that it reads
-    results: tuple[tuple[str, Spec], ...] = ()  # pointer members that it writes
     effort: float = 4  # as a transform, its instructions for each value
 
 
@@ -66,141 +65,56 @@ class Reducer(NamedTuple):
     most_taps: int = 2**62  # tap numbers must stay below it
     pointed: bool = False  # going backward: a window's key names the one cell that gets its share
     ordered: bool = False  # going backward: a cell must hear from its windows in row-major order
+    results: int = 1  # pooled arrays that the target holds
+    notes: int = 0  # pooled arrays of floats that it keeps for its gradient
+    tags: int = 0  # and of integers
+    rereads: bool = True  # whether its gradient depends on the source
 
 
-class Job(ABC):
-    """One pass of kernels. Subclasses are frozen dataclasses, and each has its own schedules."""
+NO_REDUCER = Reducer(Part(""))  # for a schedule that does its own arithmetic
 
-    @property
-    @abstractmethod
-    def inputs(self) -> tuple[str, ...]:
-        """The names of the op's operands among the plan's buffers, in order."""
 
-    @property
-    @abstractmethod
-    def outputs(self) -> tuple[str, ...]:
-        """Likewise for its results."""
+@dataclass(frozen=True)
+class Job(Generic[G]):
+    """One pass of kernels. Each subclass has its own schedules.
+
+    `reads` and `writes` are the op's operands and results. The first of each is the source, which
+    passes through the load, and the target, which passes through the store.
+    """
+
+    role: ClassVar[str] = "reducer"  # what the kernel calls the reducer's struct
+    headroom: ClassVar[int] = 2  # how many times an array's size the kernel's offsets may reach
+
+    name: str
+    windows: G
+    reads: Buffers
+    writes: Buffers
+    reducer: Reducer
+    backward: bool = False
+    load: Part | None = None
+    store: Part | None = None
 
     @property
     def task(self) -> str:
         """One word that tells the job from the others of a call and its gradient."""
         return type(self).__name__.removesuffix("Job").lower()
 
-    @property
-    def tuning_class(self) -> str | None:
-        """Names the jobs that share a best choice. It is part of the tuning file's format."""
-        return None
-
-
-def needs_wide_index(windows: Windows) -> bool:
-    """Whether offsets, positions or taps outgrow 32 bits, which costs time on any GPU."""
-    cells, overhang, taps = 1, 0, 1
-    for axis in reversed(windows.axes):
-        # Tiles compute offsets for cells beyond the array's edge, though they never read them.
-        if isinstance(axis, Adaptive):
-            beyond = LARGEST_TILE
-            if axis.out > 1 and (axis.size + 1) * (axis.out + 1) >= 2**31:
-                return True
-        else:
-            beyond = axis.span + axis.before + axis.after
-            beyond += LARGEST_TILE * min(axis.stride, LARGEST_TILE)
-        overhang += beyond * cells + beyond * taps
-        cells *= max(axis.size, axis.out)
-        taps *= axis.span
-    return max((windows.samples * cells + overhang) * windows.channels, taps) > limits.MAX_AXIS
-
-
-@dataclass(frozen=True)
-class WindowJob(Job):
-    """Forward, each pooled cell reduces its window. Backward, each full cell reduces its windows.
-
-    The arrays are described in metal/common/kernel.metal. The operands are the source, key and
-    twin, then those of the reducer, load and store. The results are the target and tags, then the
-    store's.
-    """
-
-    name: str
-    windows: Windows
-    reducer: Reducer
-    source: mx.Dtype
-    target: mx.Dtype
-    backward: bool = False
-    key: mx.Dtype | None = None
-    twin: mx.Dtype | None = None
-    tags: mx.Dtype | None = None
-    load: Part | None = None
-    store: Part | None = None
-
-    @property
-    def task(self) -> str:
-        return self.name.split()[-1]
-
-    @property
-    def parts(self) -> dict[str, Part]:
-        parts = {"reducer": self.reducer.part, "load": self.load, "store": self.store}
-        return {name: part for name, part in parts.items() if part}
-
-    @property
-    def streams(self) -> dict[str, mx.Dtype]:
-        """The arrays that the schedule itself moves."""
-        names = ("source", "key", "twin", "target", "tags")
-        return {name: dtype for name in names if (dtype := getattr(self, name)) is not None}
-
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        own = (f"{role}.{name}" for role, part in self.parts.items() for name, _ in part.operands)
-        return (*(name for name in ("source", "key", "twin") if name in self.streams), *own)
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        own = (f"{role}.{name}" for role, part in self.parts.items() for name, _ in part.results)
-        return (*(name for name in ("target", "tags") if name in self.streams), *own)
+    @cached_property
+    def source(self) -> mx.Dtype:
+        return self.reads[0][1].dtype
 
     @cached_property
-    def wide_index(self) -> bool:
-        return needs_wide_index(self.windows)
+    def target(self) -> mx.Dtype:
+        return self.writes[0][1].dtype
 
     @cached_property
-    def is_global(self) -> bool:
-        windows = self.windows
-        return windows.whole and (windows.adaptive or windows.taps > _SMALL_WINDOW)
-
-    @cached_property
-    def axes(self) -> tuple[Axis, ...]:
-        """The axes that the kernel sees: a global pool is one long row of any length."""
-        windows = self.windows
-        if not self.is_global:
-            return windows.axes
-        if windows.plane <= limits.MAX_AXIS:
-            return (Adaptive(windows.plane, 1),)
-        return tuple(Adaptive(axis.size, 1) for axis in windows.axes)
+    def buffers(self) -> dict[str, Spec]:
+        return dict((*self.reads, *self.writes))
 
     @property
-    def dhw(self) -> tuple[Axis, ...]:
-        return three_axes(self.axes)
-
-    @property
-    def sliding(self) -> bool:
-        return not (self.windows.adaptive or self.is_global)
-
-    @property
-    def sliding_dhw(self) -> tuple[Sliding, ...]:
-        return tuple(axis for axis in self.dhw if isinstance(axis, Sliding))
-
-    @property
-    def keyed(self) -> bool:
-        """Whether a key or a tag travels with each value."""
-        return self.key is not None or self.tags is not None
-
-    def source_size(self, axis: Axis) -> int:
-        return axis.out if self.backward else axis.size
-
-    def target_size(self, axis: Axis) -> int:
-        return axis.size if self.backward else axis.out
-
-    @property
-    def target_shape(self) -> Shape:
-        return self.windows.full_shape if self.backward else self.windows.pooled_shape
+    def frames(self) -> tuple[Frame | None, Frame | None]:
+        """The source's and the target's. Without one, the kernels take no load or no store."""
+        return None, None
 
     @property
     def full_dtype(self) -> mx.Dtype:
@@ -212,6 +126,88 @@ class WindowJob(Job):
         return min(CHUNK_BYTES // self.full_dtype.size, 8)
 
     @property
+    def furthest(self) -> int:
+        """A bound on the offsets that the windows lead to."""
+        return self.headroom * math.prod(self.windows.full_shape)
+
+    @property
+    def traits(self) -> str:
+        return self.windows.traits
+
+    @property
+    def tuning_class(self) -> str:
+        """Names the jobs that share a best choice. It is part of the tuning file's format."""
+        name = self.name + "+load" * bool(self.load) + "+store" * bool(self.store)
+        size = f"size=16^{math.prod(self.windows.full_shape).bit_length() // 4}"
+        return f"{name} {type_name(self.full_dtype).removesuffix('_t')} {self.traits} {size}"
+
+
+def plane_frames(windows: Windows, backward: bool) -> tuple[Frame, Frame]:
+    full, pooled = (
+        Frame(shape, len(windows.leading), windows.channels_last)
+        for shape in (windows.full_shape, windows.pooled_shape)
+    )
+    return (pooled, full) if backward else (full, pooled)
+
+
+class WindowJob(Job[Windows]):
+    """Forward, each pooled cell reduces its window. Backward, each full cell reduces its windows.
+
+    The arrays are described in metal/common/kernel.metal.
+    """
+
+    headroom = 1
+
+    @property
+    def task(self) -> str:
+        return self.name.split()[-1]
+
+    @property
+    def frames(self) -> tuple[Frame, Frame]:
+        return plane_frames(self.windows, self.backward)
+
+    @cached_property
+    def streams(self) -> dict[str, mx.Dtype]:
+        """The arrays that the schedule itself moves."""
+        names = ("source", "key", "twin", "target", "tags")
+        return {name: self.buffers[name].dtype for name in names if name in self.buffers}
+
+    @cached_property
+    def furthest(self) -> int:
+        return _furthest(self.windows)
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.windows.kernel_axes
+
+    @property
+    def dhw(self) -> tuple[Axis, ...]:
+        return three_axes(self.axes)
+
+    @cached_property
+    def sliding(self) -> bool:
+        return not (self.windows.adaptive or self.windows.is_global)
+
+    @property
+    def sliding_dhw(self) -> tuple[Sliding, ...]:
+        return tuple(axis for axis in self.dhw if isinstance(axis, Sliding))
+
+    @property
+    def keyed(self) -> bool:
+        """Whether a key or a tag travels with each value."""
+        return "key" in self.streams or "tags" in self.streams
+
+    def source_size(self, axis: Axis) -> int:
+        return axis.out if self.backward else axis.size
+
+    def target_size(self, axis: Axis) -> int:
+        return axis.size if self.backward else axis.out
+
+    @property
+    def target_shape(self) -> Shape:
+        return self.writes[0][1].shape
+
+    @property
     def row_bytes(self) -> int:
         """Of the full array."""
         return self.axes[-1].size * self.windows.channels * self.full_dtype.size
@@ -221,47 +217,32 @@ class WindowJob(Job):
         """The most elements in a load that runs across channels."""
         return math.gcd(self.chunk, self.windows.channels)
 
-    @property
-    def tuning_class(self) -> str:
-        windows, row = self.windows, self.axes[-1]
-        sizes = "x".join(
-            f"a{axis.out}"
-            if isinstance(axis, Adaptive)
-            else f"k{axis.kernel}s{axis.stride}d{axis.dilation}"
-            for axis in self.axes
-        )
-        few = windows.channels < 32
-        traits = [
-            self.name + "".join(f"+{role}" for role in self.parts if role != "reducer"),
-            type_name(self.full_dtype).removesuffix("_t"),
-            sizes,
-            f"channels={windows.channels if few else f'{math.gcd(windows.channels, 8)}n'}",
-            f"rows={math.gcd(row.size, 8)}n>{math.gcd(row.out, 8)}n",
-            f"plane=4^{windows.plane.bit_length() // 2}",
-            f"size=16^{math.prod(windows.full_shape).bit_length() // 4}",
-        ]
-        return " ".join(traits)
 
-
-@dataclass(frozen=True)
-class CellJob(Job):
+class CellJob(Job[Windows]):
     """Each pooled cell is worked out alone, by a rule. See metal/schedules/windows/cells.metal.
 
-    The operands are the rule's, then the key. With `greatest`, a second result is the greatest
-    value of the first, as an array of one element.
+    A second result, "greatest", is the greatest value of the first, as an array of one element.
     """
 
-    windows: Windows
-    rule: Part
-    target: mx.Dtype
-    key: mx.Dtype | None = None
-    greatest: bool = False
+    role, headroom = "rule", 1
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        own = (f"rule.{name}" for name, _ in self.rule.operands)
-        return (*own, *(["key"] if self.key is not None else []))
+    def furthest(self) -> int:
+        return _furthest(self.windows)
 
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("target", "greatest") if self.greatest else ("target",)
+
+def _furthest(windows: Windows) -> int:
+    """Of offsets, positions and taps."""
+    cells, overhang, taps, product = 1, 0, 1, 0
+    for axis in reversed(windows.axes):
+        # Tiles compute offsets for cells beyond the array's edge, though they never read them.
+        if isinstance(axis, Adaptive):
+            beyond = LARGEST_TILE
+            product = max(product, (axis.size + 1) * (axis.out + 1) * (axis.out > 1))
+        else:
+            beyond = axis.span + axis.before + axis.after
+            beyond += LARGEST_TILE * min(axis.stride, LARGEST_TILE)
+        overhang += beyond * cells + beyond * taps
+        cells *= max(axis.size, axis.out)
+        taps *= axis.span
+    return max((windows.samples * cells + overhang) * windows.channels, taps, product)

@@ -1,32 +1,33 @@
 """An op, and one call of it with every argument resolved."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, TypeVar
 
 import mlx.core as mx
 import numpy as np
+from typing_extensions import NamedTuple
 
 from mlxpool.core.examples import draw
-from mlxpool.core.job import Job, Spec
+from mlxpool.core.job import Job, Reducer, Spec
 from mlxpool.core.streams import Placed
+from mlxpool.core.windows.geometry import G
+from mlxpool.core.windows.planes import Windows
 
 Arrays = tuple[mx.array, ...]
 Gradients = tuple[mx.array | None, ...]
 Run = Callable[..., Arrays]  # takes a problem and its operands
+_Job = TypeVar("_Job", bound=Job)
 
 
 @dataclass(frozen=True)
-class Problem:
-    """All that back ends and schedules know of a call.
+class Problem(Generic[G]):
+    """All that back ends and schedules know of a call."""
 
-    `windows` is a `Windows`, or any frozen value with `mapped` that the op understands.
-    """
-
-    op: "Op"
-    windows: Any
+    op: "Op[Any]"
+    windows: G
     dtype: mx.Dtype
 
     def __hash__(self) -> int:
@@ -36,7 +37,7 @@ class Problem:
     def _hash(self) -> int:
         return hash((self.op, self.windows, self.dtype))
 
-    def replace(self, **changes: Any) -> "Problem":
+    def replace(self, **changes: Any) -> "Problem[G]":
         return replace(self, **changes)
 
     @property
@@ -52,28 +53,35 @@ class Problem:
         return mx.float64 if self.dtype == mx.float64 else mx.float32
 
 
-class Call(NamedTuple):
+Windowed = Problem[Windows]
+
+
+class Call(NamedTuple, Generic[G]):
     """What a derivative rule has to work with."""
 
-    problem: Problem
+    problem: Problem[G]
     inputs: Arrays
     on: Placed
     run: Run  # with derivative rules of its own
     has_kernels: bool
     moving: tuple[int, ...] = ()  # in a jvp: the operands whose tangents are not mere zeros
 
-    def apply(self, op: "Op", *arrays: mx.array, **changes: Any) -> Arrays:
+    def apply(self, op: "Op[Any]", *arrays: mx.array, **changes: Any) -> Arrays:
         """Another op over the same windows and type, unless `changes` replaces them."""
         return self.run(self.problem.replace(op=op, **changes), *arrays)
 
     def fixed(self, index: int) -> mx.array:
         return self.on.stop_gradient(self.inputs[index])
 
+    def others(self) -> Arrays:
+        """All operands but the first, fixed."""
+        return tuple(map(self.on.stop_gradient, self.inputs[1:]))
+
     def plain(self, *arrays: mx.array) -> list[mx.array]:
         return list(self.problem.op.plain(self.problem, self.on, *arrays))
 
 
-class Op(ABC):
+class Op(ABC, Generic[G]):
     """What is computed over the windows. Subclasses are frozen dataclasses.
 
     The defaults suit an op from the full array to the pooled one, whose plain form MLX can
@@ -84,57 +92,96 @@ class Op(ABC):
     # Whether every operand and result can take one more leading axis, which is how vmap keeps
     # the kernels.
     batches: ClassVar[bool] = True
+    backward: bool = False  # whether it runs from the pooled array to the full one
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
-        return (problem.full,)
+    def operands(self, problem: Problem[G]) -> tuple[Spec, ...]:
+        return (problem.pooled if self.backward else problem.full,)
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
-        return (problem.pooled,)
+    def results(self, problem: Problem[G]) -> tuple[Spec, ...]:
+        return (problem.full if self.backward else problem.pooled,)
 
     @abstractmethod
-    def plain(self, problem: Problem, on: Placed, /, *arrays: Any, **kwargs: Any) -> Arrays:
+    def plain(self, problem: Problem[G], on: Placed, /, *arrays: Any, **kwargs: Any) -> Arrays:
         """The results, from plain MLX operations."""
 
-    def is_cheap_to_compile(self, problem: Problem) -> bool:
+    def is_cheap_to_compile(self, problem: Problem[G]) -> bool:
         """Whether the plain form on a CPU has no elementwise steps in a row.
 
         For those, `mx.compile` would run a C++ compiler.
         """
         return False
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Problem[G]) -> float:
         """About how many arrays of sums, each as large as the job's largest, the plain form makes.
 
         Given that, a large problem is computed in slabs: see `slabs.in_slabs` for what they need.
         """
         return 0
 
-    def job(self, problem: Problem) -> Job | None:
+    def job(self, problem: Problem[G]) -> Job | None:
         """The same as a kernel, if it has one."""
         return None
 
+    def pose(
+        self,
+        kind: type[_Job],
+        name: str,
+        problem: Problem[G],
+        reducer: Reducer,
+        reads: Sequence[str] = ("source", "key", "twin"),
+        writes: Sequence[str] = ("target", "tags"),
+        **more: Any,
+    ) -> _Job:
+        """The job whose buffers are the operands and results, under the first of these names."""
+        operands = tuple(zip(reads, self.operands(problem), strict=False))
+        results = tuple(zip(writes, self.results(problem), strict=False))
+        return kind(name, problem.windows, operands, results, reducer, self.backward, **more)
+
     def steps(
-        self, problem: Problem, on: Placed, run: Run, /, *arrays: Any, **kwargs: Any
+        self, problem: Problem[G], on: Placed, run: Run, /, *arrays: Any, **kwargs: Any
     ) -> Arrays:
         """The results on a GPU, where `run` launches one job. An op may need several."""
         return run(problem, *arrays)
 
-    def over_whole_windows(self, cells: int) -> "Op":
+    def over_whole_windows(self, cells: int) -> "Op[G]":
         """The same op, given that every window holds exactly so many cells."""
         return self
 
-    def for_training(self, problem: Problem) -> "Op":
+    def for_training(self, problem: Problem[G]) -> "Op[G]":
         """An op with the same results first, and then whatever makes its gradient cheaper."""
         return self
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Gradients:
+    def vjp(self, call: Call[G], outputs: Arrays, cotangents: Arrays) -> Gradients:
         """A gradient for each operand. None, or nothing at the end, stands for zeros."""
         return tuple(mx.vjp(call.plain, list(call.inputs), list(cotangents))[1])
 
-    def jvp(self, call: Call, tangents: Arrays) -> Gradients:
+    def jvp(self, call: Call[G], tangents: Arrays) -> Gradients:
         """A tangent for each result, likewise."""
         return tuple(mx.jvp(call.plain, list(call.inputs), list(tangents))[1])
 
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Problem[G], on: Placed, rng: np.random.Generator) -> Arrays:
         """Valid operands, for trying a kernel on."""
         return tuple(draw(spec, on, rng) for spec in self.operands(problem))
+
+    def example_beside(
+        self, problem: Problem[G], on: Placed, rng: np.random.Generator, source: mx.array
+    ) -> Arrays:
+        """The other operands, to go with a given first one."""
+        return self.example(problem, on, rng)[1:]
+
+
+class Linear(Op[G]):
+    """Linear in its first operand. The others, such as indices, have no derivative."""
+
+    def transposed(self) -> Op[G] | None:
+        """The gradient, from the cotangent and the other operands. None leaves it to MLX."""
+        return None
+
+    def vjp(self, call: Call[G], outputs: Arrays, cotangents: Arrays) -> Gradients:
+        if transposed := self.transposed():
+            return call.apply(transposed, cotangents[0], *call.others())
+        first = [call.inputs[0]]
+        return tuple(mx.vjp(lambda x: call.plain(x, *call.others()), first, list(cotangents))[1])
+
+    def jvp(self, call: Call[G], tangents: Arrays) -> Gradients:
+        return call.apply(self, tangents[0], *call.others())

@@ -8,12 +8,14 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
+from typing import cast
 
 import mlx.core as mx
 
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Problem, Run
 from mlxpool.core.streams import Placed
+from mlxpool.core.windows.geometry import Divisible
 
 SMALL = 2**16  # elements that are not worth cutting up
 _SLABS = 16
@@ -34,10 +36,9 @@ def plainly(problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
 def in_slabs(problem: Problem, on: Placed, arrays: Arrays, count: int, compute: Run) -> Arrays:
     """`compute` of up to `count` smaller problems, one after the other.
 
-    The windows have `separable` planes that can be pooled apart, and `narrowed` keeps some of them.
-    An operand whose shape that leaves alone goes to every slab, and such a result is their sum.
+    An operand that narrower windows leave whole goes to every slab. Such a result is their sum.
     """
-    op, windows = problem.op, problem.windows
+    op, windows = problem.op, cast(Divisible, problem.windows)
     if count < 2 or (count := min(count, windows.separable)) < 2:
         return compute(problem, *arrays)
     whole, one = (problem.replace(windows=windows.narrowed(n)) for n in (windows.separable, 1))

@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn
 
 from mlxpool.core.errors import Declined
+from mlxpool.fusion import gradients
 from mlxpool.fusion.capture.capturing import Effects, Input, capture
 from mlxpool.fusion.capture.guards import Guard
 from mlxpool.fusion.program import Program, program_for
@@ -135,12 +136,13 @@ class Cache:
         if isinstance(graph, Refusal):
             return self._refuse(form, key, graph)
         try:
-            traced = Traced(program_for(graph.results, backend), graph.others, graph.effects)
+            program = program_for(graph.results, backend, gradients.derive)
         except Unfusable as reason:
             return self._refuse(form, key, Refusal(str(reason)))
         self._shapes_traced += not graphs
         if not any(other[1:] == key[1:] for other in [*form.traces]):  # as for another back end
             graphs.append((hash(graph.results), hash(key[1:])))
+        traced = Traced(program, graph.others, graph.effects)
         return Prepared(_kept(form.traces, key, traced), found, arrays)
 
     def _put_first(self, form: _Form) -> None:

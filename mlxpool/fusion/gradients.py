@@ -23,11 +23,16 @@ def _is_float(value: Node | Spec) -> bool:
     return mx.issubdtype(value.dtype, mx.floating)
 
 
-class Backward:
+def _is_kept(node: Node) -> bool:
+    """Whether it is a result that a pool keeps for its gradient, and has none of its own."""
+    return node.primitive == "Pool" and (node.result > 0 or not _is_float(node))
+
+
+class FusedBackward:
     """From a problem's operands, results and cotangents, to the operands' gradients.
 
-    It reads keys and sums from the results, and computes all else of the forward pass again. A
-    maximum that it compares cells with then has the same last bit as they do.
+    It reads keys, notes and sums from the results, and computes all else of the forward pass again.
+    A maximum that it compares cells with then has the same last bit as they do.
     """
 
     def __init__(self, problem: Problem, backend: Backend) -> None:
@@ -37,16 +42,16 @@ class Backward:
         replay.Replay(forward).prove()
         self._present: list[int] = []
 
-        def derive(arrays: Sequence[mx.array]) -> list[mx.array]:
+        def pull_back(arrays: Sequence[mx.array]) -> list[mx.array]:
             found = _pull_back(forward, arrays[: len(operands)], arrays[len(operands) :])
             self._present = list(found)
             return list(found.values())
 
-        gradients = tracing.trace_on(derive, [*operands, *forward])
+        gradients = tracing.trace_on(pull_back, [*operands, *forward])
         kept = {
             node: graph.placeholder(position, node)
             for position, node in enumerate(forward, len(operands) + len(forward))
-            if node.primitive in SUMS or (node.primitive == "Pool" and not _is_float(node))
+            if node.primitive in SUMS or _is_kept(node)
         }
         gradients = graph.redirect(gradients, kept)
         pairs = list(zip(self._present, gradients, strict=True))
@@ -55,7 +60,7 @@ class Backward:
         # for one, so they stay out of the kernels, where they would always be computed.
         others = {position: node for position, node in pairs if position not in floats}
         self._present = [*floats, *others]
-        self._fused = Program(list(floats.values()), backend, backward=True).replay
+        self._fused = Program(list(floats.values()), backend, derive, backward=True).replay
         self._unfused = replay.Replay(list(others.values())).prove()
 
     def __call__(
@@ -68,11 +73,11 @@ class Backward:
 
 
 @lru_cache(maxsize=1024)
-def backward(problem: Problem, backend: Backend) -> Backward | None:
+def derive(problem: Problem, backend: Backend) -> FusedBackward | None:
     """None if the derivatives hold something that cannot be traced."""
     try:
         with backends.using(backend):
-            return Backward(problem, backend)
+            return FusedBackward(problem, backend)
     except Unfusable:
         return None
 
@@ -85,8 +90,7 @@ def _pull_back(
     varying: set[Node] = set()
     for node in values:
         moves = node.primitive == "Input" or any(source in varying for source in node.inputs)
-        is_index = node.primitive == "Pool" and not _is_float(node)
-        if moves and not is_index and node.primitive != "StopGradient":
+        if moves and not _is_kept(node) and node.primitive != "StopGradient":
             varying.add(node)
     totals: dict[Node, mx.array] = {}
 

@@ -113,8 +113,8 @@ def _name(node: Node) -> str:
 
 
 def _kernel(problem: Problem) -> FusedKernel:
-    op = problem.op
-    name = getattr(op.job(problem), "name", type(op).__name__)
+    op, job = problem.op, problem.op.job(problem)
+    name = job.name if job else type(op).__name__
     steps = op.contents(problem) if isinstance(op, FusedOp) else [name]
     return FusedKernel(
         tuple(steps), explanation_of(backends.choose(), problem, mx.default_device())

@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, float_bits, type_name
-from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
+from mlxpool.core.job import Effort, Part, Reducer, WindowJob, float_bits, type_name
+from mlxpool.core.problem import Arrays, Linear, Op, Problem, Run, Windowed
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.axes import Axis, Sliding
 from mlxpool.core.windows.planes import Windows, three_axes
@@ -83,13 +83,13 @@ def _shared_divisor(divisor: Divisor, windows: Windows) -> int | None:
     return divisor._settled(windows).fixed or (windows.taps if windows.whole else None)
 
 
-def mean(problem: Problem, on: Placed, divisor: Divisor, x: mx.array) -> mx.array:
+def mean(problem: Windowed, on: Placed, divisor: Divisor, x: mx.array) -> mx.array:
     """In the type of sums."""
     total = reduce_windows(problem.windows, on.astype(x, problem.sum_dtype), sums(on), on.sum)
     return divisor.divide(problem.windows, on, total)
 
 
-def _division(problem: Problem) -> int:
+def _division(problem: Windowed) -> int:
     """Instructions, with a conversion."""
     return 2 if problem.dtype.size == 2 else 8
 
@@ -98,16 +98,16 @@ def _sum_then_widen(on: Placed, x: mx.array, axes: Any, keepdims: bool = False) 
     return on.astype(on.sum(x, axes, keepdims=keepdims), mx.float32)
 
 
-def _part(struct: str, problem: Problem, divisor: Divisor) -> Part:
+def _part(struct: str, problem: Windowed, divisor: Divisor) -> Part:
     count = divisor.part(problem.windows)
     return Part(f"{struct}<{type_name(problem.dtype)}, {count.struct}>", _FILES, "", count.fields)
 
 
 @dataclass(frozen=True)
-class Average(Op):
+class Average(Linear[Windows]):
     divisor: Divisor
 
-    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, x: mx.array) -> Arrays:
         windows = problem.windows
         if x.dtype == mx.bfloat16 and windows.whole and on.sums_in_float32():
             # The first sums are rounded, as in mx.mean. Converting x would take twice as long.
@@ -115,18 +115,18 @@ class Average(Op):
             return (on.astype(self.divisor.divide(windows, on, total), problem.dtype),)
         return (on.astype(mean(problem, on, self.divisor, x), problem.dtype),)
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Windowed) -> float:
         return folded_copies(problem.windows)
 
-    def job(self, problem: Problem) -> WindowJob:
+    def job(self, problem: Windowed) -> WindowJob:
         effort = Effort(problem.dtype.size == 2, 1, _division(problem))
         reducer = Reducer(_part("PoolAverage", problem, self.divisor), effort=effort)
-        return WindowJob("avg pool", problem.windows, reducer, problem.dtype, problem.dtype)
+        return self.pose(WindowJob, "avg pool", problem, reducer)
 
-    def over_whole_windows(self, cells: int) -> Op:
+    def over_whole_windows(self, cells: int) -> Op[Windows]:
         return Average(Divisor(cells))
 
-    def steps(self, problem: Problem, on: Placed, run: Run, x: mx.array) -> Arrays:
+    def steps(self, problem: Windowed, on: Placed, run: Run, x: mx.array) -> Arrays:
         if not problem.windows.overlaps_in_several_axes(_SEPARATED_FROM):
             return run(problem, x)
         *earlier, last = problem.windows.axis_by_axis()
@@ -137,39 +137,27 @@ class Average(Op):
             (x,) = run(Problem(op, windows, mx.float32), x)
         return (on.astype(x, problem.dtype),)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        return call.apply(AverageGradient(self.divisor), *cotangents)
-
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
-        return call.apply(self, *tangents)
+    def transposed(self) -> Op[Windows]:
+        return AverageGradient(self.divisor)
 
 
 @dataclass(frozen=True)
-class AverageGradient(Op):
+class AverageGradient(Linear[Windows]):
+    backward = True
     divisor: Divisor
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
-        return (problem.pooled,)
-
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
-        return (problem.full,)
-
-    def plain(self, problem: Problem, on: Placed, gradient: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, gradient: mx.array) -> Arrays:
         shares = self.divisor.divide(problem.windows, on, on.astype(gradient, problem.sum_dtype))
         (total,) = fold_back(problem.windows, (shares,), sums(on))
         return (on.astype(total, problem.dtype),)
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Windowed) -> float:
         return 0 if problem.windows.whole else 2 * folded_copies(problem.windows)
 
-    def job(self, problem: Problem) -> WindowJob:
+    def job(self, problem: Windowed) -> WindowJob:
         part = _part("PoolAverageGradient", problem, self.divisor)
         reducer = Reducer(part, uniform=True, effort=Effort(_division(problem), 1, 0.5))
-        dtype = problem.dtype
-        return WindowJob("avg spread", problem.windows, reducer, dtype, dtype, backward=True)
+        return self.pose(WindowJob, "avg spread", problem, reducer)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        return call.apply(Average(self.divisor), *cotangents)
-
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
-        return call.apply(self, *tangents)
+    def transposed(self) -> Op[Windows]:
+        return Average(self.divisor)

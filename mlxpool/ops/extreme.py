@@ -13,7 +13,7 @@ import numpy as np
 
 from mlxpool.core.examples import draw
 from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, type_name
-from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run
+from mlxpool.core.problem import Arrays, Call, Gradients, Linear, Op, Problem, Run, Windowed
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.axes import Adaptive
 from mlxpool.core.windows.planes import Windows
@@ -39,7 +39,6 @@ _PACKED_TAPS = 8191
 class Order(NamedTuple):
     name: str  # also that of MLX's reduction
     struct: str
-    file: str
     best: str  # the names of MLX's elementwise functions
     beats: str
     sign: int  # 1 if higher is better, -1 if lower
@@ -50,7 +49,11 @@ class Order(NamedTuple):
         return mx.iinfo(dtype).min if self.sign > 0 else mx.iinfo(dtype).max
 
     def part(self, struct: str, *arguments: str) -> Part:
-        return Part(f"{struct}<{', '.join([self.struct, *arguments])}>", (self.file,))
+        return Part(f"{struct}<{', '.join([self.struct, *arguments])}>", ("reducers/extreme",))
+
+
+GREATEST = Order("max", "PoolGreatest", best="maximum", beats="greater", sign=1)
+LEAST = Order("min", "PoolLeast", best="minimum", beats="less", sign=-1)
 
 
 def _comparable(on: Placed, x: mx.array) -> mx.array:
@@ -58,39 +61,39 @@ def _comparable(on: Placed, x: mx.array) -> mx.array:
     return on.astype(x, mx.float32) if x.dtype == mx.float16 else x
 
 
-def _counter(problem: Problem) -> mx.Dtype:
+def _counter(problem: Windowed) -> mx.Dtype:
     """A signed type for taps and counts."""
     return mx.int32 if problem.windows.spanned < 2**30 else mx.int64
 
 
 @dataclass(frozen=True)
-class Extreme(Op):
+class Extreme(Op[Windows]):
     """The values alone. The gradient goes to the first of equal cells, or is split among them."""
 
     takes_integers: ClassVar[bool] = True
     order: Order
     split_ties: bool = False
 
-    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, x: mx.array) -> Arrays:
         best, worst = getattr(on, self.order.best), self.order.worst(x.dtype)
         monoid = Monoid(on, lambda a, b: (best(a[0], b[0]),), (worst,))
         whole_axes = getattr(on, self.order.name)
         values = reduce_windows(problem.windows, _comparable(on, x), monoid, whole_axes)
         return (on.astype(values, x.dtype),)
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Windowed) -> float:
         return folded_copies(problem.windows)
 
-    def is_cheap_to_compile(self, problem: Problem) -> bool:
+    def is_cheap_to_compile(self, problem: Windowed) -> bool:
         return never_folds(problem.windows) and problem.windows.plane > 1
 
-    def job(self, problem: Problem) -> WindowJob:
+    def job(self, problem: Windowed) -> WindowJob:
         dtype = problem.dtype
         part = self.order.part("PoolExtreme", type_name(dtype))
         reducer = Reducer(part, dtype.size, idempotent=True, effort=Effort(0, 1, 0))
-        return WindowJob(f"{self.order.name} pool", problem.windows, reducer, dtype, dtype)
+        return self.pose(WindowJob, f"{self.order.name} pool", problem, reducer)
 
-    def steps(self, problem: Problem, on: Placed, run: Run, x: mx.array) -> Arrays:
+    def steps(self, problem: Windowed, on: Placed, run: Run, x: mx.array) -> Arrays:
         if problem.windows.overlaps_in_several_axes(_SEPARATED_FROM):
             passes = problem.windows.axis_by_axis()
         elif _rereads_slices(problem.windows):
@@ -101,7 +104,7 @@ class Extreme(Op):
             (x,) = run(problem.replace(windows=windows), on.reshape(x, windows.full_shape))
         return (on.reshape(x, problem.pooled.shape),)
 
-    def for_training(self, problem: Problem) -> Op:
+    def for_training(self, problem: Windowed) -> Op[Windows]:
         """Writing each winner's tap and reading it back costs less than reading the input again."""
         if self.split_ties:
             return self
@@ -109,20 +112,20 @@ class Extreme(Op):
             return WinnersByAxis(self.order)
         return Winners(self.order, by_tap=True)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Gradients:
+    def vjp(self, call: Call[Windows], outputs: Arrays, cotangents: Arrays) -> Gradients:
         if self.split_ties:
             return call.apply(SpreadOverTies(self.order), cotangents[0], call.fixed(0))
         winners = self.for_training(call.problem) if call.has_kernels else Winners(self.order)
         return winners.vjp(call, call.apply(winners, call.fixed(0)), cotangents)
 
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+    def jvp(self, call: Call[Windows], tangents: Arrays) -> Arrays:
         if self.split_ties:
             return call.apply(MeanOverTies(self.order), tangents[0], call.fixed(0))
         return Winners(self.order).jvp(call, tangents)
 
 
 @dataclass(frozen=True)
-class Winners(Op):
+class Winners(Op[Windows]):
     """The values, and each winner's position in the plane or, more compactly, its tap."""
 
     takes_integers: ClassVar[bool] = True
@@ -130,10 +133,10 @@ class Winners(Op):
     by_tap: bool = False
     split_ties: bool = False
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.pooled, indexing.keys(problem, self.by_tap)
 
-    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, x: mx.array) -> Arrays:
         windows, beats = problem.windows, getattr(on, self.order.beats)
         # Axes that grow are folded last, out of row-major order, so positions must be compared.
         reordered = any(axis.out > axis.size for axis in windows.axes)
@@ -155,10 +158,10 @@ class Winners(Op):
         keys = indexing.to_taps(windows, on, indices) if self.by_tap else indices
         return on.astype(values, x.dtype), keys
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Windowed) -> float:
         return 3 * folded_copies(problem.windows)
 
-    def job(self, problem: Problem) -> WindowJob:
+    def job(self, problem: Windowed) -> WindowJob:
         dtype, counter = problem.dtype, _counter(problem)
         value = dtype if mx.issubdtype(dtype, mx.integer) else mx.float32
         naming = "PoolByTap" if self.by_tap else "PoolByPosition"
@@ -171,10 +174,9 @@ class Winners(Op):
             part = self.order.part("PoolWinner", type_name(value), type_name(counter), naming)
             reducer = Reducer(part, 2 * max(value.size, counter.size), effort=Effort(1, 5, result))
         name = f"{self.order.name} {'winners' if self.by_tap else 'indices'}"
-        tags = indexing.keys(problem, self.by_tap).dtype
-        return WindowJob(name, problem.windows, reducer, dtype, dtype, tags=tags)
+        return self.pose(WindowJob, name, problem, reducer)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Gradients:
+    def vjp(self, call: Call[Windows], outputs: Arrays, cotangents: Arrays) -> Gradients:
         if self.split_ties:
             return Extreme(self.order, True).vjp(call, outputs, cotangents)
         # Passes would have to find the winners again, so only the densest windows repay them.
@@ -185,7 +187,7 @@ class Winners(Op):
         keys = call.on.stop_gradient(outputs[1])
         return call.apply(indexing.Route(self.by_tap), cotangents[0], keys)
 
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+    def jvp(self, call: Call[Windows], tangents: Arrays) -> Arrays:
         if self.split_ties:
             return Extreme(self.order, True).jvp(call, tangents)
         _, indices = call.apply(Winners(self.order), call.fixed(0))
@@ -193,7 +195,7 @@ class Winners(Op):
 
 
 @dataclass(frozen=True)
-class WinnersByAxis(Op):
+class WinnersByAxis(Op[Windows]):
     """The values, and the taps of each of several passes.
 
     Its gradient costs the sum of the window's sides, where that of `Winners` costs their product.
@@ -203,24 +205,24 @@ class WinnersByAxis(Op):
     takes_integers: ClassVar[bool] = True
     order: Order
 
-    def _passes(self, problem: Problem) -> list[Problem]:
+    def _passes(self, problem: Windowed) -> list[Windowed]:
         passes = _gradient_passes(problem.windows)
         return [Problem(Winners(self.order, by_tap=True), each, problem.dtype) for each in passes]
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.pooled, *(indexing.keys(each, by_tap=True) for each in self._passes(problem))
 
-    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, x: mx.array) -> Arrays:
         return self.steps(problem, on, _plainly(on), x)
 
-    def steps(self, problem: Problem, on: Placed, run: Run, x: mx.array) -> Arrays:
+    def steps(self, problem: Windowed, on: Placed, run: Run, x: mx.array) -> Arrays:
         taps: list[mx.array] = []
         for each in self._passes(problem):
             x, *more = run(each, on.reshape(x, each.full.shape))
             taps += more
         return on.reshape(x, problem.pooled.shape), *taps
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+    def vjp(self, call: Call[Windows], outputs: Arrays, cotangents: Arrays) -> Arrays:
         problem, gradient = call.problem, cotangents[0]
         for number, each in reversed(list(enumerate(self._passes(problem)))):
             route = indexing.Route(True, problem.sum_dtype if number else problem.dtype)
@@ -231,7 +233,7 @@ class WinnersByAxis(Op):
             )
         return (call.on.reshape(gradient, problem.full.shape),)
 
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+    def jvp(self, call: Call[Windows], tangents: Arrays) -> Arrays:
         return Winners(self.order).jvp(call, tangents)
 
 
@@ -270,98 +272,84 @@ def _weighing(on: Placed, order: Order, weights: int) -> Monoid:
 
 
 @dataclass(frozen=True)
-class MeanOverTies(Op):
+class MeanOverTies(Linear[Windows]):
     """From a tangent and the pool's input, the tangent's mean over each window's best cells."""
 
     order: Order
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.full, problem.full
 
-    def plain(self, problem: Problem, on: Placed, tangent: mx.array, x: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, tangent: mx.array, x: mx.array) -> Arrays:
         weights = on.astype(tangent, problem.sum_dtype)
         state = (x, weights, on.ones_like(weights))
         top, total, ties = fold_windows(problem.windows, state, _weighing(on, self.order, 2))
         mean = on.where(on.isnan(top), top, on.divide(total, on.maximum(ties, 1)))
         return (on.astype(mean, x.dtype),)
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Windowed) -> float:
         return 5 * folded_copies(problem.windows)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        return call.apply(SpreadOverTies(self.order), cotangents[0], call.fixed(1))
-
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
-        return call.apply(self, tangents[0], call.fixed(1))
+    def transposed(self) -> Op[Windows]:
+        return SpreadOverTies(self.order)
 
 
 @dataclass(frozen=True)
-class SpreadOverTies(Op):
+class SpreadOverTies(Linear[Windows]):
     """From a cotangent and the pool's input, the gradient in equal shares for equal best cells."""
 
+    backward = True
     order: Order
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.pooled, problem.full
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
-        return (problem.full,)
-
-    def plain(self, problem: Problem, on: Placed, gradient: mx.array, x: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, gradient: mx.array, x: mx.array) -> Arrays:
         return self.steps(problem, on, _plainly(on), gradient, x)
 
     def steps(
-        self, problem: Problem, on: Placed, run: Run, gradient: mx.array, x: mx.array
+        self, problem: Windowed, on: Placed, run: Run, gradient: mx.array, x: mx.array
     ) -> Arrays:
         best, ties = run(problem.replace(op=_CountTies(self.order)), x)
         shares = on.divide(on.astype(gradient, problem.sum_dtype), ties)
         return run(problem.replace(op=_RouteToTies(self.order)), shares, best, x)
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Windowed) -> float:
         return 8 * folded_copies(problem.windows)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        return call.apply(MeanOverTies(self.order), cotangents[0], call.fixed(1))
-
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
-        return call.apply(self, tangents[0], call.fixed(1))
+    def transposed(self) -> Op[Windows]:
+        return MeanOverTies(self.order)
 
 
 @dataclass(frozen=True)
-class _CountTies(Op):
+class _CountTies(Op[Windows]):
     order: Order
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.pooled, problem.pooled._replace(dtype=_counter(problem))
 
-    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, x: mx.array) -> Arrays:
         state = (_comparable(on, x), on.ones(x.shape, _counter(problem)))
         best, ties = fold_windows(problem.windows, state, _weighing(on, self.order, 1))
         return on.astype(best, x.dtype), ties
 
-    def job(self, problem: Problem) -> WindowJob:
-        dtype, counter = problem.dtype, _counter(problem)
-        reducer = Reducer(
-            self.order.part("PoolTies", type_name(counter)),
-            2 * counter.size,
-            effort=Effort(1, 6, 1),
-        )
-        name = f"{self.order.name} ties"
-        return WindowJob(name, problem.windows, reducer, dtype, dtype, tags=counter)
+    def job(self, problem: Windowed) -> WindowJob:
+        counter = _counter(problem)
+        part = self.order.part("PoolTies", type_name(counter))
+        reducer = Reducer(part, 2 * counter.size, effort=Effort(1, 6, 1))
+        return self.pose(WindowJob, f"{self.order.name} ties", problem, reducer)
 
 
 @dataclass(frozen=True)
-class _RouteToTies(Op):
+class _RouteToTies(Op[Windows]):
+    backward = True
     order: Order
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.pooled._replace(dtype=problem.sum_dtype), problem.pooled, problem.full
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
-        return (problem.full,)
-
     def plain(
-        self, problem: Problem, on: Placed, shares: mx.array, best: mx.array, x: mx.array
+        self, problem: Windowed, on: Placed, shares: mx.array, best: mx.array, x: mx.array
     ) -> Arrays:
         # No window's best is worse than a cell it holds, so a cell can only tie for the worst.
         state = (on.negative(_comparable(on, best)), shares)
@@ -369,15 +357,11 @@ class _RouteToTies(Op):
         tied = on.where(on.equal(worst, on.negative(_comparable(on, x))), total, 0)
         return (on.astype(on.where(on.isnan(worst), worst, tied), problem.dtype),)
 
-    def job(self, problem: Problem) -> WindowJob:
-        dtype, name = problem.dtype, f"{self.order.name}-split spread"
-        reducer = Reducer(
-            Part(f"PoolToTies<{type_name(dtype)}>", ("reducers/routing",)),
-            8,
-            effort=Effort(2, 4, 1),
-        )
-        return WindowJob(name, problem.windows, reducer, mx.float32, dtype, True, dtype, dtype)
+    def job(self, problem: Windowed) -> WindowJob:
+        part = Part(f"PoolToTies<{type_name(problem.dtype)}>", ("reducers/routing",))
+        reducer = Reducer(part, 8, effort=Effort(2, 4, 1))
+        return self.pose(WindowJob, f"{self.order.name}-split spread", problem, reducer)
 
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:
         shares, _, x = (draw(spec, on, rng) for spec in self.operands(problem))
         return shares, *Extreme(self.order).plain(problem, on, x), x

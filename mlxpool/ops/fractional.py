@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.job import Spec
-from mlxpool.core.problem import Arrays, Call, Op, Problem, draw
+from mlxpool.core.job import NO_REDUCER, Spec
+from mlxpool.core.problem import Arrays, Call, Linear, Op, Problem, draw
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.axes import Sliding
 from mlxpool.core.windows.downsampling import FractionalJob, Fractions
 from mlxpool.core.windows.planes import Windows
-from mlxpool.ops.extreme import Extreme, Winners
+from mlxpool.ops.extreme import GREATEST, Extreme, Winners
 from mlxpool.ops.indexing import merged
-from mlxpool.ops.maximum import GREATEST
 from mlxpool.ops.plain.windows import folded_copies
+
+_READS = ("source", "shifts", "key")
 
 
 def _corners(windows: Fractions, on: Placed, shifts: mx.array) -> mx.array:
@@ -69,36 +70,36 @@ def _positions(windows: Fractions, on: Placed, shifts: mx.array, taps: mx.array)
     return on.stop_gradient(on.add(_corners(windows, on, shifts), distances))
 
 
-def _picked(problem: Problem, on: Placed, x: mx.array, positions: mx.array) -> mx.array:
+def _picked(problem: Problem[Fractions], on: Placed, x: mx.array, positions: mx.array) -> mx.array:
     values = on.take_along_axis(merged(problem.windows.grid, on, x), positions, 1)
     return on.reshape(values, problem.pooled.shape)
 
 
-def _example_shifts(problem: Problem, rng: np.random.Generator) -> mx.array:
+def _example_shifts(problem: Problem[Fractions], rng: np.random.Generator) -> mx.array:
     return mx.array(rng.random(problem.windows.shifts_shape, np.float32))
 
 
 @dataclass(frozen=True)
-class FractionalMax(Op):
+class FractionalMax(Op[Fractions]):
     """The values and then, if asked for, the winners' positions and their taps."""
 
     indices: bool = False
     taps: bool = False
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Problem[Fractions]) -> tuple[Spec, ...]:
         return problem.full, Spec(problem.windows.shifts_shape, mx.float32)
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Problem[Fractions]) -> tuple[Spec, ...]:
         types = [*[mx.int32] * self.indices, *[problem.windows.tap_dtype] * self.taps]
         return problem.pooled, *(Spec(problem.pooled.shape, dtype) for dtype in types)
 
-    def plain(self, problem: Problem, on: Placed, x: mx.array, shifts: mx.array) -> Arrays:
+    def plain(
+        self, problem: Problem[Fractions], on: Placed, x: mx.array, shifts: mx.array
+    ) -> Arrays:
         """Picks from the windows that start at every cell, which share most of their work."""
         windows, grid = problem.windows, problem.windows.grid
-        corners, dense = (
-            _corners(windows, on, shifts),
-            problem.replace(windows=_everywhere(windows)),
-        )
+        corners = _corners(windows, on, shifts)
+        dense = Problem(self, _everywhere(windows), problem.dtype)
         # MLX's own gradient of a maximum would not go to the winner alone.
         if not (self.indices or self.taps or on.transformable):
             return (_picked(problem, on, Extreme(GREATEST).plain(dense, on, x)[0], corners),)
@@ -110,45 +111,50 @@ class FractionalMax(Op):
         pooled = _picked(problem, on, x, positions)
         return pooled, *(on.reshape(key, pooled.shape) for key in keys)
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Problem[Fractions]) -> float:
         return (3 if self.indices or self.taps else 1.5) * folded_copies(
             _everywhere(problem.windows)
         )
 
-    def job(self, problem: Problem) -> FractionalJob:
-        return FractionalJob(problem.windows, problem.dtype, indices=self.indices, taps=self.taps)
+    def job(self, problem: Problem[Fractions]) -> FractionalJob:
+        writes = ("target", *["indices"] * self.indices, "taps")
+        return self.pose(FractionalJob, "fractional max pool", problem, NO_REDUCER, _READS, writes)
 
-    def for_training(self, problem: Problem) -> Op:
+    def for_training(self, problem: Problem[Fractions]) -> Op[Fractions]:
         return replace(self, taps=True)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+    def vjp(self, call: Call[Fractions], outputs: Arrays, cotangents: Arrays) -> Arrays:
         taps = call.on.stop_gradient(outputs[-1]) if self.taps else self._taps(call)
         return call.apply(FractionalRoute(), cotangents[0], call.fixed(1), taps)
 
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+    def jvp(self, call: Call[Fractions], tangents: Arrays) -> Arrays:
         positions = _positions(call.problem.windows, call.on, call.fixed(1), self._taps(call))
         return (_picked(call.problem, call.on, tangents[0], positions),)
 
-    def _taps(self, call: Call) -> mx.array:
+    def _taps(self, call: Call[Fractions]) -> mx.array:
         return call.apply(FractionalMax(taps=True), call.fixed(0), call.fixed(1))[1]
 
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Problem[Fractions], on: Placed, rng: np.random.Generator) -> Arrays:
         return draw(problem.full, on, rng), _example_shifts(problem, rng)
 
 
 @dataclass(frozen=True)
-class FractionalRoute(Op):
+class FractionalRoute(Linear[Fractions]):
     """Adds each window's value to the cell that its tap names."""
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    backward = True
+
+    def operands(self, problem: Problem[Fractions]) -> tuple[Spec, ...]:
         values, taps = FractionalMax(taps=True).results(problem)
         return values, Spec(problem.windows.shifts_shape, mx.float32), taps
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
-        return (problem.full,)
-
     def plain(
-        self, problem: Problem, on: Placed, values: mx.array, shifts: mx.array, taps: mx.array
+        self,
+        problem: Problem[Fractions],
+        on: Placed,
+        values: mx.array,
+        shifts: mx.array,
+        taps: mx.array,
     ) -> Arrays:
         grid = problem.windows.grid
         room = on.zeros((grid.samples, grid.plane, grid.channels), problem.sum_dtype)
@@ -157,20 +163,17 @@ class FractionalRoute(Op):
         totals = on.add_along_axis(room, positions, values, 1)
         return (on.astype(on.reshape(totals, problem.full.shape), problem.dtype),)
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Problem[Fractions]) -> float:
         return 5
 
-    def job(self, problem: Problem) -> FractionalJob:
-        return FractionalJob(problem.windows, problem.dtype, backward=True)
+    def job(self, problem: Problem[Fractions]) -> FractionalJob:
+        return self.pose(FractionalJob, "fractional max spread", problem, NO_REDUCER, _READS)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+    def vjp(self, call: Call[Fractions], outputs: Arrays, cotangents: Arrays) -> Arrays:
         positions = _positions(call.problem.windows, call.on, call.fixed(1), call.fixed(2))
         return (_picked(call.problem, call.on, cotangents[0], positions),)
 
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
-        return call.apply(self, tangents[0], call.fixed(1), call.fixed(2))
-
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Problem[Fractions], on: Placed, rng: np.random.Generator) -> Arrays:
         windows = problem.windows
         taps = mx.array(rng.integers(0, math.prod(windows.kernel), windows.pooled_shape))
         shifts = _example_shifts(problem, rng)

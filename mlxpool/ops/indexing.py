@@ -10,13 +10,13 @@ from mlxpool.core import limits
 from mlxpool.core.errors import BadValue
 from mlxpool.core.examples import draw
 from mlxpool.core.job import CellJob, Effort, Part, Reducer, Spec, WindowJob, type_name
-from mlxpool.core.problem import Arrays, Call, Op, Problem
+from mlxpool.core.problem import Arrays, Call, Linear, Op, Windowed
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.plain.windows import along, spatial
 
 
-def keys(problem: Problem, by_tap: bool) -> Spec:
+def keys(problem: Windowed, by_tap: bool) -> Spec:
     windows = problem.windows
     return Spec(windows.pooled_shape, windows.tap_dtype if by_tap else windows.index_dtype)
 
@@ -30,7 +30,7 @@ def _flat_plane(windows: Windows) -> int:
     return windows.plane
 
 
-def positions(problem: Problem, on: Placed) -> mx.array:
+def positions(problem: Windowed, on: Placed) -> mx.array:
     """Each cell's position in its plane."""
     windows = problem.windows
     one_plane = windows._replace(leading=(), channels=1).full_shape
@@ -79,7 +79,7 @@ def scattered(windows: Windows, on: Placed, slotted: mx.array) -> mx.array:
     return on.reshape(on.cut(slotted, 1, 0, windows.plane), windows.full_shape)
 
 
-def example_indices(problem: Problem, on: Placed, rng: np.random.Generator) -> mx.array:
+def example_indices(problem: Windowed, on: Placed, rng: np.random.Generator) -> mx.array:
     """A cell of each window."""
     windows, indices = problem.windows, np.zeros(problem.windows.pooled_shape, np.int64)
     empty = np.zeros(indices.shape, bool)
@@ -92,52 +92,46 @@ def example_indices(problem: Problem, on: Placed, rng: np.random.Generator) -> m
 
 
 @dataclass(frozen=True)
-class Route(Op):
+class Route(Linear[Windows]):
     """Adds each window's value to the cell of that window that its key names."""
 
+    backward = True
     by_tap: bool
     into: mx.Dtype | None = None  # the result's type, if it is not the values'
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.pooled, keys(problem, self.by_tap)
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Windowed) -> tuple[Spec, ...]:
         return (problem.full._replace(dtype=self.into or problem.dtype),)
 
-    def plain(self, problem: Problem, on: Placed, values: mx.array, key: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, values: mx.array, key: mx.array) -> Arrays:
         indices = to_indices(problem.windows, on, key) if self.by_tap else key
         return AddAtIndices().plain(
             problem.replace(dtype=self.into or problem.dtype), on, values, indices
         )
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Windowed) -> float:
         return 4
 
-    def job(self, problem: Problem) -> WindowJob:
-        dtype, key = problem.dtype, keys(problem, self.by_tap).dtype
-        struct = f"PoolToWinner<{type_name(key)}, {int(not self.by_tap)}>"
-        reducer = Reducer(
-            Part(struct, ("reducers/routing",)), effort=Effort(2, 2, 0.5), pointed=True
-        )
-        return WindowJob(
-            "max spread", problem.windows, reducer, dtype, self.into or dtype, True, key
-        )
+    def job(self, problem: Windowed) -> WindowJob:
+        key = type_name(keys(problem, self.by_tap).dtype)
+        part = Part(f"PoolToWinner<{key}, {int(not self.by_tap)}>", ("reducers/routing",))
+        reducer = Reducer(part, effort=Effort(2, 2, 0.5), pointed=True)
+        return self.pose(WindowJob, "max spread", problem, reducer)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+    def vjp(self, call: Call[Windows], outputs: Arrays, cotangents: Arrays) -> Arrays:
         key = call.fixed(1)
         indices = to_indices(call.problem.windows, call.on, key) if self.by_tap else key
         return call.apply(Pick(), call.on.astype(cotangents[0], call.problem.dtype), indices)
 
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
-        return call.apply(self, tangents[0], call.fixed(1))
-
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:
         indices = example_indices(problem, on, rng)
         key = to_taps(problem.windows, on, indices) if self.by_tap else indices
         return draw(problem.pooled, on, rng), key
 
 
-def as_one_plane(problem: Problem) -> Problem:
+def as_one_plane(problem: Windowed) -> Windowed:
     """For indices that count through the whole of a channels-first array."""
     windows = problem.windows
     cells, values = (int(np.prod(shape)) for shape in (windows.full_shape, windows.pooled_shape))
@@ -146,36 +140,31 @@ def as_one_plane(problem: Problem) -> Problem:
 
 
 @dataclass(frozen=True)
-class FollowsIndices(Op):
+class FollowsIndices(Linear[Windows]):
     """Indices count through one plane or, with `whole_tensor`, through all the planes."""
 
     takes_integers: ClassVar[bool] = True
+    backward = True
     whole_tensor: bool = False
 
     @property
     def batches(self) -> bool:  # type: ignore[override]
         return not self.whole_tensor
 
-    def indexed(self, problem: Problem) -> Windows:
+    def indexed(self, problem: Windowed) -> Windows:
         """Windows whose plane is what the indices count through."""
         return (as_one_plane(problem) if self.whole_tensor else problem).windows
 
-    def indices(self, problem: Problem) -> Spec:
+    def indices(self, problem: Windowed) -> Spec:
         return Spec(problem.windows.pooled_shape, self.indexed(problem).index_dtype)
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.pooled, self.indices(problem)
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
-        return (problem.full,)
+    def transposed(self) -> Op[Windows]:
+        return Pick(self.whole_tensor)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        return call.apply(Pick(self.whole_tensor), cotangents[0], call.fixed(1))
-
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
-        return call.apply(self, tangents[0], call.fixed(1))
-
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:
         values, (shape, dtype) = self.operands(problem)
         indices = rng.integers(-1, self.indexed(problem).plane + 1, shape)
         return draw(values, on, rng), on.astype(mx.array(indices), dtype)
@@ -185,7 +174,7 @@ class FollowsIndices(Op):
 class AddAtIndices(FollowsIndices):
     """`Route` for indices that may point anywhere. On a GPU it adds with atomics."""
 
-    def plain(self, problem: Problem, on: Placed, values: mx.array, indices: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, values: mx.array, indices: mx.array) -> Arrays:
         windows = self.indexed(problem)
         room = on.zeros((windows.samples, windows.plane + 1, windows.channels), problem.sum_dtype)
         terms = merged(windows, on, on.astype(values, room.dtype))
@@ -198,22 +187,21 @@ class AddAtIndices(FollowsIndices):
 class Pick(FollowsIndices):
     """The cells of the full array at the indices, and zero where an index is out of range."""
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    backward = False
+
+    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.full, self.indices(problem)
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
-        return (problem.pooled,)
-
-    def plain(self, problem: Problem, on: Placed, full: mx.array, indices: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, full: mx.array, indices: mx.array) -> Arrays:
         windows = self.indexed(problem)
         cells, valid = slots(windows, on, indices)
         picked = on.take_along_axis(merged(windows, on, full), on.where(valid, cells, 0), 1)
         return (on.reshape(on.where(valid, picked, 0), indices.shape),)
 
-    def job(self, problem: Problem) -> CellJob:
+    def job(self, problem: Windowed) -> CellJob:
         struct = f"PoolPick<{type_name(problem.dtype)}, {int(self.whole_tensor)}>"
-        rule = Part(struct, ("reducers/pick",), operands=(("full", problem.dtype),))
-        return CellJob(problem.windows, rule, problem.dtype, self.indices(problem).dtype)
+        rule = Reducer(Part(struct, ("reducers/pick",)))
+        return self.pose(CellJob, "pick", problem, rule, ("rule.full", "key"))
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        return call.apply(AddAtIndices(self.whole_tensor), cotangents[0], call.fixed(1))
+    def transposed(self) -> Op[Windows]:
+        return AddAtIndices(self.whole_tensor)

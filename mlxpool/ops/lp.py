@@ -7,8 +7,9 @@ import numpy as np
 
 from mlxpool.core.examples import draw
 from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, float_bits, type_name
-from mlxpool.core.problem import Arrays, Call, Op, Problem
+from mlxpool.core.problem import Arrays, Call, Op, Windowed
 from mlxpool.core.streams import Placed
+from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.average import SUM, Divisor, mean
 from mlxpool.ops.plain.folding import Monoid, State
 from mlxpool.ops.plain.windows import fold_back, fold_windows, folded_copies
@@ -18,14 +19,14 @@ _SCALES = {mx.float32: (2.0**-126, 2.0**127), mx.float64: (2.0**-1022, 2.0**1023
 
 
 @dataclass(frozen=True)
-class Lp(Op):
+class Lp(Op[Windows]):
     power: float
     divisor: Divisor = SUM
     gain: int = 1
     absolute: bool = False
     unrounded: bool = False  # whether the result stays in the type of sums
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Windowed) -> tuple[Spec, ...]:
         return (
             problem.pooled._replace(dtype=problem.sum_dtype if self.unrounded else problem.dtype),
         )
@@ -34,7 +35,7 @@ class Lp(Op):
         """Whether the power of any value of the type is within the range of float32."""
         return self.power <= (4 if dtype == mx.float16 else 1)
 
-    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, x: mx.array) -> Arrays:
         base = on.astype(on.abs(x) if self.absolute else x, problem.sum_dtype)
         if self._powers_fit(x.dtype):
             scale, average = (
@@ -51,16 +52,16 @@ class Lp(Op):
         root = _power(on, on.multiply(average, float(self.gain)), 1 / self.power)
         return (on.astype(on.multiply(scale, root), self.results(problem)[0].dtype),)
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Windowed) -> float:
         return (1 if self._powers_fit(problem.dtype) else 3) * folded_copies(problem.windows)
 
-    def part(self, problem: Problem, struct: str, *arguments: object) -> Part:
+    def part(self, problem: Windowed, struct: str, *arguments: object) -> Part:
         count = self.divisor.part(problem.windows)
         fields = (*count.fields, ("gain_bits", float_bits(self.gain)))
         text = f"{struct}<{', '.join(map(str, (count.struct, *arguments)))}>"
         return Part(text, ("reducers/lp",), fields=fields)
 
-    def job(self, problem: Problem) -> WindowJob:
+    def job(self, problem: Windowed) -> WindowJob:
         power, root = _effort(self.power), 10 if self.power == 2 else _effort(1 / self.power)
         if self._powers_fit(problem.dtype):
             adding, state_bytes, effort = "PoolPlainPowers", 4, Effort(power, 1, root)
@@ -70,19 +71,18 @@ class Lp(Op):
             adding, state_bytes, effort = "PoolScaledPowers", 8, Effort(4, power + 14, root)
         powers = f"{adding}<{float_bits(self.power)}, {float_bits(1 / self.power)}>"
         part = self.part(problem, "PoolLp", powers, int(self.absolute))
-        reducer, target = Reducer(part, state_bytes, effort=effort), self.results(problem)[0].dtype
-        return WindowJob("lp pool", problem.windows, reducer, problem.dtype, target)
+        return self.pose(WindowJob, "lp pool", problem, Reducer(part, state_bytes, effort=effort))
 
-    def _exact(self, problem: Problem) -> "Lp":
+    def _exact(self, problem: Windowed) -> "Lp":
         """Above 2, the power would magnify the rounding of a 16-bit result in the derivatives."""
         return replace(self, unrounded=True) if self.power > 2 and problem.dtype.size == 2 else self
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+    def vjp(self, call: Call[Windows], outputs: Arrays, cotangents: Arrays) -> Arrays:
         exact, (x,) = self._exact(call.problem), call.inputs
         (y,) = outputs if exact == self else call.apply(exact, x)
         return call.apply(LpGradient(exact), cotangents[0], y, x)
 
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+    def jvp(self, call: Call[Windows], tangents: Arrays) -> Arrays:
         on, problem = call.on, call.problem
         x, tangent = (on.astype(each, problem.sum_dtype) for each in (call.inputs[0], tangents[0]))
         y = on.astype(call.apply(self._exact(problem), *call.inputs)[0], problem.sum_dtype)
@@ -100,25 +100,23 @@ class Lp(Op):
         slope = _power(on, on.abs(x) if self.absolute else x, self.power - 1)
         return _product(on, on.sign(x), slope) if self.absolute else slope
 
-    def weights(self, problem: Problem, on: Placed, values: mx.array, y: mx.array) -> mx.array:
+    def weights(self, problem: Windowed, on: Placed, values: mx.array, y: mx.array) -> mx.array:
         """A window whose result is zero has no derivative."""
         scaled = self.divisor.divide(problem.windows, on, on.multiply(values, float(self.gain)))
         return on.where(on.equal(y, 0), 0, scaled)
 
 
 @dataclass(frozen=True)
-class LpGradient(Op):
+class LpGradient(Op[Windows]):
     """Takes the cotangent, the pool's result and its input."""
 
+    backward = True
     pool: Lp
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.pooled, *self.pool.results(problem), problem.full
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
-        return (problem.full,)
-
-    def plain(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, *arrays: mx.array) -> Arrays:
         pool, exponent = self.pool, self.pool.power - 1
         gradient, y, x = (on.astype(each, problem.sum_dtype) for each in arrays)
         # Above an exponent of 1 the powers of x and y may not fit, so the least y is the unit.
@@ -133,19 +131,19 @@ class LpGradient(Op):
         slope = pool.slope(on, on.multiply(x, unit) if exponent > 1 else x)
         return (on.astype(_product(on, total, slope), problem.dtype),)
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Windowed) -> float:
         return 4 * folded_copies(problem.windows)
 
-    def job(self, problem: Problem) -> WindowJob:
-        pool, dtype, key = self.pool, problem.dtype, self.operands(problem)[1].dtype
+    def job(self, problem: Windowed) -> WindowJob:
+        pool, key = self.pool, self.operands(problem)[1].dtype
         shared, slope = pool.power <= 2, _effort(pool.power - 1)
         flags = float_bits(pool.power - 1), int(pool.absolute), int(shared)
         part = pool.part(problem, "PoolLpGradient", type_name(key), *flags)
         effort = Effort(9 + slope, 1, 3 + slope) if shared else Effort(9, 4 + slope, 1)
         reducer = Reducer(part, 8, uniform=shared, effort=effort)
-        return WindowJob("lp spread", problem.windows, reducer, dtype, dtype, True, key, dtype)
+        return self.pose(WindowJob, "lp spread", problem, reducer)
 
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:
         (x,) = self.pool.example(problem, on, rng)
         return draw(problem.pooled, on, rng), *self.pool.plain(problem, on, x), x
 
@@ -168,7 +166,7 @@ def _scale(on: Placed, x: mx.array) -> mx.array:
     return on.where(on.greater(sizes, least), on.minimum(sizes, most), least)
 
 
-def _scaled_sums(problem: Problem, on: Placed, power: float) -> Monoid:
+def _scaled_sums(problem: Windowed, on: Placed, power: float) -> Monoid:
     """A state (scale, sum) stands for scale ** power * sum."""
 
     def combine(a: State, b: State) -> State:

@@ -7,9 +7,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.core.examples import draw
-from mlxpool.core.job import CellJob, Part, Spec, type_name
-from mlxpool.core.problem import Arrays, Call, Op, Problem
+from mlxpool.core.job import CellJob, Part, Reducer, Spec, type_name
+from mlxpool.core.problem import Arrays, Linear, Windowed
 from mlxpool.core.streams import Placed
+from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.plain.windows import spatial
 
 
@@ -19,15 +20,15 @@ def table_of(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Bilinear(Op):
+class Bilinear(Linear[Windows]):
     """Takes the array, and the entries for its two axes one after the other."""
 
     batches: ClassVar[bool] = False
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.full, Spec((sum(axis.out for axis in problem.windows.axes), 4), mx.int32)
 
-    def plain(self, problem: Problem, on: Placed, x: mx.array, table: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, x: mx.array, table: mx.array) -> Arrays:
         (down, rows), (across, _) = spatial(problem.windows)
         parts = on.split(table, [rows.out])
         x = on.astype(x, problem.sum_dtype)
@@ -41,20 +42,11 @@ class Bilinear(Op):
             x = on.add(*terms)
         return (on.astype(x, problem.dtype),)
 
-    def job(self, problem: Problem) -> CellJob:
-        operands = (("source", problem.dtype), ("table", mx.int32))
-        struct = f"PoolBilinear<{type_name(problem.dtype)}>"
-        rule = Part(struct, ("reducers/resize",), operands=operands)
-        return CellJob(problem.windows, rule, problem.dtype)
+    def job(self, problem: Windowed) -> CellJob:
+        rule = Reducer(Part(f"PoolBilinear<{type_name(problem.dtype)}>", ("reducers/resize",)))
+        return self.pose(CellJob, "resize", problem, rule, ("rule.source", "rule.table"))
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        table = call.fixed(1)
-        return tuple(mx.vjp(lambda x: call.plain(x, table), [call.inputs[0]], list(cotangents))[1])
-
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
-        return call.apply(self, tangents[0], call.fixed(1))
-
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:
         entries = [
             table_of(
                 rng.integers(0, axis.size, (2, axis.out)), rng.integers(1, 8, (2, axis.out)) / 8

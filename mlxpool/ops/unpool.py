@@ -7,7 +7,7 @@ import numpy as np
 
 from mlxpool.core.examples import draw
 from mlxpool.core.job import CellJob, Effort, Part, Reducer, Spec, WindowJob, type_name
-from mlxpool.core.problem import Arrays, Problem, Run
+from mlxpool.core.problem import Arrays, Run, Windowed
 from mlxpool.core.streams import Placed
 from mlxpool.ops import indexing
 from mlxpool.ops.indexing import FollowsIndices
@@ -17,7 +17,7 @@ _FILES = ("reducers/unpool",)
 
 @dataclass(frozen=True)
 class Unpool(FollowsIndices):
-    def plain(self, problem: Problem, on: Placed, values: mx.array, indices: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, values: mx.array, indices: mx.array) -> Arrays:
         windows = self.indexed(problem)
         cells, _ = indexing.slots(windows, on, indices)
         values = indexing.merged(windows, on, values)
@@ -33,7 +33,7 @@ class Unpool(FollowsIndices):
         return (on.reshape(full, problem.full.shape),)
 
     def steps(
-        self, problem: Problem, on: Placed, run: Run, values: mx.array, indices: mx.array
+        self, problem: Windowed, on: Placed, run: Run, values: mx.array, indices: mx.array
     ) -> Arrays:
         taps, highest = run(problem.replace(op=_Locate(self.whole_tensor)), indices)
         return run(problem.replace(op=_Place(self.whole_tensor)), values, taps, indices, highest)
@@ -53,14 +53,16 @@ def _put(on: Placed, room: mx.array, cells: mx.array, values: mx.array) -> mx.ar
 class _Locate(FollowsIndices):
     """The indices as taps, and the highest tap. See metal/reducers/unpool.metal."""
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    backward = False
+
+    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         return (self.indices(problem),)
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Windowed) -> tuple[Spec, ...]:
         taps = indexing.keys(problem, by_tap=True)
         return taps, taps._replace(shape=(1,))
 
-    def plain(self, problem: Problem, on: Placed, indices: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, indices: mx.array) -> Arrays:
         windows = problem.windows
         valid = on.reshape(indexing.slots(self.indexed(problem), on, indices)[1], indices.shape)
         if self.whole_tensor:
@@ -69,16 +71,16 @@ class _Locate(FollowsIndices):
         taps = on.where(valid, taps, mx.array(mx.iinfo(taps.dtype).max - 1, taps.dtype))
         return taps, on.reshape(on.max(taps), (1,))
 
-    def job(self, problem: Problem) -> CellJob:
-        windows, key = problem.windows, self.indices(problem).dtype
-        rule = Part(f"PoolLocate<{type_name(windows.tap_dtype)}, {int(self.whole_tensor)}>", _FILES)
-        return CellJob(windows, rule, windows.tap_dtype, key, greatest=True)
+    def job(self, problem: Windowed) -> CellJob:
+        struct = f"PoolLocate<{type_name(problem.windows.tap_dtype)}, {int(self.whole_tensor)}>"
+        rule = Reducer(Part(struct, _FILES))
+        return self.pose(CellJob, "unpool locate", problem, rule, ["key"], ["target", "greatest"])
 
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:
         return Unpool(self.whole_tensor).example(problem, on, rng)[1:]
 
 
-def _plane_starts(problem: Problem, on: Placed) -> mx.array:
+def _plane_starts(problem: Windowed, on: Placed) -> mx.array:
     windows = problem.windows
     starts = np.arange(windows.samples) * windows.plane
     return mx.array(starts.reshape(windows.shape([1] * len(windows.axes))))
@@ -86,30 +88,24 @@ def _plane_starts(problem: Problem, on: Placed) -> mx.array:
 
 @dataclass(frozen=True)
 class _Place(FollowsIndices):
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         taps, highest = _Locate(self.whole_tensor).results(problem)
         return problem.pooled, taps, self.indices(problem), highest
 
-    def plain(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
+    def plain(self, problem: Windowed, on: Placed, *arrays: mx.array) -> Arrays:
         values, _, indices, _ = arrays
         return Unpool(self.whole_tensor).plain(problem, on, values, indices)
 
-    def job(self, problem: Problem) -> WindowJob:
+    def job(self, problem: Windowed) -> WindowJob:
         dtype, tap, index = problem.dtype, problem.windows.tap_dtype, self.indices(problem).dtype
         types, whole = ", ".join(map(type_name, (dtype, tap, index))), int(self.whole_tensor)
-        operands = (("indices", index), ("highest_tap", tap))
-        part = Part(f"PoolPlaceValues<{types}, {whole}>", _FILES, operands=operands)
-        reducer = Reducer(
-            part,
-            4,
-            detour=f"pool_scattered_strays<{whole}>",
-            effort=Effort(1, 2, 0.5),
-            pointed=True,
-            ordered=True,
-        )
-        return WindowJob("unpool place", problem.windows, reducer, dtype, dtype, True, tap)
+        part = Part(f"PoolPlaceValues<{types}, {whole}>", _FILES)
+        detour, effort = f"pool_scattered_strays<{whole}>", Effort(1, 2, 0.5)
+        reducer = Reducer(part, detour=detour, effort=effort, pointed=True, ordered=True)
+        reads = ("source", "key", "reducer.indices", "reducer.highest_tap")
+        return self.pose(WindowJob, "unpool place", problem, reducer, reads)
 
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:
         indices = indexing.example_indices(problem, on, rng)
         if self.whole_tensor:
             moved = on.where(on.less(indices, 0), -1, on.add(indices, _plane_starts(problem, on)))

@@ -13,6 +13,8 @@ from mlxpool.core.dtypes import to_numpy
 from mlxpool.core.launch import Launcher, Plan
 from mlxpool.core.problem import Problem
 from mlxpool.core.streams import Placed
+from mlxpool.core.windows.axes import Sliding
+from mlxpool.core.windows.planes import Windows
 from mlxpool.metal import launcher as metal_launcher
 from mlxpool.runtime import parity, tuning
 from mlxpool.runtime.internals import MLX_VERSION
@@ -85,8 +87,8 @@ def prove(
 
 def edges(problem: Problem) -> tuple[bool, ...]:
     """Whether each axis is padded. One kernel serves both cases, by code that they do not share."""
-    axes = getattr(problem.windows, "axes", ())
-    return tuple(bool(getattr(axis, "before", 0)) for axis in axes)
+    axes = problem.windows.axes if isinstance(problem.windows, Windows) else ()
+    return tuple(isinstance(axis, Sliding) and axis.before > 0 for axis in axes)
 
 
 def _device() -> mx.Device:

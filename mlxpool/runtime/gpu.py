@@ -169,7 +169,7 @@ class GpuBackend(Backend):
             return
         name = _device_name(_device(gpu))
         saved, built_in = (
-            entries.get(job.tuning_class or "") if entries else None
+            entries.get(job.tuning_class) if entries else None
             for entries in (tuning.saved(name), tuning.built_in(name))
         )
         if saved and (plan := saved.plan(job)):

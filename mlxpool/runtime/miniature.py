@@ -20,10 +20,7 @@ _FEWEST_WINDOWS = 3
 
 
 def miniature(problem: Problem, choice: Choice, plan: Plan) -> tuple[Problem, Plan]:
-    """A small problem and its plan. If none has these kernels, others of the schedule stand in.
-
-    Windows of any other type than `Windows` offer their own small versions, through `smaller()`.
-    """
+    """A small problem and its plan. If none has these kernels, others of the schedule stand in."""
     small, small_plan = _shrunk(problem, choice, plan, lambda kernel: kernel)
     if elements(small) > MOST_ELEMENTS:
         small, small_plan = _shrunk(small, choice, small_plan, lambda kernel: kernel.entry)
@@ -67,12 +64,13 @@ def widened(plan: Plan) -> Plan:
 
 
 def _steps(problem: Problem) -> list[Callable[..., Iterator[object]]]:
+    """`Windows` shrink in several steps, since any of their sizes may be compiled in."""
     if not isinstance(problem.windows, Windows):
         return [type(problem.windows).smaller]
     axes = [partial(_shorter, dim) for dim in range(len(problem.windows.axes))]
     # An axis that had to stay long leaves the others more to give up, hence a second round.
     refill = partial(_samples, problem.windows.samples)
-    return [partial(_samples, 1), _fewer_channels, *axes, *axes, refill, _one_sample]
+    return [partial(_samples, 1), Windows.smaller, *axes, *axes, refill, _one_sample]
 
 
 def _excess(windows: Windows) -> float:
@@ -95,13 +93,6 @@ def _one_sample(windows: Windows) -> Iterator[Windows]:
     """The last resort, for a plane that had to stay large."""
     if _excess(windows) > 32:
         yield windows._replace(leading=(1,) * len(windows.leading))
-
-
-def _fewer_channels(windows: Windows) -> Iterator[Windows]:
-    """Whole eights are dropped, so that the same vectors divide what is left."""
-    for eights in (1, 2, 4, 8, 16, 32):
-        if (channels := 8 * eights + windows.channels % 8) < windows.channels:
-            yield windows._replace(channels=channels)
 
 
 def _shorter(dim: int, windows: Windows) -> Iterator[Windows]:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mlxpool.core import limits
-from mlxpool.core.job import CHUNK_BYTES, Spec
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import UNIT_AXIS, Sliding, ceil_div
 from mlxpool.core.windows.downsampling import BlurJob
@@ -13,7 +11,6 @@ from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.tables import Table
 
-_MODES = {"reflect": "POOL_REFLECT", "replicate": "POOL_REPLICATE", "constant": "POOL_ZEROS"}
 _MOST_LOADS = 64  # in one thread's unrolled strip
 
 
@@ -30,7 +27,7 @@ def _plane(job: BlurJob) -> tuple[int, Sliding, Sliding]:
 
 def _widest(job: BlurJob) -> int:
     """The most elements of the full array in one load: channels, or else a row's whole strides."""
-    chunk, w = CHUNK_BYTES // job.dtype.size, _plane(job)[2]
+    chunk, w = job.chunk, _plane(job)[2]
     if job.windows.channels > 1:
         return math.gcd(chunk, job.windows.channels)
     return math.gcd(chunk, w.size) if w.stride <= 2 and w.size == w.out * w.stride else 1
@@ -38,7 +35,7 @@ def _widest(job: BlurJob) -> int:
 
 def _clean_rows(job: BlurJob, axis: Sliding) -> tuple[int, int]:
     overhang = (axis.out - 1) * axis.stride + axis.kernel - axis.before - axis.size
-    if job.pad_mode == "constant":
+    if job.windows.pad_mode == "constant":
         return 0, axis.size
     begin = min(axis.before + 1, axis.size) if axis.before else 0
     return begin, max(axis.size - 1 - overhang if overhang > 0 else axis.size, begin)
@@ -46,7 +43,7 @@ def _clean_rows(job: BlurJob, axis: Sliding) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class BlurStrips(Choice):
-    name, variant, runs = "blur", "vector", BlurJob
+    name, variant, job_type = "blur", "vector", BlurJob
 
     width: int = 1
     tile_h: int = 1  # windows down a strip
@@ -73,17 +70,15 @@ class BlurStrips(Choice):
             return None
         lanes = self.width // w.stride if along and not job.backward else self.width
         along = along and lanes > 1
-        largest = max(map(math.prod, (windows.full_shape, windows.pooled_shape)))
-        builder = Builder(largest > limits.MAX_AXIS // 2)
-        builder.params, builder.buffers = "PoolBlurParams", "PoolBlurBuffers<PoolKernel>"
-        mode = _MODES[job.pad_mode]
+        builder, mode = Builder(job, "Blur"), f"POOL_PAD_{windows.pad_mode}".upper()
         filters = {
             name: f"PoolFilter<{a.kernel}, {a.stride}, {a.before}, {a.after}, {mode}>"
             for name, a in (("H", h), ("W", w))
         }
-        builder.types(Element=job.dtype, **filters)
+        builder.types(**filters)
         rows = self.tile_h * (h.stride if job.backward else 1)
         builder.constants(lanes=lanes, along=along, rows=rows, backward=job.backward)
+        builder.constants(rows_are_samples=len(windows.axes) == windows.channels == 1)
         builder.trusted_lanes = self.width
 
         builder.field("samples", samples)
@@ -99,8 +94,5 @@ class BlurStrips(Choice):
         builder.divisor("by_vectors", vectors, not windows.channels_last)
         builder.divisor("by_columns", width)
         builder.divisor("by_strips", strips)
-        builder.read("source", job.dtype)
-        shape = windows.full_shape if job.backward else windows.pooled_shape
-        builder.write("target", Spec(shape, job.dtype))
         groups = ceil_div(samples * strips * width * vectors, self.threadgroup)
         return [builder.launch("pool_blur", ["schedules/blur"], groups, self.threadgroup)]

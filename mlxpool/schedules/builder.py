@@ -1,10 +1,12 @@
 """Collects one launch of any kernel: its traits, fields, buffers and grid."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 
 import mlx.core as mx
 
-from mlxpool.core.job import Part, Spec, type_name
+from mlxpool.core import limits
+from mlxpool.core.job import Job, Part, Spec, type_name
 from mlxpool.core.launch import Kernel, Launch
 from mlxpool.core.windows.axes import ceil_div
 
@@ -20,15 +22,23 @@ def _constant(name: str, value: int | str) -> str:
     return f"POOL_CONSTANT {kind} {name} = {text};"
 
 
+def identity(values: str) -> Part:
+    return Part(f"PoolIdentity<{values}>", ("transforms/identity",))
+
+
 class Builder:
-    """Fields are members of the parameters, such as "h.size", unless they start with "b."."""
+    """Starts with the job's parts and buffers, but for those that this launch goes `without`.
 
-    params = "PoolParams"
-    buffers = "PoolBuffers<PoolKernel>"
+    Fields are members of the parameters, such as "h.size", unless they start with "b.".
+    """
 
-    def __init__(self, wide_index: bool = False) -> None:
-        self.wide_index = wide_index
-        self.detour = ""
+    results = "float"  # the type of what the kernel hands to its store
+
+    def __init__(self, job: Job, kind: str = "", without: Collection[str] = ()) -> None:
+        """The kernel's structs are Pool<kind>Params and Pool<kind>Buffers."""
+        self.job = job
+        self.params, self.buffers = f"Pool{kind}Params", f"Pool{kind}Buffers<PoolKernel>"
+        self.detour = job.reducer.detour
         self.registers = 0
         self.trusted_lanes = 1
         self.view_strides: dict[str, int] = {}
@@ -37,8 +47,17 @@ class Builder:
         self._traits: dict[str, str] = {}
         self._arguments: dict[str, int] = {}
         self._expressions: dict[str, str] = {}
-        self._reads: dict[str, tuple[str, mx.Dtype]] = {}
+        self._reads: dict[str, tuple[str, Spec]] = {}
         self._writes: dict[str, tuple[str, Spec]] = {}
+        self.types(Source=job.source, Target=job.target)
+        for bind, buffers in ((self.read, job.reads), (self.write, job.writes)):
+            for name, spec in buffers:
+                if name not in without:
+                    bind(name, spec)
+        if job.reducer.part.struct:
+            self.part(job.role, job.reducer.part)
+        self.part("load", job.load or identity("Source"))
+        self.part("store", job.store or identity(self.results))
 
     def types(self, **types: mx.Dtype | str) -> None:
         """Names types in the struct PoolKernel."""
@@ -74,24 +93,26 @@ class Builder:
         self.field(f"{name}.multiplier", multiplier - (multiplier >> 31 << 32), fixed)
         self.field(f"{name}.shift", shift, fixed)
 
-    def read(self, pointer: str, dtype: mx.Dtype, buffer: str | None = None) -> None:
+    def read(self, pointer: str, spec: Spec, buffer: str | None = None) -> None:
         """Points `b.<pointer>` at one of the plan's buffers, by default that of the same name."""
-        self._reads[f"b.{pointer}"] = (buffer or pointer, dtype)
+        self._reads[f"b.{pointer}"] = (buffer or pointer, spec)
 
     def write(self, pointer: str, spec: Spec, buffer: str | None = None) -> None:
         self._writes[f"b.{pointer}"] = (buffer or pointer, spec)
 
-    def part(self, role: str, part: Part, writes: bool = True) -> None:
+    def part(self, role: str, part: Part) -> None:
         """Makes the part `b.<role>`, and its struct `PoolKernel::<Role>`."""
         self.types(**{role.capitalize(): part.struct})
         self._files += part.files
         self._sources += [part.source] if part.source else []
         for name, value in part.fields:
             self.field(f"b.{role}.{name}", value)
-        for name, dtype in part.operands:
-            self.read(f"{role}.{name}", dtype)
-        for name, spec in part.results if writes else ():
-            self.write(f"{role}.{name}", spec)
+
+    def _needs_wide_index(self, threads: int) -> bool:
+        """Whether offsets outgrow 32 bits, which costs time on any GPU."""
+        specs = (*self._reads.values(), *self._writes.values())
+        largest = max(math.prod(spec.shape) for _, spec in specs)
+        return max(self.job.furthest, self.job.headroom * largest, threads) > limits.MAX_AXIS
 
     def launch(
         self,
@@ -111,9 +132,9 @@ class Builder:
             self.buffers,
             tuple(self._arguments),
             tuple(self._expressions.items()),
-            tuple((pointer, dtype) for pointer, (_, dtype) in self._reads.items()),
+            tuple((pointer, spec.dtype) for pointer, (_, spec) in self._reads.items()),
             tuple((pointer, spec.dtype) for pointer, (_, spec) in self._writes.items()),
-            self.wide_index,
+            self._needs_wide_index(groups * threadgroup),
             shared_bytes,
             max(threadgroup, 256),
             self.detour,

@@ -31,10 +31,14 @@ class Choice(ABC):
 
     name: ClassVar[str]  # in a tuning file
     variant: ClassVar[str]  # in an explanation; related schedules share one
-    runs: ClassVar[type[Job]] = WindowJob
+    job_type: ClassVar[type[Job]] = WindowJob
     caution: ClassVar[float] = 1  # scales its estimates, if they run low where it seems to win
 
     threadgroup: int
+
+    @classmethod
+    def takes(cls, job: Job) -> bool:
+        return type(job) is cls.job_type
 
     @classmethod
     @abstractmethod
@@ -77,12 +81,12 @@ class Choice(ABC):
         )
 
     def plan(self, job: Job) -> Plan | None:
-        if not (isinstance(job, self.runs) and self.in_range()):
+        if not (self.takes(job) and self.in_range()):
             return None
         launches = self.launches(job)
         if not launches or any(each.kernel.shared_bytes > MOST_SHARED_BYTES for each in launches):
             return None
-        return Plan(job.inputs, tuple(launches), job.outputs)
+        return Plan(tuple(dict(job.reads)), tuple(launches), tuple(dict(job.writes)))
 
     def neighbours(self) -> Iterator["Choice"]:
         """With one field, other than the threadgroup, halved or doubled."""

@@ -4,10 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import mlx.core as mx
-
-from mlxpool.core import limits
-from mlxpool.core.job import Spec, float_bits
+from mlxpool.core.job import float_bits
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.downsampling import FractionalJob
@@ -21,7 +18,7 @@ _LONGEST_STRIP = 32
 
 @dataclass(frozen=True)
 class FractionalStrips(Choice):
-    name, variant, runs = "fractional", "direct", FractionalJob
+    name, variant, job_type = "fractional", "direct", FractionalJob
 
     tile_h: int = 1  # rows in a strip, at most
     batch: int = 1  # rows whose loads are in flight
@@ -44,15 +41,13 @@ class FractionalStrips(Choice):
         windows, grid = job.windows, job.windows.grid
         if self.tile_h > 64 or self.batch > 16:
             return None
-        builder = Builder(math.prod(grid.full_shape) > limits.MAX_AXIS // 2)
-        builder.params = "PoolFractionalParams"
-        builder.buffers = "PoolFractionalBuffers<PoolKernel>"
-        builder.types(Element=job.dtype, Tap=windows.tap_dtype)
+        builder = Builder(job, "Fractional")
+        builder.types(Tap=windows.tap_dtype)
         builder.constants(rank=len(grid.axes), taps_h=windows.kernel[-2], batch=self.batch)
         walks = self.batch > 1 and not job.backward
         if not walks:
             builder.constants(rows=self.tile_h, threads=self.threadgroup)
-        builder.constants(has_taps=job.taps, has_indices=job.indices)
+        builder.constants(has_taps="taps" in job.buffers, has_indices="indices" in job.buffers)
 
         axes, flat = three_axes(grid.axes), len(grid.axes) == 2
         kernel, pitches = (1, *windows.kernel)[-3:], [0.0, *windows.pitches][-3:]
@@ -71,24 +66,7 @@ class FractionalStrips(Choice):
         builder.divisor("by_strips", strips)
         builder.divisor("by_layers", layers, flat)
 
-        types = {
-            "shifts": mx.float32,
-            "indices": mx.int32,
-            "source": job.dtype,
-            "target": job.dtype,
-        }
-        shape = grid.full_shape if job.backward else grid.pooled_shape
-        for name in job.inputs:
-            builder.read(name, types.get(name, windows.tap_dtype))
-        for name in job.outputs:
-            builder.write(name, Spec(shape, types.get(name, windows.tap_dtype)))
         groups = ceil_div(grid.samples * layers * strips * width * grid.channels, self.threadgroup)
-        entry = (
-            "pool_fractional_backward"
-            if job.backward
-            else "pool_fractional_walk"
-            if walks
-            else "pool_fractional"
-        )
+        entry = "pool_fractional" + ("_backward" if job.backward else "_walk" if walks else "")
         shared = 4 * self.tile_h * self.threadgroup * job.backward
         return [builder.launch(entry, ["schedules/fractional"], groups, self.threadgroup, shared)]

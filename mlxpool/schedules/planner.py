@@ -62,7 +62,7 @@ _RUNNERS_UP = 8  # how many of the model's best choices tuning also times
 def usual_choices(job: Job, table: Table) -> list[Choice]:
     """In the order that suits most jobs of the kind."""
     usual = _within(job, table, (schedule.offers(job, table) for schedule in _schedules(job)))
-    if isinstance(job, WindowJob) and not wants_teams(job, table):
+    if type(job) is WindowJob and not wants_teams(job, table):
         usual.sort(key=lambda choice: choice.variant in ("reduce", "stacked", "direct"))
     return _wanted_first(usual, table)
 
@@ -74,7 +74,7 @@ def _wanted_first(choices: list[Choice], table: Table) -> list[Choice]:
 def preferences(job: Job, table: Table) -> list[Choice]:
     """Best first. Some may not apply to the job, but the simplest always does."""
     usual = usual_choices(job, table)
-    if not isinstance(job, WindowJob) or sum(cost.traffic(job)) < _WEIGHED_FROM_BYTES:
+    if type(job) is not WindowJob or sum(cost.traffic(job)) < _WEIGHED_FROM_BYTES:
         return usual
     first = next(choice for choice in usual if choice.plan(job))
     to_beat = nanoseconds(first, job, table) * (1 - _LEAST_GAIN)
@@ -98,7 +98,7 @@ def nanoseconds(choice: Choice, job: WindowJob, table: Table) -> float:
 
 
 def _schedules(job: Job) -> Iterator[type[Choice]]:
-    return (schedule for schedule in SCHEDULES if isinstance(job, schedule.runs))
+    return (schedule for schedule in SCHEDULES if schedule.takes(job))
 
 
 def variants(job: Job, table: Table) -> list[Choice]:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxpool.core import limits
-from mlxpool.core.job import CHUNK_BYTES, Spec, float_bits
+from mlxpool.core.job import Spec, float_bits
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.regions import RegionGradientJob, RegionJob, TransposeJob
@@ -16,14 +15,12 @@ from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.tables import Table
 
 _SQUARE = 64  # the side of a transposed tile
+_FILES = ["schedules/regions"]
 
 
-def _builder(job: RegionJob | RegionGradientJob, lanes: int) -> Builder:
-    regions = job.regions
-    builder = Builder(regions.wide_index)
-    builder.params, builder.buffers = "PoolRegionParams", "PoolRegionBuffers<PoolKernel>"
-    builder.types(Element=job.dtype, Rule=job.rule.struct)
-    builder.constants(lanes=lanes, levels=len(regions.levels), tags=job.rule.tags)
+def _builder(job: RegionJob | RegionGradientJob, lanes: int, *without: str) -> Builder:
+    regions, builder = job.windows, Builder(job, "Region", without)
+    builder.constants(lanes=lanes, levels=len(regions.levels), tags=job.reducer.tags)
     builder.constants(bins_h=regions.bins[0], bins_w=regions.bins[1])
     builder.constants(channels_last=regions.channels_last)
     for number, level in enumerate(regions.levels):
@@ -34,19 +31,18 @@ def _builder(job: RegionJob | RegionGradientJob, lanes: int) -> Builder:
     for name in ("images", "channels", "boxes"):
         builder.field(name, getattr(regions, name))
     builder.divisor("by_vectors", regions.channels // lanes)
-    builder.read("boxes", mx.float32)
     return builder
 
 
 def _widest(job: RegionJob | RegionGradientJob) -> int:
-    if not job.regions.channels_last:
+    if not job.windows.channels_last:
         return 1
-    return math.gcd(CHUNK_BYTES // job.dtype.size, job.regions.channels)
+    return math.gcd(job.chunk, job.windows.channels)
 
 
 @dataclass(frozen=True)
 class RegionBins(Choice):
-    name, variant, runs = "regions", "direct", RegionJob
+    name, variant, job_type = "regions", "direct", RegionJob
 
     width: int = 1
 
@@ -57,21 +53,15 @@ class RegionBins(Choice):
     def launches(self, job: RegionJob) -> list[Launch] | None:
         if self.width > _widest(job):
             return None
-        builder, shape = _builder(job, self.width), job.regions.pooled_shape
+        builder, shape = _builder(job, self.width), job.windows.pooled_shape
         builder.trusted_lanes = self.width
-        for name in job.inputs[:-1]:
-            builder.read(name, job.dtype)
-        builder.write("target", Spec(shape, job.dtype))
-        if job.rule.tags:
-            builder.write("tags", Spec((job.rule.tags, *shape), mx.int32))
         groups = ceil_div(math.prod(shape), self.width * self.threadgroup)
-        files = [job.rule.file, "schedules/regions"]
-        return [builder.launch("pool_regions", files, groups, self.threadgroup)]
+        return [builder.launch("pool_regions", _FILES, groups, self.threadgroup)]
 
 
 @dataclass(frozen=True)
 class RegionPatches(Choice):
-    name, variant, runs = "region patches", "gather", RegionGradientJob
+    name, variant, job_type = "region patches", "gather", RegionGradientJob
 
     width: int = 1
     tile_h: int = 1
@@ -80,54 +70,46 @@ class RegionPatches(Choice):
     @classmethod
     def offers(cls, job: RegionGradientJob, table: Table) -> Iterator[Choice]:
         # With two tags, each channel works out its own weights, in a lot of code.
-        width = min(_widest(job), 2) if job.rule.tags > 1 else _widest(job)
-        elements = math.prod(job.regions.map_shapes[job.level])
+        width = min(_widest(job), 2) if job.reducer.tags > 1 else _widest(job)
+        elements = math.prod(job.windows.map_shapes[job.level])
         # A thread visits its boxes one after another, so a small map gets small patches.
         while width > 2 and elements < width * table.busy_threads // 2:
             width //= 2
-        roomy = not job.rule.tags and 16 * width <= table.tile_registers
-        yield cls(
-            table.threadgroup,
-            width,
-            2,
-            4 if roomy and elements >= 8 * width * table.busy_threads else 2,
-        )
+        roomy = not job.reducer.tags and 16 * width <= table.tile_registers
+        columns = 4 if roomy and elements >= 8 * width * table.busy_threads else 2
+        yield cls(table.threadgroup, width, 2, columns)
 
     def details(self) -> list[str]:
         return [f"tile {self.tile_h}x{self.tile_w}"]
 
     def launches(self, job: RegionGradientJob) -> list[Launch] | None:
-        regions, level = job.regions, job.regions.levels[job.level]
+        regions, level = job.windows, job.windows.levels[job.level]
         if self.width > _widest(job) or self.tile_h * self.tile_w * self.width > 128:
             return None
         down, across = ceil_div(level.height, self.tile_h), ceil_div(level.width, self.tile_w)
         lines, words = regions.images * down + across, 4 * ceil_div(regions.boxes, 4 * 32)
-        marker, gatherer = builders = _builder(job, self.width), _builder(job, self.width)
-        for builder in builders:
-            builder.wide_index |= lines * words > limits.MAX_AXIS // 2
+        marker = _builder(job, self.width, *job.buffers.keys() - {"boxes"})
+        gatherer, marks = _builder(job, self.width), Spec((lines, words), mx.uint32)
+        for builder in (marker, gatherer):
             builder.constants(patch_h=self.tile_h, patch_w=self.tile_w)
             builder.field("wanted", job.level)
             builder.field("words", words)
             builder.divisor("by_tiles_h", down)
             builder.divisor("by_tiles_w", across)
         marker.divisor("by_lines", lines)
-        marker.write("marking", Spec((lines, words), mx.uint32), "marks")
-        gatherer.read("marks", mx.uint32)
-        gatherer.read("cotangents", job.dtype)
-        if job.rule.tags:
-            gatherer.read("key", mx.int32)
-        gatherer.write("target", Spec(regions.map_shapes[job.level], job.dtype))
+        marker.write("marking", marks, "marks")
+        gatherer.read("marks", marks)
         patches = regions.images * down * across * regions.channels // self.width
-        files, size = [job.rule.file, "schedules/regions"], self.threadgroup
+        size = self.threadgroup
         return [
-            marker.launch("pool_mark_regions", files, ceil_div(lines * words, size), size),
-            gatherer.launch("pool_gather_regions", files, ceil_div(patches, size), size),
+            marker.launch("pool_mark_regions", _FILES, ceil_div(lines * words, size), size),
+            gatherer.launch("pool_gather_regions", _FILES, ceil_div(patches, size), size),
         ]
 
 
 @dataclass(frozen=True)
 class Transposition(Choice):
-    name, variant, runs = "transpose", "tiled", TransposeJob
+    name, variant, job_type = "transpose", "tiled", TransposeJob
 
     @classmethod
     def offers(cls, job: TransposeJob, table: Table) -> Iterator[Choice]:
@@ -136,21 +118,17 @@ class Transposition(Choice):
     def launches(self, job: TransposeJob) -> list[Launch] | None:
         if self.threadgroup % _SQUARE or _SQUARE**2 % self.threadgroup:
             return None
-        samples, first, middle, last = shape = job.layouts.full_shape
-        rows, columns = (first, middle * last) if job.layouts.to_last else (first * middle, last)
-        builder = Builder(math.prod(shape) > limits.MAX_AXIS // 2)
-        builder.params, builder.buffers = "PoolTransposeParams", "PoolTransposeBuffers<PoolKernel>"
+        samples, first, middle, last = job.windows.full_shape
+        rows, columns = (first, middle * last) if job.windows.to_last else (first * middle, last)
+        builder = Builder(job, "Transpose")
         # One more word to a row puts the cells of a column in different banks.
-        pitch = _SQUARE + 4 // job.dtype.size
-        builder.types(Element=job.dtype)
+        pitch = _SQUARE + 4 // job.source.size
         builder.constants(side=_SQUARE, pitch=pitch, threads=self.threadgroup)
         for name, value in (("samples", samples), ("rows", rows), ("columns", columns)):
             builder.field(name, value)
         down, across = ceil_div(rows, _SQUARE), ceil_div(columns, _SQUARE)
         builder.divisor("by_down", down)
         builder.divisor("by_across", across)
-        builder.read("source", job.dtype)
-        builder.write("target", Spec(job.layouts.pooled_shape, job.dtype))
-        groups, shared = samples * down * across, _SQUARE * pitch * job.dtype.size
+        groups, shared = samples * down * across, _SQUARE * pitch * job.source.size
         files = ["schedules/transpose"]
         return [builder.launch("pool_transpose", files, groups, self.threadgroup, shared)]

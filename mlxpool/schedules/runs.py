@@ -6,30 +6,28 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxpool.core.job import Spec, float_bits
+from mlxpool.core.job import Job, Spec
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
-from mlxpool.core.windows.runs import RunGradientJob, RunJob, TokenJob
+from mlxpool.core.windows.runs import RunGradientJob, RunJob, Runs
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import MOST_THREADS, SIMD_WIDTH, Choice
 from mlxpool.schedules.tables import Table
 
 _LONGEST_WALK = 64  # loads by one thread, beyond which a run is shared among more
 _SHORTEST_WALK = 8  # below it, merging costs more than sharing gains
-_STATE_WORDS = 16  # that one thread holds
+_STATE_BYTES = 64  # that one thread holds
 _FEWEST_ADJACENT_BYTES = 64  # that a team reads at once
 _MOST_THREADS_OF_SMALL_TEAM = 32
 _ROOMY_REGISTERS = 128  # enough for twice the loads in flight
 
 
-def _builder(job: TokenJob, lanes: int, chunk: int, batch: int, reads_source: bool) -> Builder:
-    runs, reducer = job.runs, job.reducer
-    builder = Builder(job.wide_index)
-    builder.params = "PoolRunParams"
-    by_cell = runs.weight_dtype if runs.weights == "cell_weights" else job.dtype
-    builder.types(
-        Reducer=reducer.struct, Source=job.dtype, Weight=runs.weight_dtype, CellWeight=by_cell
-    )
+def _builder(job: Job[Runs], lanes: int, chunk: int, batch: int, *without: str) -> Builder:
+    runs, reducer = job.windows, job.reducer
+    builder = Builder(job, "Run", without)
+    by_cell = runs.weight_dtype if runs.weights == "cell_weights" else job.source
+    cotangent = job.buffers.get("cotangents", job.buffers["target"]).dtype
+    builder.types(Weight=runs.weight_dtype, CellWeight=by_cell, Cotangent=cotangent)
     builder.constants(
         lanes=lanes,
         chunk=chunk,
@@ -38,22 +36,16 @@ def _builder(job: TokenJob, lanes: int, chunk: int, batch: int, reads_source: bo
         weights=f"POOL_{runs.weights.upper()}",
         results=reducer.results,
         notes=reducer.notes,
-        has_tags=reducer.tags,
-        has_source=reads_source,
+        has_tags=reducer.tags > 0,
+        has_source="source" not in without,
         has_parameters=runs.parameters > 0,
     )
     builder.field("rows", runs.rows)
     builder.field("length", runs.length)
     builder.field("channels", runs.channels, runs.channels == 1)
     builder.field("parameters", runs.parameters)
-    builder.field("parameter_bits", float_bits(reducer.parameter))
-    builder.field("constant_bits", float_bits(reducer.constant))
-    builder.field("floor_bits", float_bits(reducer.floor))
     builder.divisor("by_rows", runs.sizes[1])
     builder.divisor("by_segments", runs.segments, not runs.packed)
-    for name, spec in runs.operands(job.dtype).items():
-        if reads_source or name != "source":
-            builder.read(f"in.{name}", spec.dtype, name)
     return builder
 
 
@@ -62,14 +54,14 @@ def _adjacent(vectors: int, threadgroup: int) -> int:
     return ceil_div(vectors, ceil_div(vectors, min(SIMD_WIDTH, threadgroup)))
 
 
-def _lanes_and_chunk(job: TokenJob, width: int) -> tuple[int, int]:
-    channels = job.runs.channels
+def _lanes_and_chunk(job: Job[Runs], width: int) -> tuple[int, int]:
+    channels = job.windows.channels
     return (1, width) if channels == 1 else (math.gcd(width, channels), 1)
 
 
 @dataclass(frozen=True)
 class ReduceRuns(Choice):
-    name, variant, runs = "runs", "reduce", RunJob
+    name, variant, job_type = "runs", "reduce", RunJob
 
     width: int = 1
     batch: int = 1  # loads that a thread has in flight
@@ -78,9 +70,9 @@ class ReduceRuns(Choice):
 
     @classmethod
     def offers(cls, job: RunJob, table: Table) -> Iterator[Choice]:
-        runs = job.runs
+        runs = job.windows
         # Fewer lanes leave room for more threads, which a reducer with a large state needs.
-        widest = job.chunk if runs.channels == 1 else _STATE_WORDS // job.reducer.state_words
+        widest = job.chunk if runs.channels == 1 else _STATE_BYTES // job.reducer.state_bytes
         lanes, chunk = _lanes_and_chunk(job, min(job.chunk, widest))
         threadgroup, vectors = 2 * table.threadgroup, runs.channels // lanes
         adjacent = _adjacent(vectors, threadgroup)
@@ -91,7 +83,7 @@ class ReduceRuns(Choice):
         if runs.packed and typical >= 2 * _SHORTEST_WALK:
             team = 2
         while 2 * team <= slots and typical / team >= 2 * _SHORTEST_WALK:
-            scattered = vectors * team * lanes * chunk * job.dtype.size < _FEWEST_ADJACENT_BYTES
+            scattered = vectors * team * lanes * chunk * job.source.size < _FEWEST_ADJACENT_BYTES
             busy = threads * team >= table.busy_threads and typical / team <= _LONGEST_WALK // min(
                 chunk, 2
             )
@@ -123,10 +115,9 @@ class ReduceRuns(Choice):
         return [self._launch(job, partial) for partial in [True] * (self.parts > 1) + [False]]
 
     def _launch(self, job: RunJob, partial: bool) -> Launch:
-        runs, words = job.runs, job.reducer.state_words
+        runs, words = job.windows, job.reducer.state_bytes // 4
         lanes, chunk = _lanes_and_chunk(job, self.width)
-        builder = _builder(job, lanes, chunk, self.batch, reads_source=True)
-        builder.buffers = "PoolRunBuffers<PoolKernel>"
+        builder = _builder(job, lanes, chunk, self.batch, *dict(job.writes) if partial else ())
         builder.trusted_lanes = lanes
         merging = self.parts > 1 and not partial
         builder.constants(state_words=words, partial=partial, merging=merging)
@@ -145,22 +136,20 @@ class ReduceRuns(Choice):
         builder.field("items_per_group", slots // team)
         builder.field("longest_for_team", team * chunk * _LONGEST_WALK // 2)
 
+        states = Spec((runs.rows, blocks, runs.channels, 4 * words), mx.uint8)
         if merging:
-            builder.read("parts", mx.uint8, "partial")
+            builder.read("parts", states, "partial")
         if partial:
-            builder.write("partial", Spec((runs.rows, blocks, runs.channels, 4 * words), mx.uint8))
-        for name, spec in {} if partial else job.pooled.items():
-            builder.write(name, spec)
+            builder.write("partial", states)
         items = runs.rows * (blocks if partial else runs.segments)
         groups = ceil_div(items, slots // team) * tiles
         shared = 4 * max(self.threadgroup, 128) * (lanes * words + 1)
-        files = [job.reducer.file, "schedules/runs"]
-        return builder.launch("pool_runs", files, groups, self.threadgroup, shared)
+        return builder.launch("pool_runs", ["schedules/runs"], groups, self.threadgroup, shared)
 
 
 @dataclass(frozen=True)
 class SpreadRuns(Choice):
-    name, variant, runs = "spread runs", "gather", RunGradientJob
+    name, variant, job_type = "spread runs", "gather", RunGradientJob
 
     width: int = 1
     batch: int = 1  # loads that a thread has in flight
@@ -168,7 +157,7 @@ class SpreadRuns(Choice):
 
     @classmethod
     def offers(cls, job: RunGradientJob, table: Table) -> Iterator[Choice]:
-        runs = job.runs
+        runs = job.windows
         width = math.gcd(job.chunk, runs.channels)
         if runs.channels == 1 and not runs.packed:
             width = math.gcd(job.chunk, runs.rows * runs.length)
@@ -177,18 +166,14 @@ class SpreadRuns(Choice):
             yield cls(table.threadgroup, width, 4, 8)
 
     def launches(self, job: RunGradientJob) -> list[Launch] | None:
-        runs = job.runs
+        runs = job.windows
         lanes, chunk = _lanes_and_chunk(job, self.width)
         chunked = runs.channels == 1 and not runs.packed
         uneven = chunk > runs.length or runs.rows * runs.length % chunk
         if self.width > job.chunk or self.batch > 16 or (chunked and uneven):
             return None
-        builder = _builder(job, lanes, chunk, self.batch, job.reducer.rereads)
-        builder.buffers = "PoolSpreadBuffers<PoolKernel>"
-        builder.types(Target=job.target)
-        for name, spec in job.pooled.items():
-            builder.read(name, spec.dtype)
-        builder.write("target", Spec(runs.full_shape, job.target))
+        unread = [] if job.reducer.rereads else ["source"]
+        builder = _builder(job, lanes, chunk, self.batch, *unread)
         if chunked:
             builder.constants(crosses=runs.length % chunk > 0)
             builder.divisor("by_length", runs.length)
@@ -204,6 +189,5 @@ class SpreadRuns(Choice):
             builder.divisor("by_blocks", blocks)
             builder.field("by_block.value", ceil_div(runs.length, blocks))
             entry, threads = "pool_spread_runs", runs.rows * blocks * team * vectors
-            builder.wide_index |= threads > 2**30
-        files = [job.reducer.file, "schedules/runs_backward"]
+        files = ["schedules/runs_backward"]
         return [builder.launch(entry, files, ceil_div(threads, self.threadgroup), self.threadgroup)]

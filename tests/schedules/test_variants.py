@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 import mlxpool
-from mlxpool.core import job
+from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.windows.direct import Direct
 from tests.cases import Case
 from tests.spy import launches
@@ -84,7 +84,7 @@ def test_split_ties(kernels, name):
     "name", ["direct", "vector", "chunked", "staged-patches", "reduce-parts", "reduce-strips"]
 )
 def test_64_bit_offsets(kernels, name, monkeypatch):
-    monkeypatch.setattr(job, "needs_wide_index", lambda windows: True)
+    monkeypatch.setattr(Builder, "_needs_wide_index", lambda *_: True)
     case, forced = variant_case(name, "max")
     with launches(kernels, forced) as ran:
         case.check_values()

@@ -183,7 +183,7 @@ POOL_FN void pool_chain(thread const PoolChainParams& p, PoolChainBuffers<K> b, 
   POOL_ROLLED
   for (int h = first; h < end; h++) {
     const PoolChainValue<K> value =
-        K::Load::apply(b.load, p.pool, pool_chain_place(p, me.at, h), cells);
+        K::Load::apply(b.load, pool_source_site(p.pool, pool_chain_place(p, me.at, h)), cells);
     cells = next;
     next = pool_chain_read(p, b, me.at, h + 2);
     Links::step(p, b, t, me, above, h, value);

@@ -8,7 +8,7 @@
 
 // The load: the source is the convolution's input, and `after` transforms its output.
 template <typename E, typename After>
-struct PoolFilter {
+struct PoolConvolving {
   typedef typename After::Value Value;
   POOL_CONSTANT bool identity = After::identity;
   const device E* weights;
@@ -16,9 +16,8 @@ struct PoolFilter {
   After after;
 
   template <int N>
-  static POOL_FN pool_vec<Value, N> apply(PoolFilter self, thread const PoolParams& p, PoolPlace at,
-                                          pool_vec<E, N> cells) {
-    return After::apply(self.after, p, at, cells);
+  static POOL_FN pool_vec<Value, N> apply(PoolConvolving self, PoolSite site, pool_vec<E, N> cells) {
+    return After::apply(self.after, site, cells);
   }
 };
 

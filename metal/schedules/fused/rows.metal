@@ -15,8 +15,8 @@ struct PoolRowParams {
 
 template <typename K>
 struct PoolRowBuffers {
-  const device typename K::Element* parts[K::parts];
-  device typename K::Element* target;
+  const device typename K::Target* parts[K::parts];
+  device typename K::Target* target;
   typename K::Formula formula;
 };
 
@@ -33,7 +33,7 @@ POOL_FN void pool_rows(thread const PoolRowParams<K::parts>& p, PoolRowBuffers<K
   const int channel = pool_take_digit(row, p.vectors_in_row) * K::width;
   const int sample = pool_quotient(row, p.rows_in_sample);
 
-  const device typename K::Element* part = b.parts[0];
+  const device typename K::Target* part = b.parts[0];
   int begin = 0, end = p.ends[0];
   POOL_UNROLL
   for (int i = 1; i < K::parts; i++) {
@@ -43,5 +43,5 @@ POOL_FN void pool_rows(thread const PoolRowParams<K::parts>& p, PoolRowBuffers<K
   const pool_vec<float, K::width> joined =
       pool_convert(pool_load<K::width>(part + (row * (end - begin) + channel - begin)), 0.0f);
   const pool_vec<float, K::width> result = K::Formula::apply(b.formula, at, joined);
-  pool_store(b.target + at.cell, pool_convert(result, typename K::Element(0.0f)));
+  pool_store(b.target + at.cell, pool_convert(result, typename K::Target(0.0f)));
 }

@@ -8,8 +8,10 @@
 //
 // K::Body is generated. It reads a step's Cells, adds them to the tallies, and finishes an item.
 #pragma once
-#include "common/threads.metal"
-#include "reducers/tallies.metal"
+#include "common/teams.metal"
+#include "reducers/average.metal"
+#include "reducers/extreme.metal"
+#include "reducers/moments.metal"
 
 template <int AXES>
 struct PoolSweepParams {
@@ -44,10 +46,62 @@ POOL_FN pool_index pool_sweep_offset(thread const PoolSweepParams<AXES>& p,
   return offset;
 }
 
+template <int N>
+using PoolWord = pool_vec<float, N>;
+
 template <typename K, int N>
-struct PoolTallies {
-  PoolWord<N> word[K::words > 0 ? K::words : 1];
+using PoolTallies = pool_vec<PoolWord<N>, (K::words > 0 ? K::words : 1)>;
+
+// A tally keeps the states of a reducer as words: one vector for each float of a state.
+template <typename R>
+struct PoolTally {
+  POOL_CONSTANT int floats = sizeof(typename R::State) / 4;
+  union Both {
+    float each[floats];
+    typename R::State state;
+  };
+  template <int N>
+  static POOL_FN pool_vec<typename R::State, N> read(thread const PoolWord<N>* words) {
+    pool_vec<typename R::State, N> states;
+    POOL_UNROLL
+    for (int i = 0; i < N; i++) {
+      Both both;
+      POOL_UNROLL
+      for (int j = 0; j < floats; j++) both.each[j] = words[j].lane[i];
+      states.lane[i] = both.state;
+    }
+    return states;
+  }
+  template <int N>
+  static POOL_FN void write(thread PoolWord<N>* words, pool_vec<typename R::State, N> states) {
+    POOL_UNROLL
+    for (int i = 0; i < N * floats; i++) {
+      Both both;
+      both.state = states.lane[i / floats];
+      words[i % floats].lane[i / floats] = both.each[i % floats];
+    }
+  }
+  template <int N>
+  static POOL_FN void start(thread PoolWord<N>* words) { write(words, pool_start<N>(R())); }
+  template <int N>
+  static POOL_FN void add(thread PoolWord<N>* words, PoolWord<N> x) {
+    pool_vec<typename R::State, N> cells;
+    POOL_UNROLL
+    for (int i = 0; i < N; i++) cells.lane[i] = R::lift(x.lane[i], 0, true);
+    write(words, pool_include(R(), read(words), cells));
+  }
+  template <int N>
+  static POOL_FN void merge(thread PoolWord<N>* words, thread const PoolWord<N>* other) {
+    write(words, pool_merge(R(), read(words), read(other)));
+  }
 };
+
+template <typename K, int N, int WORDS>
+POOL_FN pool_vec<PoolWord<N>, WORDS> pool_merge(PoolSweepBuffers<K>, pool_vec<PoolWord<N>, WORDS> a,
+                                                pool_vec<PoolWord<N>, WORDS> b) {
+  K::Body::merge(a.lane, b.lane);
+  return a;
+}
 
 template <typename K>
 POOL_FN bool pool_reduces(int axis) {
@@ -98,7 +152,7 @@ POOL_FN pool_index pool_sweep_steps(thread const PoolSweepParams<K::axes>& p, ty
       cells[i] = Body::template read<K::lanes>(body, p, places[i]);
     }
     POOL_UNROLL
-    for (int i = 0; i < BATCH; i++) Body::add(body, p, places[i], cells[i], tallies.word);
+    for (int i = 0; i < BATCH; i++) Body::add(body, p, places[i], cells[i], tallies.lane);
   }
   return step;
 }
@@ -110,9 +164,10 @@ POOL_FN PoolTallies<K, K::item_lanes> pool_item_tallies(PoolTallies<K, K::lanes>
   POOL_UNROLL
   for (int lane = 0; lane < K::lanes; lane += K::item_lanes) {
     POOL_UNROLL
-    for (int i = 0; i < K::words; i++) part.word[i] = pool_part<K::item_lanes>(tallies.word[i], lane);
+    for (int i = 0; i < K::words; i++)
+      part.lane[i] = pool_part<K::item_lanes>(tallies.lane[i], lane);
     if (lane == 0) total = part;
-    if (lane > 0) K::Body::merge(total.word, part.word);
+    if (lane > 0) K::Body::merge(total.lane, part.lane);
   }
   return total;
 }
@@ -134,42 +189,25 @@ POOL_FN PoolSweeper pool_sweeper(thread const PoolSweepParams<K::axes>& p, PoolT
                      slot < p.items_per_group && item < pool_sweep_count<K, false>(p)};
 }
 
-// Halves the team until its first lane holds the total, and stores that. Every thread of the group
-// must call this.
+// Every thread of the group must call this.
 template <typename K>
 POOL_FN void pool_store_tallies(thread const PoolSweepParams<K::axes>& p, PoolSweepBuffers<K> b,
                                 PoolThread t, PoolSweeper me, PoolTallies<K, K::item_lanes> total) {
-  typedef PoolWord<K::item_lanes> Word;
-  threadgroup Word* words = (threadgroup Word*)t.memory + me.slot;
-  const int lane_pitch = p.items_per_group, word_pitch = p.by_team.value / 2 * lane_pitch;
-  for (int lanes = p.by_team.value; lanes > 1;) {
-    const int kept = (lanes + 1) / 2;
-    if (me.busy && me.lane >= kept && me.lane < lanes) {
-      POOL_UNROLL
-      for (int i = 0; i < K::words; i++) {
-        words[i * word_pitch + (me.lane - kept) * lane_pitch] = total.word[i];
-      }
-    }
-    pool_barrier();
-    if (me.busy && me.lane + kept < lanes) {
-      PoolTallies<K, K::item_lanes> other;
-      POOL_UNROLL
-      for (int i = 0; i < K::words; i++) other.word[i] = words[i * word_pitch + me.lane * lane_pitch];
-      K::Body::merge(total.word, other.word);
-    }
-    pool_barrier();
-    lanes = kept;
-  }
+  const PoolTeam team = {me.busy ? me.lane : p.by_team.value, p.by_team.value, p.items_per_group,
+                         false};
+  const auto own =
+      (threadgroup pool_vec<PoolWord<K::item_lanes>, 1>*)t.memory + me.slot + me.lane * team.apart;
+  total = pool_merge_team<true>(b, team, own, team.size / 2 * team.apart, total);
   if (!me.busy || me.lane > 0) return;
   if (K::partial) {
     const pool_index record = me.part * pool_sweep_count<K, false>(p) + me.item;
     POOL_UNROLL
     for (int i = 0; i < K::words; i++) {
-      pool_store(b.partial + (record * K::words + i) * K::item_lanes, total.word[i]);
+      pool_store(b.partial + (record * K::words + i) * K::item_lanes, total.lane[i]);
     }
   } else {
     const PoolSweepPlace<K::axes> item = pool_sweep_to<K, false>(p, PoolSweepPlace<K::axes>(), me.item);
-    K::Body::finish(b.body, p, item, total.word);
+    K::Body::finish(b.body, p, item, total.lane);
   }
 }
 
@@ -180,7 +218,7 @@ POOL_FN void pool_sweep(thread const PoolSweepParams<K::axes>& p, PoolSweepBuffe
   const int part = pool_take_digit(group, p.by_parts);
   const PoolSweeper me = pool_sweeper<K>(p, t, group, part);
   PoolTallies<K, K::lanes> tallies;
-  K::Body::start(tallies.word);
+  K::Body::start(tallies.lane);
   if (me.busy) {
     const PoolSweepPlace<K::axes> item = pool_sweep_to<K, false>(p, PoolSweepPlace<K::axes>(), me.item);
     const pool_index begin = pool_index(part) * p.part_steps;
@@ -189,7 +227,7 @@ POOL_FN void pool_sweep(thread const PoolSweepParams<K::axes>& p, PoolSweepBuffe
     if (!pool_is_wary()) step = pool_sweep_steps<K, K::batch>(p, b.body, item, step, end, tallies);
     pool_sweep_steps<K, 1>(p, b.body, item, step, end, tallies);
   }
-  if (K::words > 0) pool_store_tallies(p, b, t, me, pool_item_tallies(tallies));
+  if (K::words > 0) pool_store_tallies(p, b, t, me, pool_item_tallies<K>(tallies));
 }
 
 // The second launch: a team merges the parts of each item.
@@ -198,14 +236,14 @@ POOL_FN void pool_merge_sweep(thread const PoolSweepParams<K::axes>& p, PoolSwee
                               PoolThread t) {
   const PoolSweeper me = pool_sweeper<K>(p, t, t.group, 0);
   PoolTallies<K, K::item_lanes> total, other;
-  K::Body::start(total.word);
+  K::Body::start(total.lane);
   for (int part = me.lane; me.busy && part < p.by_parts.value; part += p.by_team.value) {
     const pool_index record = part * pool_sweep_count<K, false>(p) + me.item;
     POOL_UNROLL
     for (int i = 0; i < K::words; i++) {
-      other.word[i] = pool_load<K::item_lanes>(b.parts + (record * K::words + i) * K::item_lanes);
+      other.lane[i] = pool_load<K::item_lanes>(b.parts + (record * K::words + i) * K::item_lanes);
     }
-    K::Body::merge(total.word, other.word);
+    K::Body::merge(total.lane, other.lane);
   }
   pool_store_tallies(p, b, t, me, total);
 }

@@ -5,8 +5,8 @@
 // A thread takes K::turns runs of K::run elements, so that keys and results move in whole vectors.
 // If K::has_tags, each group also writes the greatest of its results, as one tag.
 #pragma once
-#include "common/geometry.metal"
-#include "common/vectors.metal"
+#include "common/teams.metal"
+#include "reducers/extreme.metal"
 
 template <typename K>
 struct PoolCellBuffers {
@@ -18,15 +18,12 @@ struct PoolCellBuffers {
 
 template <typename K>
 POOL_FN void pool_tag_group(PoolCellBuffers<K> b, PoolThread t, typename K::Target greatest) {
-  threadgroup typename K::Target* shared = (threadgroup typename K::Target*)t.memory;
-  for (int threads = t.group_size; threads > 1;) {
-    const int kept = (threads + 1) / 2;
-    if (t.index >= kept && t.index < threads) shared[t.index] = greatest;
-    pool_barrier();
-    if (t.index + kept < threads && shared[t.index + kept] > greatest) greatest = shared[t.index + kept];
-    threads = kept;
-  }
-  if (t.index == 0) b.tags[t.group] = greatest;
+  typedef typename K::Target Target;
+  const auto own = (threadgroup pool_vec<Target, 1>*)t.memory + t.index;
+  const PoolTeam team = {t.index, t.group_size, 1, false};
+  const auto total = pool_merge_team<false>(PoolExtreme<PoolGreatest, Target>(), team, own, 0,
+                                            pool_splat<1>(greatest));
+  if (t.index == 0) b.tags[t.group] = pool_get(total, 0);
 }
 
 // Moves a digit on by `step`, and returns what it carries.

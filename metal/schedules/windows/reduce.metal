@@ -6,7 +6,7 @@
 // launch puts them together.
 #pragma once
 #include "common/forward.metal"
-#include "common/shuffles.metal"
+#include "common/teams.metal"
 #include "common/staging.metal"
 
 // One row of a window. `first` and `tap` are those of column 0.
@@ -132,8 +132,7 @@ POOL_FN PoolTeamMember pool_team_member(thread const PoolParams& p, PoolThread t
   return member;
 }
 
-// Halves the team until its first lane holds the total, and stores that. Every thread of the group
-// must call this.
+// Every thread of the group must call this.
 template <typename K>
 POOL_FN void pool_store_team(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t, bool busy,
                              PoolPlace at, int part, int lane, PoolStates<K, K::lanes> total) {
@@ -141,25 +140,12 @@ POOL_FN void pool_store_team(thread const PoolParams& p, PoolBuffers<K> b, PoolT
   typedef typename K::Reducer::State State;
   static_assert(sizeof(State) == K::state_bytes, "the planner has the wrong size for a state");
   threadgroup Total* totals = (threadgroup Total*)(t.memory + p.scratch_slot);
-  // A lane past the team's end neither gives nor takes.
   if (!busy) lane = p.by_team.value;
-  // Once what is left of every team lies within one SIMD group, totals pass by shuffles instead.
   const int threads = p.by_team.value * p.by_adjacent.value;
   const bool aligned = (threads & (pool_simd_width - 1)) == 0 || (threads & (threads - 1)) == 0;
   const bool shuffles = aligned && (t.group_size & (pool_simd_width - 1)) == 0;
-  for (int lanes = p.by_team.value; lanes > 1;) {
-    const int kept = (lanes + 1) / 2, apart = kept * p.by_adjacent.value;
-    Total other = total;
-    if (pool_simd_width > 1 && shuffles && lanes * p.by_adjacent.value <= pool_simd_width) {
-      other = pool_shuffle_down(total, apart);
-    } else {
-      if (lane >= kept && lane < lanes) totals[t.index] = total;
-      pool_barrier();
-      if (lane + kept < lanes) other = Total(totals[t.index + apart]);
-    }
-    if (lane + kept < lanes) total = pool_merge(b.reducer, total, other);
-    lanes = kept;
-  }
+  const PoolTeam team = {lane, p.by_team.value, p.by_adjacent.value, shuffles};
+  total = pool_merge_team<false>(b.reducer, team, totals + t.index, 0, total);
   if (lane != 0) return;
   if (K::partial) {
     const pool_index offset = part * pool_target_elements(p) + pool_target_offset(p, at);

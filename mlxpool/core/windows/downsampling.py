@@ -1,31 +1,21 @@
 """The windows and jobs of blur pools and fractional pools."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.job import Job
+from mlxpool.core.job import Job, plane_frames
 from mlxpool.core.windows.axes import Adaptive
-from mlxpool.core.windows.planes import Shape, Windows
+from mlxpool.core.windows.geometry import Frame, Shape, channel_trait, magnitude
+from mlxpool.core.windows.planes import Windows
 
 
-@dataclass(frozen=True)
-class BlurJob(Job):
-    windows: Windows
-    pad_mode: str
-    dtype: mx.Dtype
-    backward: bool
-
+class BlurJob(Job[Windows]):
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("source",)
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("target",)
+    def frames(self) -> tuple[Frame, Frame]:
+        return plane_frames(self.windows, self.backward)
 
 
 class Fractions(NamedTuple):
@@ -58,6 +48,11 @@ class Fractions(NamedTuple):
     def tap_dtype(self) -> mx.Dtype:
         return mx.uint8 if np.prod(self.kernel) <= 256 else mx.int32
 
+    @property
+    def traits(self) -> str:
+        kernel, plane = "x".join(map(str, self.kernel)), magnitude(self.grid.plane)
+        return f"k{kernel} {channel_trait(self.grid.channels)} plane={plane}"
+
     def mapped(self, count: int) -> "Fractions":
         return self._replace(grid=self.grid.mapped(count))
 
@@ -74,18 +69,7 @@ class Fractions(NamedTuple):
         yield self._replace(grid=self.grid._replace(axes=axes, leading=(2,), channels=channels))
 
 
-@dataclass(frozen=True)
-class FractionalJob(Job):
-    windows: Fractions
-    dtype: mx.Dtype
-    backward: bool = False
-    indices: bool = False
-    taps: bool = False
-
+class FractionalJob(Job[Fractions]):
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("source", "shifts", *["key"] * self.backward)
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("target", *["indices"] * self.indices, *["taps"] * self.taps)
+    def frames(self) -> tuple[Frame, Frame]:
+        return plane_frames(self.windows.grid, self.backward)

@@ -1,18 +1,17 @@
 """Which cells of an array belong to each output."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxpool.core.windows.axes import UNIT_AXIS, Adaptive, Axis, Sliding, sliding_axis
-
-__all__ = ["Windows", "sliding_axis", "three_axes"]
-
-Shape = tuple[int, ...]
+from mlxpool.core import limits
+from mlxpool.core.windows.axes import UNIT_AXIS, Adaptive, Axis, Sliding
+from mlxpool.core.windows.geometry import Shape, channel_trait, magnitude
 
 ENOUGH_SAMPLES = 8  # to cut an array between them, which copies nothing
+_SMALL_WINDOW = 16
 
 
 class Windows(NamedTuple):
@@ -26,6 +25,9 @@ class Windows(NamedTuple):
     leading: Shape
     channels: int
     channels_last: bool
+    # What stands in the padding: "constant" zeros, or cells that "replicate" or "reflect" the edge.
+    # With None, windows skip it.
+    pad_mode: str | None = None
 
     def shape(self, spatial: Sequence[int]) -> Shape:
         return (*self.leading, *spatial, *([self.channels] if self.channels_last else []))
@@ -64,6 +66,37 @@ class Windows(NamedTuple):
         return all(axis.whole for axis in self.axes)
 
     @property
+    def is_global(self) -> bool:
+        return self.whole and not self.pad_mode and (self.adaptive or self.taps > _SMALL_WINDOW)
+
+    @property
+    def kernel_axes(self) -> tuple[Axis, ...]:
+        """The axes that a kernel sees: a global pool is one long row of any length."""
+        if not self.is_global:
+            return self.axes
+        if self.plane <= limits.MAX_AXIS:
+            return (Adaptive(self.plane, 1),)
+        return tuple(Adaptive(axis.size, 1) for axis in self.axes)
+
+    @property
+    def traits(self) -> str:
+        *_, row = axes = self.kernel_axes
+        sizes = "x".join(
+            f"a{axis.out}"
+            if isinstance(axis, Adaptive)
+            else f"k{axis.kernel}s{axis.stride}d{axis.dilation}"
+            for axis in axes
+        )
+        rows = f"rows={math.gcd(row.size, 8)}n>{math.gcd(row.out, 8)}n"
+        return f"{sizes} {channel_trait(self.channels)} {rows} plane={magnitude(self.plane)}"
+
+    def smaller(self) -> Iterator["Windows"]:
+        """Whole eights of channels are dropped, so that the same vectors divide what is left."""
+        for eights in (1, 2, 4, 8, 16, 32):
+            if (channels := 8 * eights + self.channels % 8) < self.channels:
+                yield self._replace(channels=channels)
+
+    @property
     def index_dtype(self) -> mx.Dtype:
         return mx.int32 if self.plane < 2**31 else mx.int64
 
@@ -74,7 +107,6 @@ class Windows(NamedTuple):
         return next((each for each in narrow if self.spanned < mx.iinfo(each).max), mx.uint64)
 
     def mapped(self, count: int) -> "Windows":
-        """With one more leading axis."""
         return self._replace(leading=(count, *self.leading))
 
     @property

@@ -1,20 +1,18 @@
-"""The bins of boxes as windows, and the jobs over them. See metal/common/regions.metal."""
+"""The bins of boxes as windows, and the jobs over them. See metal/geometry/regions.metal."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import mlx.core as mx
-
-from mlxpool.core import limits
 from mlxpool.core.job import Job
-from mlxpool.core.windows.planes import Shape
+from mlxpool.core.windows.geometry import Frame, Shape, channel_trait, magnitude
 
 MOST_LEVELS = 8
 MOST_BINS = 4096  # along a side
 MOST_SAMPLES = 128  # along a bin's side
 FARTHEST_CORNER = 2.0**24  # in cells: floats stop numbering them here
+_FEW_BINS = 2**20  # elements, which take less time than another launch
 
 
 class Level(NamedTuple):
@@ -56,9 +54,13 @@ class Regions(NamedTuple):
         return self._replace(channels_last=True)
 
     @property
-    def wide_index(self) -> bool:
-        largest = max(5 * self.boxes, *map(math.prod, (*self.map_shapes, self.pooled_shape)))
-        return largest > limits.MAX_AXIS // 2
+    def traits(self) -> str:
+        counts = f"levels={len(self.levels)} boxes={magnitude(self.boxes)}"
+        channels = channel_trait(self.channels if self.channels_last else 1)
+        return f"bins={self.bins[0]}x{self.bins[1]} {counts} {channels}"
+
+    def frame(self, shape: Shape) -> Frame:
+        return Frame(shape, 1 if self.channels_last else 2, self.channels_last)
 
     @property
     def separable(self) -> int:
@@ -73,43 +75,37 @@ class Regions(NamedTuple):
         yield self._replace(levels=tuple(levels), images=2, channels=channels, boxes=6)
 
 
-class BinRule(NamedTuple):
-    struct: str
-    file: str
-    tags: int = 0  # the planes of them that are kept, each of the pooled shape
-
-
-@dataclass(frozen=True)
-class RegionJob(Job):
-    regions: Regions
-    rule: BinRule
-    dtype: mx.Dtype
+class RegionJob(Job[Regions]):
+    role = "rule"
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return (*(f"maps[{level}]" for level in range(len(self.regions.levels))), "boxes")
+    def frames(self) -> tuple[Frame | None, Frame]:
+        """A load is worked out anew for each sample, which pays only while bins are few.
 
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("target", "tags") if self.rule.tags else ("target",)
+        It could also leave flat areas, in which rounding would pick the winning sample.
+        """
+        regions = self.windows
+        few = math.prod(regions.pooled_shape) <= max(math.prod(regions.full_shape), _FEW_BINS)
+        loads = few and len(regions.levels) == 1 and self.reducer.tags < 2
+        source = regions.frame(regions.full_shape) if loads else None
+        return source, regions.frame(regions.pooled_shape)
 
 
-@dataclass(frozen=True)
-class RegionGradientJob(Job):
+@dataclass(frozen=True, kw_only=True)
+class RegionGradientJob(Job[Regions]):
     """For one level, channels last."""
 
-    regions: Regions
-    rule: BinRule
-    dtype: mx.Dtype
+    role = "rule"
     level: int
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("cotangents", "boxes", "key") if self.rule.tags else ("cotangents", "boxes")
+    def frames(self) -> tuple[Frame, Frame]:
+        regions = self.windows
+        return regions.frame(regions.pooled_shape), regions.frame(regions.map_shapes[self.level])
 
     @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("target",)
+    def traits(self) -> str:
+        return f"{self.windows.traits} level={self.level}"
 
 
 class Relayout(NamedTuple):
@@ -126,19 +122,13 @@ class Relayout(NamedTuple):
     def pooled_shape(self) -> Shape:
         return tuple(self.full_shape[axis] for axis in self.order)
 
+    @property
+    def traits(self) -> str:
+        return "to last" if self.to_last else "to first"
+
     def smaller(self) -> Iterator["Relayout"]:
         yield self._replace(full_shape=(2, 3, 5, 17))
 
 
-@dataclass(frozen=True)
-class TransposeJob(Job):
-    layouts: Relayout
-    dtype: mx.Dtype
-
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("source",)
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("target",)
+class TransposeJob(Job[Relayout]):
+    """Moves an array's channels to the other side of its cells."""

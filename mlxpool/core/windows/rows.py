@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import mlx.core as mx
-
-from mlxpool.core.job import Job, Part
+from mlxpool.core.job import Job
 
 # With a formula's operands, these stay within the 31 buffers that Metal binds.
 MOST_PARTS = 8
@@ -27,27 +25,16 @@ class Rows:
     def pooled_shape(self) -> tuple[int, ...]:
         return self.full_shape
 
+    @property
+    def traits(self) -> str:
+        return f"parts={len(self.widths)} channels={math.gcd(8, *self.widths)}n"
+
     def smaller(self) -> Iterator["Rows"]:
         leading = tuple(min(size, 3) for size in self.leading)
         yield Rows(leading, tuple(8 + math.gcd(width, 8) for width in self.widths))
 
 
-@dataclass(frozen=True)
-class RowJob(Job):
-    """Every element of the joined parts goes through `formula`, which may read other operands."""
+class RowJob(Job[Rows]):
+    """Every element of the joined parts goes through a formula, which may read other operands."""
 
-    rows: Rows
-    formula: Part
-    dtype: mx.Dtype
-
-    @property
-    def parts(self) -> tuple[str, ...]:
-        return tuple(f"parts[{index}]" for index in range(len(self.rows.widths)))
-
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return (*self.parts, *(f"formula.{name}" for name, _ in self.formula.operands))
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("target",)
+    role, headroom = "formula", 1

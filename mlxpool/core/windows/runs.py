@@ -1,15 +1,14 @@
-"""Runs of tokens as windows, and the job that reduces them. See metal/common/runs.metal."""
+"""Runs of tokens as windows, and the job that reduces them. See metal/geometry/runs.metal."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import mlx.core as mx
 
-from mlxpool.core import limits
-from mlxpool.core.job import CHUNK_BYTES, Job, Spec
-from mlxpool.core.windows.planes import ENOUGH_SAMPLES, Shape
+from mlxpool.core.job import Job, Spec
+from mlxpool.core.windows.geometry import Frame, Shape, channel_trait, magnitude
+from mlxpool.core.windows.planes import ENOUGH_SAMPLES
 
 Bounds = Literal["all", "leading", "trailing", "single", "packed"]
 # A mask weighs tokens too, but is taken to hold runs of zeros, which are worth not loading.
@@ -50,6 +49,12 @@ class Runs(NamedTuple):
     @property
     def reduced_sizes(self) -> Shape:
         return (*self.sizes[:2], self.segments, self.channels)
+
+    @property
+    def traits(self) -> str:
+        length = f"length={math.gcd(self.length, 8)}n,{magnitude(self.length)}"
+        segments = f"segments={magnitude(self.segments)}"
+        return f"{self.bounds} {self.weights} {channel_trait(self.channels)} {length} {segments}"
 
     def operands(self, dtype: mx.Dtype) -> dict[str, Spec]:
         sequences = self.sizes[0]
@@ -96,66 +101,21 @@ class Runs(NamedTuple):
         )
 
 
-class TokenReducer(NamedTuple):
-    """A reducer's struct, and what it finishes with. Its gradient starts from the same."""
-
-    struct: str
-    file: str
-    state_words: int = 2
-    results: int = 1
-    notes: int = 0
-    tags: bool = False
-    rereads: bool = True  # whether the gradient depends on the values
-    parameter: float = 0.0  # unless an operand gives it
-    constant: float = 0.0
-    floor: float = 0.0
-
-    def kept(self, runs: Runs) -> dict[str, Spec]:
-        specs = {"tags": Spec(runs.pooled_shape, mx.int32)} if self.tags else {}
-        if self.notes:
-            specs["notes"] = Spec((self.notes, *runs.reduced_sizes), mx.float32)
-        return specs
+class RunJob(Job[Runs]):
+    @property
+    def frames(self) -> tuple[Frame, Frame]:
+        sequences, rows, _, channels = self.windows.sizes
+        pooled = (sequences, self.reducer.results, rows, self.windows.segments, channels)
+        return Frame(self.windows.sizes, 2, True), Frame(pooled, 3, True)
 
 
-@dataclass(frozen=True)
-class TokenJob(Job):
-    runs: Runs
-    reducer: TokenReducer
-    dtype: mx.Dtype
+class RunGradientJob(Job[Runs]):
+    """Its source is the pool's, and its target has that shape too."""
 
     @property
-    def pooled(self) -> dict[str, Spec]:
-        return {"results": Spec(self.runs.pooled_shape, self.dtype), **self.reducer.kept(self.runs)}
+    def full_dtype(self) -> mx.Dtype:
+        return self.source
 
     @property
-    def chunk(self) -> int:
-        return CHUNK_BYTES // self.dtype.size
-
-    @property
-    def wide_index(self) -> bool:
-        shapes = (self.runs.full_shape, *(spec.shape for spec in self.pooled.values()))
-        return max(map(math.prod, shapes)) > limits.MAX_AXIS // 2
-
-
-@dataclass(frozen=True)
-class RunJob(TokenJob):
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return tuple(self.runs.operands(self.dtype))
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return tuple(self.pooled)
-
-
-@dataclass(frozen=True)
-class RunGradientJob(TokenJob):
-    target: mx.Dtype
-
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return (*self.runs.operands(self.dtype), *self.pooled)
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("target",)
+    def frames(self) -> tuple[Frame, Frame]:
+        return Frame(self.windows.sizes, 2, True), Frame(self.windows.sizes, 2, True)

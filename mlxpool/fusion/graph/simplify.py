@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlxpool.core.formula import graph
 from mlxpool.core.formula.elementwise import ELEMENTWISE, FLOATS
 from mlxpool.core.formula.graph import Node
-from mlxpool.core.problem import Problem
+from mlxpool.core.problem import Windowed
 from mlxpool.core.windows.axes import Sliding
 from mlxpool.core.windows.planes import Windows
 from mlxpool.fusion.graph import replay
@@ -71,7 +71,7 @@ def _count(node: Node) -> Node | None:
     return graph.view("Reshape", total, node.shape) if counts else None
 
 
-def _problem(node: Node, *kinds: type) -> Problem | None:
+def _problem(node: Node, *kinds: type) -> Windowed | None:
     """Of a pool of floats whose op is one of `kinds`."""
     if node.primitive != "Pool" or node.dtype not in FLOATS or not node.size:
         return None
@@ -107,7 +107,7 @@ def _pooled_before_convolving(node: Node, readers: Readers, shared: set[Node]) -
     return graph.arithmetic("Add", result, graph.view("Reshape", beneath(bias), node.shape[-1:]))
 
 
-def _is_true_mean(problem: Problem) -> bool:
+def _is_true_mean(problem: Windowed) -> bool:
     assert isinstance(problem.op, Average | AverageGradient)
     windows, divisor = problem.windows, problem.op.divisor
     unpadded = all(

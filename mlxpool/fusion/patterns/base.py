@@ -1,41 +1,48 @@
 """What all fused kernels share: the work that they stand for gives them their derivatives."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
+from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run
 from mlxpool.core.streams import Placed
+from mlxpool.core.windows.geometry import G
 from mlxpool.runtime import backends
+from mlxpool.runtime.plain import Backend
+
+# From a problem's operands, results and cotangents, to the operands' gradients.
+Backward = Callable[[Arrays, Arrays, Arrays], Gradients]
+Derive = Callable[[Problem, Backend], Backward | None]
 
 
-class FusedOp(Op):
+@dataclass(frozen=True)
+class FusedOp(Op[G]):
     fuses_backward: ClassVar[bool] = True
+    # Makes the fused backward pass. It is handed in, since it cuts graphs into these very ops.
+    derive: Derive | None = field(default=None, kw_only=True, repr=False)
 
     @abstractmethod
-    def unfused(self, problem: Problem, run: Run, *arrays: mx.array) -> Arrays:
+    def unfused(self, problem: Problem[G], run: Run, *arrays: mx.array) -> Arrays:
         """The results from MLX's operations, with `run` for each pool."""
 
     @abstractmethod
-    def contents(self, problem: Problem) -> list[str]:
+    def contents(self, problem: Problem[G]) -> list[str]:
         """The names of the steps that the kernel takes, in order."""
 
-    def plain(self, problem: Problem, on: Placed, /, *arrays: Any, **kwargs: Any) -> Arrays:
+    def plain(self, problem: Problem[G], on: Placed, /, *arrays: Any, **kwargs: Any) -> Arrays:
         with mx.stream(on.stream):
             return self.unfused(problem, lambda pool, *xs: pool.op.plain(pool, on, *xs), *arrays)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
-        from mlxpool.fusion import gradients  # which partitions into these ops
-
-        if self.fuses_backward and (
-            backward := gradients.backward(call.problem, backends.choose())
-        ):
+    def vjp(self, call: Call[G], outputs: Arrays, cotangents: Arrays) -> Gradients:
+        if self.derive and (backward := self.derive(call.problem, backends.choose())):
             return backward(call.inputs, outputs, cotangents)
         return tuple(mx.vjp(partial(self._listed, call), list(call.inputs), list(cotangents))[1])
 
-    def jvp(self, call: Call, tangents: Arrays) -> tuple[mx.array | None, ...]:
+    def jvp(self, call: Call[G], tangents: Arrays) -> Gradients:
         """Only by the operands that move: a tangent of zeros makes NaN of an infinite slope."""
 
         def moved(*arrays: mx.array) -> list[mx.array]:
@@ -45,7 +52,7 @@ class FusedOp(Op):
         primals, given = ([each[i] for i in call.moving] for each in (call.inputs, tangents))
         return tuple(mx.jvp(moved, primals, given)[1])
 
-    def vjp_by_result(self, call: Call, cotangents: Arrays) -> Arrays:
+    def vjp_by_result(self, call: Call[G], cotangents: Arrays) -> Arrays:
         """Leaves out each result that nothing uses, to which MLX gives a cotangent of zeros."""
 
         def through(position: int) -> list[mx.array]:
@@ -59,5 +66,5 @@ class FusedOp(Op):
         terms = zip(*map(through, range(len(cotangents))), strict=True)
         return tuple(reduce(mx.add, each) for each in terms)
 
-    def _listed(self, call: Call, *arrays: mx.array) -> list[mx.array]:
+    def _listed(self, call: Call[G], *arrays: mx.array) -> list[mx.array]:
         return list(self.unfused(call.problem, call.run, *arrays))

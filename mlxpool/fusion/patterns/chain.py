@@ -7,9 +7,10 @@ from typing import ClassVar, NamedTuple
 import mlx.core as mx
 
 from mlxpool.core.formula import formulas, writing
-from mlxpool.core.job import Part, Spec, type_name
-from mlxpool.core.problem import Arrays, Problem, Run
+from mlxpool.core.job import Part, Reducer, Spec, plane_frames, type_name
+from mlxpool.core.problem import Arrays, Problem, Run, Windowed
 from mlxpool.core.windows.axes import Sliding
+from mlxpool.core.windows.geometry import Frame
 from mlxpool.core.windows.planes import Windows
 from mlxpool.fusion.patterns.base import FusedOp
 from mlxpool.fusion.patterns.transforms import Transform
@@ -17,12 +18,12 @@ from mlxpool.ops.average import Average
 from mlxpool.ops.extreme import Extreme
 from mlxpool.schedules.fused.chain import ChainJob, Margins
 
-Reach = tuple[Margins, Margins]  # down, and across
+Halo = tuple[Margins, Margins]  # down, and across
 
 
 class Link(NamedTuple):
     pool: Extreme | Average
-    reach: Reach
+    reach: Halo
     reads: int | None  # an earlier link, or None for the source
     part: int  # of the result
 
@@ -38,13 +39,13 @@ class Link(NamedTuple):
         return alike and min(map(min, _added(self.reach, other.reach, -1))) >= 0
 
 
-def _added(a: Reach, b: Reach, times: int = 1) -> Reach:
+def _added(a: Halo, b: Halo, times: int = 1) -> Halo:
     down, across = ((x[0] + times * y[0], x[1] + times * y[1]) for x, y in zip(a, b, strict=True))
     return down, across
 
 
 @dataclass(frozen=True)
-class Chain(FusedOp):
+class Chain(FusedOp[Windows]):
     """The problem's windows are single cells."""
 
     # Fused into a load, each sum of two gradients would be worked out again for many windows.
@@ -58,17 +59,17 @@ class Chain(FusedOp):
     def parts(self) -> int:
         return len(self.links) + (self.own_part is not None)
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         assert self.load.streamed
         shape = problem.windows.full_shape
-        return Spec(shape, self.load.streamed[1]), *self.load.specs(shape)
+        return Spec(shape, self.load.streamed[1]), *dict(self.load.buffers("load", shape)).values()
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Windowed) -> tuple[Spec, ...]:
         shape = list(problem.windows.full_shape)
         shape[channel_axis(problem.windows)] *= self.parts
         return (Spec(tuple(shape), problem.dtype),)
 
-    def unfused(self, problem: Problem, run: Run, *arrays: mx.array) -> Arrays:
+    def unfused(self, problem: Windowed, run: Run, *arrays: mx.array) -> Arrays:
         source = self.load.evaluate(arrays[0], arrays[1:])
         joined = [source] * self.parts
         for link in self.links:
@@ -76,13 +77,13 @@ class Chain(FusedOp):
             (joined[link.part],) = run(_pooling(problem, link), read)
         return (mx.concatenate(joined, channel_axis(problem.windows)),)
 
-    def contents(self, problem: Problem) -> list[str]:
+    def contents(self, problem: Windowed) -> list[str]:
         pools = [link.pool.job(_pooling(problem, link)).name for link in self.links]
         return [*formulas.steps([self.load.formula]), *pools, "Concatenate"]
 
-    def _shortened(self) -> Iterator[tuple[Link, Reach]]:
+    def _shortened(self) -> Iterator[tuple[Link, Halo]]:
         """The links with the smallest windows that do, and how far each reaches in the source."""
-        reaches: list[Reach] = []
+        reaches: list[Halo] = []
         for position, link in enumerate(self.links):
             own = link.reach
             reaches.append(own if link.reads is None else _added(reaches[link.reads], own))
@@ -91,29 +92,25 @@ class Chain(FusedOp):
                 link = link._replace(reach=rest, reads=within[-1])
             yield link, reaches[-1]
 
-    def job(self, problem: Problem) -> ChainJob:
+    def job(self, problem: Windowed) -> ChainJob:
         links, reaches = zip(*self._shortened(), strict=True)
         down, across = (
             (max(reach[axis][0] for reach in reaches), max(reach[axis][1] for reach in reaches))
             for axis in range(2)
         )
-        source = self.operands(problem)[0]
-        files = [link.pool.order.file for link in links if isinstance(link.pool, Extreme)]
+        margins = down, across
         text = writing.struct("PoolLinks", self._members(problem, links, reaches))
+        part = Part("PoolLinks", ("reducers/extreme", "schedules/fused/chain"), text)
         sizes = (problem.dtype.size if isinstance(link.pool, Extreme) else 4 for link in links)
-        return ChainJob(
-            problem.windows,
-            source.dtype,
-            self.results(problem)[0],
-            self.parts,
-            self.load.as_load(problem.windows, source.shape),
-            Part("PoolLinks", (*files, "schedules/fused/chain"), text),
-            (down, across),
-            sum(size * (link.taps[0] - 1) for size, link in zip(sizes, links, strict=True)),
+        state = sum(size * (link.taps[0] - 1) for size, link in zip(sizes, links, strict=True))
+        reads = ["source", *(f"load.{name}" for name, _ in self.load.others)]
+        load, reducer = self.load.as_load(frame_of(problem.windows)), Reducer(part, state)
+        return self.pose(
+            ChainJob, "chain", problem, reducer, reads, load=load, parts=self.parts, margins=margins
         )
 
     def _members(
-        self, problem: Problem, links: tuple[Link, ...], reaches: tuple[Reach, ...]
+        self, problem: Windowed, links: tuple[Link, ...], reaches: tuple[Halo, ...]
     ) -> Iterator[str]:
         numbers = range(len(links))
         for number, link in enumerate(links):
@@ -138,11 +135,15 @@ class Chain(FusedOp):
         yield from writing.method(f"void step({given})", calls, "typename K")
 
 
+def frame_of(windows: Windows) -> Frame:
+    return plane_frames(windows, backward=False)[0]
+
+
 def channel_axis(windows: Windows) -> int:
     return len(windows.full_shape) - 1 if windows.channels_last else len(windows.leading) - 1
 
 
-def _pooling(problem: Problem, link: Link) -> Problem:
+def _pooling(problem: Windowed, link: Link) -> Windowed:
     windows = problem.windows
     axes = tuple(
         Sliding(axis.size, axis.size, before + 1 + after, 1, 1, before, after)
@@ -153,7 +154,7 @@ def _pooling(problem: Problem, link: Link) -> Problem:
     return Problem(link.pool, windows._replace(axes=axes), problem.dtype)
 
 
-def _traits(problem: Problem, link: Link) -> Iterator[str]:
+def _traits(problem: Windowed, link: Link) -> Iterator[str]:
     element, (down, across), divisor = type_name(problem.dtype), link.taps, 0
     if isinstance(link.pool, Extreme):
         yield f"typedef PoolExtreme<{link.pool.order.struct}, {element}> Reducer;"

@@ -1,6 +1,7 @@
 """A graph while it is being cut into kernels: who reads what, and what has been replaced."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from mlxpool.core.formula import graph
 from mlxpool.core.formula.elementwise import COMPARISONS, ELEMENTWISE, STEPS, has_text
@@ -8,8 +9,9 @@ from mlxpool.core.formula.graph import Node
 from mlxpool.core.problem import Problem
 from mlxpool.fusion.graph.lowering import Lowering
 from mlxpool.fusion.graph.views import VIEWS, beneath
+from mlxpool.fusion.patterns.base import Derive, FusedOp
 from mlxpool.fusion.patterns.sharing import Sharing
-from mlxpool.fusion.patterns.window import Transformed
+from mlxpool.fusion.patterns.transformed import Transformed
 
 _KEEPING_BITS = {*ELEMENTWISE, *VIEWS, "Concatenate", "GlobalPool", "Max", "Min", "Pool", "Slice"}
 
@@ -19,10 +21,12 @@ class Cutting:
     compared with itself has the same bits each time. Only a cast, which is exact, may be both.
     """
 
-    def __init__(self, results: Sequence[Node], left_to_mlx: Collection[Node]) -> None:
+    def __init__(
+        self, results: Sequence[Node], left_to_mlx: Collection[Node], derive: Derive
+    ) -> None:
         self.results, self.readers = set(results), graph.readers(results)
         self.position = {node: position for position, node in enumerate(self.readers)}
-        self.left_to_mlx = left_to_mlx
+        self.left_to_mlx, self._derive = left_to_mlx, derive
         self.needed = set(results)  # in memory, whoever reads them
         self.claimed: set[Node] = set()  # by a kernel that computes them after its pool
         self.inlined: set[Node] = set()  # computed anew by each kernel that reads them
@@ -69,6 +73,8 @@ class Cutting:
         if len(distinct) < len(operands) and isinstance(problem.op, Transformed):
             problem = problem.replace(op=Sharing(problem.op, tuple(map(distinct.index, operands))))
             operands = distinct
+        if isinstance(problem.op, FusedOp) and problem.op.fuses_backward:
+            problem = problem.replace(op=replace(problem.op, derive=self._derive))
         return [
             graph.make("Pool", operands, (problem,), *spec, result)
             for result, spec in enumerate(problem.op.results(problem))
@@ -96,15 +102,17 @@ class Cutting:
         """The nodes whose last bit can change a result by more than rounding."""
         found: set[Node] = set()
         for node in reversed(self.readers):
-            if _compares(node) or (node in found and node.primitive in _KEEPING_BITS):
-                found.update(node.inputs)
+            passes_on = node in found and node.primitive in _KEEPING_BITS
+            found.update(node.inputs if passes_on else _compared_inputs(node))
         return found
 
 
-def _compares(node: Node) -> bool:
+def _compared_inputs(node: Node) -> Sequence[Node]:
     if node.primitive == "Pool":
         (problem,) = node.arguments
-        return len(node.inputs) > 1 or len(problem.op.results(problem)) > 1
+        op = problem.op
+        follows_keys = len(node.inputs) > 1 and (op.backward or not op.job(problem))
+        return node.inputs if follows_keys or len(op.results(problem)) > 1 else node.inputs[1:]
     is_cast = node.primitive == "AsType"
     is_step = node.primitive in (*COMPARISONS, *STEPS, "ArgReduce", "ArgSort", "ArgPartition")
-    return is_step or (is_cast and "float" not in str(node.dtype))
+    return node.inputs if is_step or (is_cast and "float" not in str(node.dtype)) else ()

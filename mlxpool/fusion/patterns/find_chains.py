@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from mlxpool.core.formula.elementwise import FLOATS
 from mlxpool.core.formula.graph import Node
-from mlxpool.core.problem import Problem
+from mlxpool.core.problem import Problem, Windowed
 from mlxpool.core.windows.axes import Sliding
 from mlxpool.core.windows.planes import Windows
 from mlxpool.fusion.patterns import transforms
-from mlxpool.fusion.patterns.chain import Chain, Link, channel_axis
+from mlxpool.fusion.patterns.chain import Chain, Link, channel_axis, frame_of
 from mlxpool.fusion.patterns.cutting import Cutting
-from mlxpool.fusion.patterns.find_windows import load_of
+from mlxpool.fusion.patterns.find_pools import load_of
 from mlxpool.ops.average import Average
 from mlxpool.ops.extreme import Extreme
 from mlxpool.schedules.fused.chain import Chained, Margins
@@ -26,7 +26,7 @@ _MOST_COST = 2.5
 class Found(NamedTuple):
     source: Node
     pools: list[Node]
-    problem: Problem  # with no load yet
+    problem: Windowed  # with no load yet
 
 
 def _margins(node: Node) -> tuple[Margins, Margins] | None:
@@ -84,7 +84,7 @@ def find(cutting: Cutting, node: Node, table: Table) -> Found | None:
     return Found(source, pools, problem)
 
 
-def _of_single_cells(problem: Problem) -> Windows:
+def _of_single_cells(problem: Windowed) -> Windows:
     axes = tuple(Sliding(axis.size, axis.size) for axis in problem.windows.axes)
     return problem.windows._replace(axes=axes)
 
@@ -101,6 +101,6 @@ def _link(pool: Node, pools: list[Node], part: int) -> Link:
 
 def fuse_chain(cutting: Cutting, joined: Node, found: Found) -> None:
     assert isinstance(found.problem.op, Chain)
-    load, operands = load_of(cutting, found.source, found.problem)
+    load, operands = load_of(cutting, found.source, frame_of(found.problem.windows))
     problem = found.problem.replace(op=replace(found.problem.op, load=load))
     cutting.replace([joined], cutting.launch(problem, operands), operands)

@@ -140,15 +140,16 @@ class Sweeps:
 
         arrays, axes = list(lowering.operands), reduced_axes(reductions[0]) if reductions else ()
         order = _memory_order(arrays, axes, any(tally.pool for tally in tallies))
-        runs = _runs(shape, axes, order, arrays)
+        groups = _alike_axes(shape, axes, order, arrays)
         domain = Domain(
-            _merged(shape, runs), tuple(i for i, run in enumerate(runs) if run[0] in axes)
+            _merged(shape, groups), tuple(i for i, group in enumerate(groups) if group[0] in axes)
         )
         operands = [
-            graph.view("Reshape", graph.transpose(x, order), _merged(x.shape, runs)) for x in arrays
+            graph.view("Reshape", graph.transpose(x, order), _merged(x.shape, groups))
+            for x in arrays
         ]
         op = Sweep(
-            tuple(Operand.of(array, domain.shape) for array in operands),
+            tuple(Operand.of(array, domain.full_shape) for array in operands),
             tallies,
             tuple(terms[: len(stored)]),
             tuple(finished),
@@ -184,7 +185,7 @@ def _memory_order(arrays: Sequence[Node], axes: Sequence[int], has_pool: bool) -
     return given if is_broken else order
 
 
-def _runs(
+def _alike_axes(
     shape: Shape, axes: Sequence[int], order: Sequence[int], arrays: Sequence[Node]
 ) -> list[list[int]]:
     """Adjacent axes that everything treats alike. Those of size 1 are left out."""
@@ -192,15 +193,15 @@ def _runs(
     def kind(axis: int) -> list[bool]:
         return [axis in axes, *(array.shape[axis] > 1 for array in arrays)]
 
-    runs: list[list[int]] = []
+    groups: list[list[int]] = []
     for axis in (axis for axis in order if shape[axis] > 1):
-        is_alike = runs and kind(runs[-1][0]) == kind(axis)
-        if is_alike and _merged(shape, runs)[-1] * shape[axis] <= limits.MAX_AXIS:
-            runs[-1].append(axis)
+        is_alike = groups and kind(groups[-1][0]) == kind(axis)
+        if is_alike and _merged(shape, groups)[-1] * shape[axis] <= limits.MAX_AXIS:
+            groups[-1].append(axis)
         else:
-            runs.append([axis])
-    return runs
+            groups.append([axis])
+    return groups
 
 
-def _merged(shape: Shape, runs: Sequence[Sequence[int]]) -> Shape:
-    return tuple(math.prod(shape[axis] for axis in run) for run in runs)
+def _merged(shape: Shape, groups: Sequence[Sequence[int]]) -> Shape:
+    return tuple(math.prod(shape[axis] for axis in group) for group in groups)

@@ -6,7 +6,8 @@ from typing import Any
 from mlxpool.core.formula import graph
 from mlxpool.core.formula.graph import Node
 from mlxpool.fusion.graph.lowering import TooLarge
-from mlxpool.fusion.patterns import find_chains, find_sweeps, find_windows
+from mlxpool.fusion.patterns import find_chains, find_pools, find_sweeps
+from mlxpool.fusion.patterns.base import Derive
 from mlxpool.fusion.patterns.cutting import Cutting
 from mlxpool.schedules.tables import Table
 
@@ -14,11 +15,13 @@ from mlxpool.schedules.tables import Table
 _FEWEST_AXES = 3
 
 
-def partition(results: Sequence[Node], table: Table, backward: bool) -> tuple[list[Node], Cutting]:
+def partition(
+    results: Sequence[Node], table: Table, derive: Derive, backward: bool
+) -> tuple[list[Node], Cutting]:
     """In a backward pass, which nothing else compiles, all work of the full size is taken too."""
     left_to_mlx: set[Node] = set()
     while True:
-        cutting = Cutting(results, left_to_mlx)
+        cutting = Cutting(results, left_to_mlx, derive)
         try:
             _cut(cutting, table, backward)
         except TooLarge as excess:
@@ -34,7 +37,7 @@ def _cut(cutting: Cutting, table: Table, backward: bool) -> None:
     linked = {pool for found in joined.values() for pool in found.pools}
     calls: dict[Any, list[Node]] = {}
     for node in nodes:
-        if node not in linked and find_windows.is_host(node):
+        if node not in linked and find_pools.is_host(node):
             calls.setdefault(node.call, []).append(node)
     pools = [sorted(results, key=lambda node: node.result) for results in calls.values()]
     reductions = [
@@ -42,8 +45,7 @@ def _cut(cutting: Cutting, table: Table, backward: bool) -> None:
         for node in nodes
         if find_sweeps.is_reduction(node) and (backward or len(node.shape) >= _FEWEST_AXES)
     ]
-    # A load serves only a pool's first operand, so the others have to be in memory.
-    cutting.needed |= {source for results in pools for source in results[0].inputs[1:]}
+    cutting.needed |= {source for first, *_ in pools for source in find_pools.unloaded(first)}
     hosts = {*joined, *linked, *reductions, *(node for results in pools for node in results)}
     largest = max((node.size for node in nodes), default=0)
     # A reduction's terms that are needed elsewhere are stored by the sweep that computes them.
@@ -53,8 +55,8 @@ def _cut(cutting: Cutting, table: Table, backward: bool) -> None:
 
     absorbed, epilogues = cutting.absorbed({*hosts, *stored}), []
     for first, *_ in pools:
-        none = find_windows.Epilogue(frozenset(), first)
-        epilogues.append(none if first.result else find_windows.epilogue(cutting, first, absorbed))
+        none = find_pools.Epilogue(frozenset(), first)
+        epilogues.append(none if first.result else find_pools.epilogue(cutting, first, absorbed))
         cutting.claimed |= epilogues[-1].nodes
 
     stored = [node for node in stored if node not in cutting.claimed]
@@ -65,4 +67,4 @@ def _cut(cutting: Cutting, table: Table, backward: bool) -> None:
     for node, found in joined.items():
         find_chains.fuse_chain(cutting, node, found)
     for results, epilogue in zip(pools, epilogues, strict=True):
-        find_windows.fuse_pool(cutting, results, epilogue, table)
+        find_pools.fuse_pool(cutting, results, epilogue, table)

@@ -1,6 +1,6 @@
 """A kernel that is given one array in several roles, as in `pool(x) - x`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -9,7 +9,7 @@ from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.fusion.patterns.base import FusedOp
-from mlxpool.fusion.patterns.window import Transformed
+from mlxpool.fusion.patterns.transformed import Transformed
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class Sharing(FusedOp):
 
     kernel: Transformed
     sources: tuple[int, ...]  # for each of the kernel's operands, which of this op's it is
+
+    @property
+    def batches(self) -> bool:  # type: ignore[override]
+        return self.kernel.batches
 
     def _launched(self, problem: Problem) -> Problem:
         return problem.replace(op=self.kernel)
@@ -38,7 +42,7 @@ class Sharing(FusedOp):
         return run(self._launched(problem), *(arrays[i] for i in self.sources))
 
     def for_training(self, problem: Problem) -> "Sharing":
-        return Sharing(self.kernel.for_training(self._launched(problem)), self.sources)
+        return replace(self, kernel=self.kernel.for_training(self._launched(problem)))
 
     def contents(self, problem: Problem) -> list[str]:
         return self.kernel.contents(self._launched(problem))

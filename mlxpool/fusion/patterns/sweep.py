@@ -10,19 +10,19 @@ import mlx.core as mx
 from mlxpool.core.formula import formulas, writing
 from mlxpool.core.formula.formulas import Operand, operand_name
 from mlxpool.core.formula.graph import Node
-from mlxpool.core.job import Part, Spec, type_name
+from mlxpool.core.job import Part, Reducer, Spec, type_name
 from mlxpool.core.problem import Arrays, Call, Gradients, Problem, Run
 from mlxpool.fusion.graph import replay
 from mlxpool.fusion.patterns.base import FusedOp
 from mlxpool.ops.extreme import Extreme
 from mlxpool.schedules.fused.sweep import Domain, SweepJob
 
-# The struct of each, and the float vectors that it keeps. See metal/reducers/tallies.metal.
+# The reducer of each, and the floats in its state.
 TALLIES = {
-    "Sum": ("PoolSumTally", 1),
-    "Max": ("PoolExtremeTally<true>", 1),
-    "Min": ("PoolExtremeTally<false>", 1),
-    "Deviation": ("PoolDeviationTally", 3),
+    "Sum": ("PoolAverage<float, PoolCellCount>", 1),
+    "Max": ("PoolExtreme<PoolGreatest, float>", 1),
+    "Min": ("PoolExtreme<PoolLeast, float>", 1),
+    "Deviation": ("PoolDeviation", 3),
 }
 _REDUCTIONS: dict[str, replay.Rule] = {**replay.REDUCTIONS, "Deviation": replay.deviation}
 SUMS = ("Sum", "Deviation")
@@ -40,7 +40,7 @@ def tally_name(position: int) -> str:
 
 
 @dataclass(frozen=True)
-class Sweep(FusedOp):
+class Sweep(FusedOp[Domain]):
     """Over a `Domain`. The results are `stored`, of its whole shape, then `finished`.
 
     Those read the tallies, and operands that repeat along every reduced axis.
@@ -52,23 +52,25 @@ class Sweep(FusedOp):
     finished: tuple[Node, ...]
     apart: bool = True  # whether no result's gradient passes through the work of an unused one
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
-        return tuple(operand.spec(problem.windows.shape) for operand in self.arrays)
+    def operands(self, problem: Problem[Domain]) -> tuple[Spec, ...]:
+        return tuple(operand.spec(problem.windows.full_shape) for operand in self.arrays)
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Problem[Domain]) -> tuple[Spec, ...]:
         domain = problem.windows
         return (
-            *(Spec(domain.shape, formula.dtype) for formula in self.stored),
-            *(Spec(domain.kept_shape, formula.dtype) for formula in self.finished),
+            *(Spec(domain.full_shape, formula.dtype) for formula in self.stored),
+            *(Spec(domain.pooled_shape, formula.dtype) for formula in self.finished),
         )
 
     @property
     def _passing(self) -> list[Node]:
         return [*self.stored, *(tally.term for tally in self.tallies)]
 
-    def unfused(self, problem: Problem, run: Run, *arrays: mx.array) -> Arrays:
+    def unfused(self, problem: Problem[Domain], run: Run, *arrays: mx.array) -> Arrays:
         domain, given = problem.windows, formulas.named(arrays)
-        values = [mx.broadcast_to(x, domain.shape) for x in formulas.evaluate(self._passing, given)]
+        values = [
+            mx.broadcast_to(x, domain.full_shape) for x in formulas.evaluate(self._passing, given)
+        ]
         for position, (kind, _, pool) in enumerate(self.tallies):
             terms = values[len(self.stored) + position]
             given[tally_name(position)] = (
@@ -78,7 +80,7 @@ class Sweep(FusedOp):
             )
         return *values[: len(self.stored)], *formulas.evaluate(self.finished, given)
 
-    def for_training(self, problem: Problem) -> "Sweep":
+    def for_training(self, problem: Problem[Domain]) -> "Sweep":
         """Keeps the sums, so that the backward pass need not sweep for them again."""
         sums = [
             formulas.variable(tally_name(position), tally.term.dtype)
@@ -89,43 +91,33 @@ class Sweep(FusedOp):
             self, finished=(*self.finished, *(x for x in sums if x not in self.finished))
         )
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Gradients:
+    def vjp(self, call: Call[Domain], outputs: Arrays, cotangents: Arrays) -> Gradients:
         if self.apart:
             return super().vjp(call, outputs, cotangents)
         return self.vjp_by_result(call, cotangents)
 
-    def contents(self, problem: Problem) -> list[str]:
+    def contents(self, problem: Problem[Domain]) -> list[str]:
         kinds = [tally.kind for tally in self.tallies]
         return [*formulas.steps(self._passing), *kinds, *formulas.steps(self.finished)]
 
-    def job(self, problem: Problem) -> SweepJob:
-        body = Part(
-            _BODY,
-            ("schedules/fused/sweep", *writing.FILES),
-            writing.struct(_BODY, _Body(self, problem.windows).members()),
-            operands=tuple((operand_name(i), o.dtype) for i, o in enumerate(self.arrays)),
-            results=tuple((f"result{i}", spec) for i, spec in enumerate(self.results(problem))),
-        )
-        passed = formulas.variables(self._passing)
-        moved = [
-            o.dtype
-            for i, o in enumerate(self.arrays)
-            if operand_name(i) in passed and not o.repeats
-        ]
-        return SweepJob(
-            problem.windows,
-            body,
-            len(self.stored),
-            sum(TALLIES[tally.kind][1] for tally in self.tallies),
-            tuple(dtype.size for dtype in moved),
-        )
+    def job(self, problem: Problem[Domain]) -> SweepJob:
+        text = writing.struct(_BODY, _Body(self, problem.windows).members())
+        words = sum(TALLIES[tally.kind][1] for tally in self.tallies)
+        body = Reducer(Part(_BODY, ("schedules/fused/sweep", *writing.FILES), text), 4 * words)
+        arrays = {operand_name(i): operand for i, operand in enumerate(self.arrays)}
+        passed = [arrays[name] for name in formulas.variables(self._passing)]
+        streamed = tuple(sorted(each.dtype.size for each in passed if not each.repeats))
+        reads = [f"body.{name}" for name in arrays]
+        writes = [f"body.result{i}" for i in range(len(self.stored + self.finished))]
+        more = {"stores": len(self.stored), "streamed": streamed}
+        return self.pose(SweepJob, "sweep", problem, body, reads, writes, **more)
 
 
 class _Body:
     """Writes the struct that metal/schedules/fused/sweep.metal calls K::Body."""
 
     def __init__(self, op: Sweep, domain: Domain) -> None:
-        self._op, self._domain, self._rank = op, domain, len(domain.shape)
+        self._op, self._domain, self._rank = op, domain, len(domain.full_shape)
         self._arrays = {operand_name(i): operand for i, operand in enumerate(op.arrays)}
         self._passed = formulas.variables(op._passing)
         self._place = (
@@ -134,7 +126,8 @@ class _Body:
         )
         words = itertools.accumulate((TALLIES[tally.kind][1] for tally in op.tallies), initial=0)
         self._words = [
-            (TALLIES[t.kind][0], word) for t, word in zip(op.tallies, words, strict=False)
+            (f"PoolTally<{TALLIES[tally.kind][0]}>", word)
+            for tally, word in zip(op.tallies, words, strict=False)
         ]
 
     def members(self) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A formula as the load or the store of a window kernel. See metal/transforms/identity.metal."""
+"""A formula as the load or the store of any pool's kernel. See metal/transforms/identity.metal."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,8 +8,8 @@ import mlx.core as mx
 from mlxpool.core.formula import formulas, graph, writing
 from mlxpool.core.formula.formulas import Operand, operand_name
 from mlxpool.core.formula.graph import Node, Shape
-from mlxpool.core.job import Part, Spec, type_name
-from mlxpool.core.windows.planes import Windows
+from mlxpool.core.job import Buffers, Part, type_name
+from mlxpool.core.windows.geometry import Frame
 from mlxpool.fusion.graph.lowering import Lowering
 
 RESULT = "result"  # a store's name for what the pool gave
@@ -24,19 +24,17 @@ class Transform(NamedTuple):
 
     @staticmethod
     def lowered(
-        formula: Node, lowering: Lowering, windows: Windows, shape: Shape, streams: bool = True
+        formula: Node, lowering: Lowering, frame: Frame, streams: bool = True
     ) -> tuple["Transform", list[Node]]:
         """With its arrays, in order."""
         names = {array: name.arguments[0] for array, name in lowering.operands.items()}
-        full = [array for array in names if array.shape == shape and streams]
+        full = [array for array in names if array.shape == frame.shape and streams]
         main = max(full, key=lambda array: array.dtype.size, default=None)
-        rest = [
-            (name, _addressable(x, windows, shape)) for x, name in names.items() if x is not main
-        ]
+        rest = [(name, _addressable(x, frame)) for x, name in names.items() if x is not main]
         transform = Transform(
             formula,
             (names[main], main.dtype) if main else None,
-            tuple((name, Operand.of(array, shape)) for name, array in rest),
+            tuple((name, Operand.of(array, frame.shape)) for name, array in rest),
         )
         return transform, [*([main] if main else []), *(array for _, array in rest)]
 
@@ -44,8 +42,8 @@ class Transform(NamedTuple):
     def is_identity(self) -> bool:
         return self.formula.primitive == "Input"
 
-    def specs(self, shape: Shape) -> list[Spec]:
-        return [operand.spec(shape) for _, operand in self.others]
+    def buffers(self, role: str, shape: Shape) -> Buffers:
+        return tuple((f"{role}.{name}", operand.spec(shape)) for name, operand in self.others)
 
     def evaluate(
         self, streamed: mx.array | None, others: Sequence[mx.array], **given: mx.array
@@ -55,41 +53,29 @@ class Transform(NamedTuple):
             given[self.streamed[0]] = streamed
         return formulas.evaluate([self.formula], given)[0]
 
-    def as_load(self, windows: Windows, shape: Shape) -> Part | None:
+    def as_load(self, frame: Frame | None) -> Part | None:
         assert self.streamed
         name, dtype = self.streamed
-        given = f"{writing.vector(dtype)} {name}"
-        return self._part("PoolFusedLoad", "source", windows, shape, "int N", given, [])
+        return self._part("PoolFusedLoad", frame, "int N", f"{writing.vector(dtype)} {name}", [])
 
-    def as_store(self, windows: Windows, shape: Shape, pooled: mx.Dtype) -> Part | None:
+    def as_store(self, frame: Frame | None, pooled: mx.Dtype) -> Part | None:
         twin = self.streamed[0] if self.streamed else ""
         given = f"pool_vec<Result, N> exact, pool_vec<Twin, N> {twin}"
-        rounding = (
-            f"const {writing.vector(pooled)} {RESULT} = pool_convert(exact, {type_name(pooled)}());"
-        )
+        rounding = f"const auto {RESULT} = pool_convert(exact, {type_name(pooled)}());"
         types = "typename Result, typename Twin, int N"
-        return self._part("PoolFusedStore", "target", windows, shape, types, given, [rounding])
+        return self._part("PoolFusedStore", frame, types, given, [rounding])
 
     def _part(
-        self,
-        name: str,
-        side: str,
-        windows: Windows,
-        shape: Shape,
-        types: str,
-        given: str,
-        opening: list[str],
+        self, name: str, frame: Frame | None, types: str, given: str, opening: list[str]
     ) -> Part | None:
-        if self.is_identity:
+        if self.is_identity or frame is None:
             return None
         lines, (value,) = writing.statements([self.formula])
-        reads = [_read(*other, side, windows, len(shape)) for other in self.others]
+        reads = [_read(*other, frame) for other in self.others]
         result = writing.vector(self.formula.dtype)
-        signature = (
-            f"{result} apply({name} self, thread const PoolParams& p, PoolPlace at, {given})"
-        )
-        by_sample = any(_samples(operand, windows, len(shape)) != "" for _, operand in self.others)
-        sizes = list(enumerate(windows.leading)) if by_sample and len(windows.leading) > 1 else []
+        signature = f"{result} apply({name} self, PoolSite site, {given})"
+        by_sample = frame.leading > 1 and any(_sample(each, frame) for _, each in self.others)
+        sizes = frame.shape[: frame.leading] if by_sample else ()
         members = [
             f"typedef {type_name(self.formula.dtype)} Value;",
             "POOL_CONSTANT bool identity = false;",
@@ -99,11 +85,10 @@ class Transform(NamedTuple):
         ]
         return Part(
             name,
-            ("common/geometry", *writing.FILES),
+            ("common/places", *writing.FILES),
             writing.struct(name, members),
-            tuple((f"leading[{axis}]", size) for axis, size in sizes),
-            tuple((array, operand.dtype) for array, operand in self.others),
-            effort=formulas.effort(self.formula),
+            tuple((f"leading[{axis}]", size) for axis, size in enumerate(sizes)),
+            formulas.effort(self.formula),
         )
 
 
@@ -112,40 +97,34 @@ def identity(dtype: mx.Dtype, streams: bool) -> Transform:
     return Transform(formulas.variable(name, dtype), (name, dtype) if streams else None, ())
 
 
-def _addressable(array: Node, windows: Windows, shape: Shape) -> Node:
+def _addressable(array: Node, frame: Frame) -> Node:
     """A global pool's kernel sees one spatial axis, so an operand varies along all or none."""
-    spatial = slice(len(windows.leading), len(windows.leading) + len(windows.axes))
-    sizes = list(array.shape)
-    if max(sizes[spatial]) > 1:
-        sizes[spatial] = shape[spatial]
-    return graph.view("Broadcast", array, sizes)
+    if all(array.shape[axis] == 1 for axis in frame.spatial):
+        return array
+    sizes = (frame.shape[i] if i in frame.spatial else size for i, size in enumerate(array.shape))
+    return graph.view("Broadcast", array, [*sizes])
 
 
-def _has_lanes(operand: Operand, windows: Windows) -> bool:
-    return windows.channels_last and -1 not in operand.repeats
-
-
-def _samples(operand: Operand, windows: Windows, rank: int) -> str:
-    """An expression for the operand's own sample at `at`, or nothing if it has only one."""
-    count = len(windows.leading)
-    varying = [axis for axis in range(count) if axis - rank not in operand.repeats]
+def _sample(operand: Operand, frame: Frame) -> str:
+    """An expression for the operand's own sample at the site, or nothing if it has only one."""
+    count, sample = frame.leading, "site.at.sample"
+    varying = [axis for axis in range(count) if axis - len(frame.shape) not in operand.repeats]
     if len(varying) == count:
-        return "at.sample"
+        return sample
     offset = ""
     for axis in varying:
-        digit = "".join(["at.sample", *(f" / self.leading[{i}]" for i in range(axis + 1, count))])
+        digit = "".join([sample, *(f" / self.leading[{i}]" for i in range(axis + 1, count))])
         digit += f" % self.leading[{axis}]" * (axis > 0)
         offset = f"({offset} * self.leading[{axis}] + {digit})" if offset else f"({digit})"
     return offset
 
 
-def _read(name: str, operand: Operand, side: str, windows: Windows, rank: int) -> str:
-    offset = _samples(operand, windows, rank) or "0"
-    spatial = range(len(windows.leading) - rank, len(windows.leading) + len(windows.axes) - rank)
-    if any(axis not in operand.repeats for axis in spatial):
-        offset = f"(pool_{side}_row(p, {offset}, at.d, at.h) * p.w.{side} + at.w)"
-    if _has_lanes(operand, windows):
-        value = f"pool_load<N>(self.{name} + ({offset} * p.channels + at.channel))"
+def _read(name: str, operand: Operand, frame: Frame) -> str:
+    offset = _sample(operand, frame) or "0"
+    if any(axis - len(frame.shape) not in operand.repeats for axis in frame.spatial):
+        offset = f"pool_site_cell(site, {offset})"
+    if frame.channels_last and -1 not in operand.repeats:
+        value = f"pool_load<N>(self.{name} + ({offset} * site.channels + site.at.channel))"
     else:
         value = f"pool_splat<N>(self.{name}[{offset}])"
     return f"const {writing.vector(operand.dtype)} {name} = {value};"

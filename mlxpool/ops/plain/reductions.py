@@ -13,7 +13,8 @@ import mlx.core as mx
 
 from mlxpool.core import limits
 from mlxpool.core.windows.axes import Sliding, ceil_div
-from mlxpool.core.windows.planes import Shape, Windows
+from mlxpool.core.windows.geometry import Shape
+from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.plain.folding import Monoid
 
 Reduction = Callable[..., mx.array]  # such as mx.sum, on the monoid's stream

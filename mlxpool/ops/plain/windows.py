@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.core.streams import Placed
-from mlxpool.core.windows.axes import Axis
+from mlxpool.core.windows.axes import Axis, Sliding
 from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.plain.folding import Monoid, State, fold, fold_transposed
 from mlxpool.ops.plain.reductions import (
@@ -25,6 +25,22 @@ def sums(on: Placed) -> Monoid:
 def spatial(windows: Windows) -> list[tuple[int, Axis]]:
     """Each axis with its place in the array."""
     return list(enumerate(windows.axes, len(windows.leading)))
+
+
+def sliding(windows: Windows) -> list[tuple[int, Sliding]]:
+    return [(dim, axis) for dim, axis in spatial(windows) if isinstance(axis, Sliding)]
+
+
+def padded(windows: Windows, on: Placed, x: mx.array, dim: int, axis: Sliding) -> mx.array:
+    """With what `pad_mode` puts at both ends of one axis."""
+    if windows.pad_mode == "constant":
+        return on.pad(x, [(axis.before, axis.after) if i == dim else (0, 0) for i in range(x.ndim)])
+    last = axis.size - 1
+    places = np.r_[-axis.before : 0, axis.size : axis.size + axis.after]
+    if windows.pad_mode == "reflect":
+        places = np.minimum(abs(places), 2 * last - places)
+    edges = [on.cut(x, dim, cell, 1) for cell in np.clip(places, 0, last).tolist()]
+    return on.concatenate([*edges[: axis.before], x, *edges[axis.before :]], dim)
 
 
 def along(windows: Windows, dim: int, values: np.ndarray) -> mx.array:

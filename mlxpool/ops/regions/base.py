@@ -8,8 +8,8 @@ from typing import ClassVar
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.job import Spec
-from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
+from mlxpool.core.job import NO_REDUCER, Spec
+from mlxpool.core.problem import Arrays, Call, Linear, Op, Problem, Run
 from mlxpool.core.slabs import in_slabs
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.regions import (
@@ -20,21 +20,21 @@ from mlxpool.core.windows.regions import (
     TransposeJob,
 )
 from mlxpool.ops.plain.derivatives import plain_jvp
-from mlxpool.ops.regions.box_work import BinPool, Level
+from mlxpool.ops.regions.box_work import BinPool, LevelWork
 
 # Channels first, a bin's loads are scattered. That costs as much as moving so many cells of a map.
 _CELLS_PER_SCATTERED_BIN = 5
 
 
 @dataclass(frozen=True)
-class Transpose(Op):
+class Transpose(Op[Relayout]):
     batches: ClassVar[bool] = False
 
-    def plain(self, problem: Problem, on: Placed, x: mx.array) -> Arrays:
+    def plain(self, problem: Problem[Relayout], on: Placed, x: mx.array) -> Arrays:
         return (on.transpose(x, problem.windows.order),)
 
-    def job(self, problem: Problem) -> TransposeJob:
-        return TransposeJob(problem.windows, problem.dtype)
+    def job(self, problem: Problem[Relayout]) -> TransposeJob:
+        return self.pose(TransposeJob, "transpose", problem, NO_REDUCER)
 
 
 def _moved(run: Run, x: mx.array, to_last: bool) -> mx.array:
@@ -42,31 +42,32 @@ def _moved(run: Run, x: mx.array, to_last: bool) -> mx.array:
 
 
 @dataclass(frozen=True)
-class RegionPool(Op, BinPool):
+class RegionPool(Op[Regions], BinPool):
     """In training, a maximum's second result is its tags, which are channels last."""
 
     batches: ClassVar[bool] = False
+    name: ClassVar[str]
     training: bool = field(default=False, kw_only=True)
 
     def _kept(self, regions: Regions) -> tuple[Spec, ...]:
         tags = Spec((self.rule.tags, *regions.last.pooled_shape), mx.int32)
         return (tags,) if self.training and self.rule.tags else ()
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Problem[Regions]) -> tuple[Spec, ...]:
         maps = (Spec(shape, problem.dtype) for shape in problem.windows.map_shapes)
         return *maps, Spec((problem.windows.boxes, 5), mx.float32)
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Problem[Regions]) -> tuple[Spec, ...]:
         return problem.pooled, *self._kept(problem.windows)
 
-    def plain(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
+    def plain(self, problem: Problem[Regions], on: Placed, *arrays: mx.array) -> Arrays:
         regions = problem.windows
-        levels = [Level(self, problem, on, arrays[-1], n) for n in range(len(regions.levels))]
+        levels = [LevelWork(self, problem, on, arrays[-1], n) for n in range(len(regions.levels))]
         kept = self._kept(regions)
         # MLX's own gradient of a maximum would not go to the winner alone.
         by_tags = self.rule.tags and (kept or on.transformable)
 
-        def pool(slab: Problem, *operands: mx.array) -> Arrays:
+        def pool(slab: Problem[Regions], *operands: mx.array) -> Arrays:
             values, tags = list[mx.array](), list[mx.array]()
             for level, x in zip(levels, operands[:-1], strict=True):
                 (x,) = on.after([x if regions.channels_last else on.moveaxis(x, 1, 3)], values)
@@ -79,11 +80,12 @@ class RegionPool(Op, BinPool):
 
         return in_slabs(problem, on, arrays, max(level.slabs for level in levels), pool)
 
-    def job(self, problem: Problem) -> RegionJob:
+    def job(self, problem: Problem[Regions]) -> RegionJob:
         rule = self.rule if self.training else self.rule._replace(tags=0)
-        return RegionJob(problem.windows, rule, problem.dtype)
+        reads = [*(f"maps[{level}]" for level in range(len(problem.windows.levels))), "boxes"]
+        return self.pose(RegionJob, f"{self.name} pool", problem, rule, reads)
 
-    def steps(self, problem: Problem, on: Placed, run: Run, *arrays: mx.array) -> Arrays:
+    def steps(self, problem: Problem[Regions], on: Placed, run: Run, *arrays: mx.array) -> Arrays:
         regions, (*maps, table) = problem.windows, arrays
         cells = sum(x.size for x in maps)
         few = _CELLS_PER_SCATTERED_BIN * math.prod(regions.pooled_shape) < cells
@@ -93,10 +95,12 @@ class RegionPool(Op, BinPool):
         y, *kept = run(problem.replace(windows=regions.last), *maps, table)
         return _moved(run, y, to_last=False), *kept
 
-    def for_training(self, problem: Problem) -> "RegionPool":
+    def for_training(self, problem: Problem[Regions]) -> "RegionPool":
         return replace(self, training=True) if self.rule.tags else self
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
+    def vjp(
+        self, call: Call[Regions], outputs: Arrays, cotangents: Arrays
+    ) -> tuple[mx.array | None, ...]:
         regions, on = call.problem.windows, call.on
         levels = range(len(regions.levels))
         trained = self.for_training(call.problem)
@@ -112,12 +116,12 @@ class RegionPool(Op, BinPool):
         ]
         return tuple(x if regions.channels_last else _moved(call.run, x, False) for x in gradients)
 
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+    def jvp(self, call: Call[Regions], tangents: Arrays) -> Arrays:
         if self.rule.tags:
             return plain_jvp(call, range(len(tangents) - 1), tangents)
         return call.apply(self, *tangents[:-1], call.fixed(-1))
 
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Problem[Regions], on: Placed, rng: np.random.Generator) -> Arrays:
         regions = problem.windows
         corners = rng.uniform(-2, 3, (regions.boxes, 2))
         sides = rng.uniform(0, 6, (regions.boxes, 2))
@@ -128,24 +132,27 @@ class RegionPool(Op, BinPool):
 
 
 @dataclass(frozen=True)
-class RegionGradient(Op):
+class RegionGradient(Linear[Regions]):
     """Takes the cotangent, the boxes and any tags. Gives one level's gradient, channels last."""
 
     batches: ClassVar[bool] = False
+    backward = True
     pool: RegionPool
     level: int
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Problem[Regions]) -> tuple[Spec, ...]:
         pooled, *kept = self.pool.results(problem)
         return pooled, self.pool.operands(problem)[-1], *kept
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Problem[Regions]) -> tuple[Spec, ...]:
         return (self.pool.operands(problem)[self.level],)
 
-    def plain(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
-        level = Level(self.pool, problem, on, arrays[1], self.level)
+    def plain(self, problem: Problem[Regions], on: Placed, *arrays: mx.array) -> Arrays:
+        level = LevelWork(self.pool, problem, on, arrays[1], self.level)
 
-        def gradient(slab: Problem, cotangent: mx.array, _: mx.array, *tags: mx.array) -> Arrays:
+        def gradient(
+            slab: Problem[Regions], cotangent: mx.array, _: mx.array, *tags: mx.array
+        ) -> Arrays:
             zeros = on.zeros(slab.windows.map_shapes[self.level], problem.sum_dtype)
             total = level.gradient(
                 zeros, on.flatten(cotangent, 0, 2), *(on.flatten(each, 1, 3) for each in tags)
@@ -154,20 +161,18 @@ class RegionGradient(Op):
 
         return in_slabs(problem, on, arrays, 1 if self.pool.rule.tags else level.slabs, gradient)
 
-    def job(self, problem: Problem) -> RegionGradientJob:
-        return RegionGradientJob(problem.windows, self.pool.rule, problem.dtype, self.level)
+    def job(self, problem: Problem[Regions]) -> RegionGradientJob:
+        name, reads = f"{self.pool.name} spread", ("source", "boxes", "key")
+        return self.pose(RegionGradientJob, name, problem, self.pool.rule, reads, level=self.level)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> Arrays:
+    def vjp(self, call: Call[Regions], outputs: Arrays, cotangents: Arrays) -> Arrays:
         problem, on = call.problem, call.on
-        level = Level(self.pool, problem, on, call.fixed(1), self.level)
+        level = LevelWork(self.pool, problem, on, call.fixed(1), self.level)
         tags = on.flatten(call.fixed(2), 1, 3) if self.pool.rule.tags else None
         pooled = level.pooled(on.astype(cotangents[0], problem.sum_dtype), tags)
         return (on.reshape(pooled, problem.pooled.shape),)
 
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
-        return call.apply(self, tangents[0], *map(call.on.stop_gradient, call.inputs[1:]))
-
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Problem[Regions], on: Placed, rng: np.random.Generator) -> Arrays:
         operands = self.pool.example(problem, on, rng)
         pooled, *kept = self.pool.plain(problem, on, *operands)
         cotangent = mx.array(rng.uniform(-1, 1, pooled.shape) / max(problem.windows.bins))

@@ -15,10 +15,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.core import host, slabs
+from mlxpool.core.job import Reducer
 from mlxpool.core.problem import Problem
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.axes import ceil_div
-from mlxpool.core.windows.regions import BinRule
+from mlxpool.core.windows.regions import Regions
 from mlxpool.ops.regions.bins import (
     Bins,
     Boxes,
@@ -42,7 +43,7 @@ class BinPool(ABC):
 
     @property
     @abstractmethod
-    def rule(self) -> BinRule:
+    def rule(self) -> Reducer:
         """With all the tags that its gradient needs."""
 
     @property
@@ -89,11 +90,11 @@ class _Group(NamedTuple):
     width: int
 
 
-class Level:
+class LevelWork:
     """The boxes on one map. It gives (bins, channels), with zeros for the boxes on other maps."""
 
     def __init__(
-        self, op: BinPool, problem: Problem, on: Placed, table: mx.array, level: int
+        self, op: BinPool, problem: Problem[Regions], on: Placed, table: mx.array, level: int
     ) -> None:
         regions = problem.windows
         self.op, self.on, self.dtype = op, on, problem.dtype

@@ -1,4 +1,4 @@
-"""Pools of interpolated samples in the bins of boxes. See metal/reducers/roi_align.metal."""
+"""Interpolated samples in the bins of boxes. See metal/reducers/regions/roi_align.metal."""
 
 import math
 from collections.abc import Callable
@@ -7,13 +7,13 @@ from functools import partial
 
 import mlx.core as mx
 
+from mlxpool.core.job import Part, Reducer
 from mlxpool.core.streams import Placed
-from mlxpool.core.windows.regions import BinRule
 from mlxpool.ops.plain.winners import winner
 from mlxpool.ops.regions.base import RegionPool
 from mlxpool.ops.regions.bins import Bins, Boxes, Side, Taps, candidates
 
-_FILE = "reducers/roi_align"
+_FILES = ("reducers/regions/roi_align",)
 _ROUNDING = 2.0**-22  # of a sample's place, relative to the box's distance and size
 # Adaptive samples are nearly a cell apart. A box has at most so many near the map, beyond one for
 # each cell and two for each bin: the rounding allows for 13 cells on either side.
@@ -92,9 +92,11 @@ class _Aligned(RegionPool):
 
 @dataclass(frozen=True)
 class AlignedAverage(_Aligned):
+    name = "roi avg"
+
     @property
-    def rule(self) -> BinRule:
-        return BinRule(f"PoolAlignedAverage<{self.ratio}, {int(self.aligned)}>", _FILE)
+    def rule(self) -> Reducer:
+        return Reducer(Part(f"PoolAlignedAverage<{self.ratio}, {int(self.aligned)}>", _FILES))
 
     def shares(self, bins: Bins, values: mx.array) -> mx.array:
         return bins.on.divide(values, bins.on.multiply(*map(_divisor, bins[2:])))
@@ -162,10 +164,12 @@ def _filtered(bins: Bins, x: mx.array, down: mx.array, across: mx.array) -> mx.a
 
 @dataclass(frozen=True)
 class AlignedMax(_Aligned):
+    name = "roi max"
+
     @property
-    def rule(self) -> BinRule:
+    def rule(self) -> Reducer:
         flags = f"{int(self.aligned)}, {int(self.corners)}"
-        return BinRule(f"PoolAlignedMax<{self.ratio}, {flags}>", _FILE, tags=2)
+        return Reducer(Part(f"PoolAlignedMax<{self.ratio}, {flags}>", _FILES), tags=2)
 
     def _most(self, side: Side) -> int:
         return (side.size + 2 * side.first.shape[1] + _SPARE_SAMPLES) * (1 + self.corners)

@@ -11,8 +11,8 @@ from functools import partial, reduce
 
 import mlx.core as mx
 
+from mlxpool.core.job import Part, Reducer
 from mlxpool.core.streams import Placed
-from mlxpool.core.windows.regions import BinRule
 from mlxpool.ops.regions.base import RegionPool
 from mlxpool.ops.regions.bins import Bins, Boxes, Side, Taps
 
@@ -39,9 +39,11 @@ def _rounded(on: Placed, corner: mx.array) -> mx.array:
 
 @dataclass(frozen=True)
 class RoundedMax(RegionPool):
+    name = "rounded roi max"
+
     @property
-    def rule(self) -> BinRule:
-        return BinRule("PoolRoundedMax", "reducers/roi_pool", tags=1)
+    def rule(self) -> Reducer:
+        return Reducer(Part("PoolRoundedMax", ("reducers/regions/roi_pool",)), tags=1)
 
     def side(self, boxes: Boxes, corners: tuple[mx.array, mx.array], bins: int, size: int) -> Side:
         on = boxes.on

@@ -9,10 +9,10 @@ from typing import ClassVar
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.job import Spec
+from mlxpool.core.job import Reducer, Spec
 from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
 from mlxpool.core.streams import Placed
-from mlxpool.core.windows.runs import RunGradientJob, RunJob, Runs, TokenReducer
+from mlxpool.core.windows.runs import RunGradientJob, RunJob, Runs
 from mlxpool.ops.plain.derivatives import plain_jvp, plain_vjp, pulled_back
 
 
@@ -40,8 +40,8 @@ class Tokens:
     A weight that is negative or NaN makes all of its token NaN.
     """
 
-    def __init__(self, problem: Problem, on: Placed, arrays: Arrays) -> None:
-        runs: Runs = problem.windows
+    def __init__(self, problem: Problem[Runs], on: Placed, arrays: Arrays) -> None:
+        runs = problem.windows
         named = dict(zip(runs.operands(problem.dtype), arrays, strict=True))
         self.runs, self.on, self.dtype = runs, on, problem.sum_dtype
         self.positions = on.reshape(on.arange(runs.length), (1, 1, -1, 1))
@@ -109,33 +109,41 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class TokenPool(Op):
+class TokenPool(Op[Runs]):
     """The result is followed by the reducer's tags and notes, if it has them."""
 
     batches: ClassVar[bool] = False
     training: bool = field(default=False, kw_only=True)
 
+    @property
     @abstractmethod
-    def reducer(self, problem: Problem) -> TokenReducer:
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def reducer(self, problem: Problem[Runs]) -> Reducer:
         """With `training`, it keeps all that its gradient needs."""
 
     @abstractmethod
     def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:
         """The results, and then every tag and note that the reducer might keep, in that order."""
 
-    def gradient_reducer(self, problem: Problem, of: str) -> TokenReducer:
+    def gradient_reducer(self, problem: Problem[Runs], of: str) -> Reducer:
         return self.reducer(problem)
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Problem[Runs]) -> tuple[Spec, ...]:
         return tuple(problem.windows.operands(problem.dtype).values())
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
-        return tuple(self.job(problem).pooled.values())
+    def results(self, problem: Problem[Runs]) -> tuple[Spec, ...]:
+        runs, reducer = problem.windows, self.reducer(problem)
+        tags, notes = Spec(runs.pooled_shape, mx.int32), (reducer.notes, *runs.reduced_sizes)
+        return problem.pooled, *[tags] * reducer.tags, *[Spec(notes, mx.float32)] * bool(notes[0])
 
-    def job(self, problem: Problem) -> RunJob:
-        return RunJob(problem.windows, self.reducer(problem), problem.dtype)
+    def job(self, problem: Problem[Runs]) -> RunJob:
+        reducer, reads = self.reducer(problem), [*problem.windows.operands(problem.dtype)]
+        writes = ("target", *["tags"] * reducer.tags, "notes")
+        return self.pose(RunJob, f"{self.name} pool", problem, reducer, reads, writes)
 
-    def plain(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
+    def plain(self, problem: Problem[Runs], on: Placed, *arrays: mx.array) -> Arrays:
         runs, reducer = problem.windows, self.reducer(problem)
         results, kept = self.reduce(Tokens(problem, on, arrays))
         whole = [on.broadcast_to(each, runs.reduced_sizes) for each in kept]
@@ -147,10 +155,12 @@ class TokenPool(Op):
         pairs = zip(outputs, self.results(problem), strict=True)
         return tuple(on.astype(on.reshape(x, spec.shape), spec.dtype) for x, spec in pairs)
 
-    def for_training(self, problem: Problem) -> "TokenPool":
+    def for_training(self, problem: Problem[Runs]) -> "TokenPool":
         return replace(self, training=True)
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
+    def vjp(
+        self, call: Call[Runs], outputs: Arrays, cotangents: Arrays
+    ) -> tuple[mx.array | None, ...]:
         problem, on = call.problem, call.on
         pool = self.for_training(problem) if call.has_kernels else self
         if len(outputs) < len(pool.results(problem)):
@@ -161,10 +171,10 @@ class TokenPool(Op):
             (gradients[place],) = call.apply(TokenGradient(pool, name), *given)
         return tuple(gradients)
 
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+    def jvp(self, call: Call[Runs], tangents: Arrays) -> Arrays:
         return plain_jvp(call, list(_varying(call.problem).values()), tangents)
 
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
+    def example(self, problem: Problem[Runs], on: Placed, rng: np.random.Generator) -> Arrays:
         runs = problem.windows
 
         def operand(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -178,30 +188,31 @@ class TokenPool(Op):
         return tuple(on.astype(mx.array(operand(name, s.shape)), s.dtype) for name, s in specs)
 
 
-def _varying(problem: Problem) -> dict[str, int]:
+def _varying(problem: Problem[Runs]) -> dict[str, int]:
     """The operands that have a gradient, with their places."""
     places = enumerate(problem.windows.operands(problem.dtype).items())
     return {name: place for place, (name, spec) in places if mx.issubdtype(spec.dtype, mx.floating)}
 
 
 @dataclass(frozen=True)
-class TokenGradient(Op):
+class TokenGradient(Op[Runs]):
     """Takes a pool's operands, its cotangent and what it kept. Gives one operand's gradient.
 
     The plain form needs nothing that was kept, so higher derivatives see all that depends on x.
     """
 
     batches: ClassVar[bool] = False
+    backward = True
     pool: TokenPool
     of: str = "source"
 
-    def operands(self, problem: Problem) -> tuple[Spec, ...]:
+    def operands(self, problem: Problem[Runs]) -> tuple[Spec, ...]:
         return (*self.pool.operands(problem), *self.pool.results(problem))
 
-    def results(self, problem: Problem) -> tuple[Spec, ...]:
+    def results(self, problem: Problem[Runs]) -> tuple[Spec, ...]:
         return (problem.windows.operands(problem.dtype)[self.of],)
 
-    def plain(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
+    def plain(self, problem: Problem[Runs], on: Placed, *arrays: mx.array) -> Arrays:
         count = len(self.pool.operands(problem))
         place = _varying(problem)[self.of]
         operands = tuple(
@@ -215,18 +226,20 @@ class TokenGradient(Op):
         tokens = Tokens(problem, on, operands)
         return (on.reshape(tokens.kept(tokens.shaped(gradient)), gradient.shape),)
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Problem[Runs]) -> float:
         return 2 * self.pool.scratch(problem)
 
-    def job(self, problem: Problem) -> RunGradientJob | None:
+    def job(self, problem: Problem[Runs]) -> RunGradientJob | None:
         # A mask's gradient is seldom wanted, and a kernel would be compiled whether it is or not.
         if self.of == "weights" and problem.windows.weights == "mask":
             return None
-        reducer, target = self.pool.gradient_reducer(problem, self.of), self.results(problem)[0]
-        return RunGradientJob(problem.windows, reducer, problem.dtype, target.dtype)
+        reducer = self.pool.gradient_reducer(problem, self.of)
+        reads = [*problem.windows.operands(problem.dtype), "cotangents", *["key"] * reducer.tags]
+        name = f"{self.pool.name} spread" + " to weights" * (self.of == "weights")
+        return self.pose(RunGradientJob, name, problem, reducer, [*reads, "noted"])
 
-    def steps(self, problem: Problem, on: Placed, run: Run, *arrays: mx.array) -> Arrays:
-        runs: Runs = problem.windows
+    def steps(self, problem: Problem[Runs], on: Placed, run: Run, *arrays: mx.array) -> Arrays:
+        runs = problem.windows
         if self.of == "parameters":  # the last note is the result's derivative by its parameter
             slopes = on.cut(arrays[-1], 0, arrays[-1].shape[0] - 1, 1)
             terms = on.multiply(on.flatten(slopes), on.flatten(arrays[-2]))
@@ -240,19 +253,26 @@ class TokenGradient(Op):
         (cells,) = run(problem.replace(windows=runs._replace(weights="cell_weights")), *operands)
         return (on.sum(on.reshape(cells, runs.sizes), (1, 3)),)
 
-    def _varying(self, problem: Problem) -> list[int]:
+    def _varying(self, problem: Problem[Runs]) -> list[int]:
         return [*_varying(problem).values(), len(self.pool.operands(problem))]
 
-    def vjp(self, call: Call, outputs: Arrays, cotangents: Arrays) -> tuple[mx.array | None, ...]:
+    def vjp(
+        self, call: Call[Runs], outputs: Arrays, cotangents: Arrays
+    ) -> tuple[mx.array | None, ...]:
         return plain_vjp(call, self._varying(call.problem), cotangents[0])
 
-    def jvp(self, call: Call, tangents: Arrays) -> Arrays:
+    def jvp(self, call: Call[Runs], tangents: Arrays) -> Arrays:
         return plain_jvp(call, self._varying(call.problem), tangents)
 
-    def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
-        operands = self.pool.example(problem, on, rng)
-        result, *kept = self.pool.plain(problem, on, *operands)
-        cotangent = rng.integers(-7, 8, result.shape) * 2.0 ** int(
-            math.log2(problem.windows.length) - 3
-        )
-        return (*operands, on.astype(mx.array(cotangent), result.dtype), *kept)
+    def example(self, problem: Problem[Runs], on: Placed, rng: np.random.Generator) -> Arrays:
+        source, *_ = self.pool.example(problem, on, rng)
+        return source, *self.example_beside(problem, on, rng, source)
+
+    def example_beside(
+        self, problem: Problem[Runs], on: Placed, rng: np.random.Generator, source: mx.array
+    ) -> Arrays:
+        others = self.pool.example_beside(problem, on, rng, source)
+        result, *kept = self.pool.plain(problem, on, source, *others)
+        scale = 2.0 ** int(math.log2(problem.windows.length) - 3)
+        cotangent = mx.array(rng.integers(-7, 8, result.shape) * scale)
+        return (*others, on.astype(cotangent, result.dtype), *kept)

@@ -1,11 +1,12 @@
-"""GeM pooling. See metal/reducers/generalized_mean.metal."""
+"""GeM pooling. See metal/reducers/runs/generalized_mean.metal."""
 
 from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlxpool.core.job import Part, Reducer, float_bits
 from mlxpool.core.problem import Problem
-from mlxpool.core.windows.runs import TokenReducer
+from mlxpool.core.windows.runs import Runs
 from mlxpool.ops.runs.base import TokenPool, Tokens
 
 # A billion of float16's largest value to this power still add up to a float32.
@@ -14,27 +15,25 @@ _LARGEST_WHOLE_POWER = 6
 
 @dataclass(frozen=True)
 class GeneralizedMean(TokenPool):
+    name = "gem"
     power: float | None  # None if an operand gives it
     least: float
 
-    def reducer(self, problem: Problem) -> TokenReducer:
+    def reducer(self, problem: Problem[Runs]) -> Reducer:
         general, power = self.gradient_reducer(problem, "source"), self.power or 0
         whole = power in range(1, _LARGEST_WHOLE_POWER + 1) and 1e-37 < self.least**power <= 1
         if whole and problem.dtype == mx.float16:
-            return general._replace(struct=f"PoolWholePowerMean<{int(power)}>", state_words=2)
+            part = general.part._replace(struct=f"PoolWholePowerMean<{int(power)}>")
+            return general._replace(part=part, state_bytes=8)
         return general
 
-    def gradient_reducer(self, problem: Problem, of: str) -> TokenReducer:
-        return TokenReducer(
-            f"PoolGeneralizedMean<{int(self.training and not self.power)}>",
-            "reducers/generalized_mean",
-            state_words=4,
-            notes=self.training * (1 if self.power else 2),
-            parameter=self.power or 0.0,
-            constant=self.least,
-        )
+    def gradient_reducer(self, problem: Problem[Runs], of: str) -> Reducer:
+        struct = f"PoolGeneralizedMean<{int(self.training and not self.power)}>"
+        fields = ("power_bits", float_bits(self.power or 0)), ("least_bits", float_bits(self.least))
+        part = Part(struct, ("reducers/runs/generalized_mean",), fields=fields)
+        return Reducer(part, 16, notes=self.training * (1 if self.power else 2))
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Problem[Runs]) -> float:
         return 3.5
 
     def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:

@@ -1,16 +1,18 @@
-"""Sums and extremes of runs of tokens, padded or packed. See metal/reducers/tokens.metal."""
+"""Sums and extremes of runs of tokens, padded or packed. See metal/reducers/runs/tokens.metal."""
 
 import math
 from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlxpool.core.job import Part, Reducer
 from mlxpool.core.problem import Arrays, Problem, Run
 from mlxpool.core.streams import Placed
-from mlxpool.core.windows.runs import Runs, TokenReducer
+from mlxpool.core.windows.runs import Runs
+from mlxpool.ops.extreme import GREATEST, LEAST
 from mlxpool.ops.runs.base import TokenPool, Tokens, segment_slots, spread
 
-_FILE = "reducers/tokens"
+_FILES = ("reducers/runs/tokens",)
 _NO_WINNER = -(2**31)
 _DIGIT_BITS = 24  # a float32 holds every integer of so many
 
@@ -19,13 +21,17 @@ _DIGIT_BITS = 24  # a float32 holds every integer of so many
 class TokenSum(TokenPool):
     mode: str  # sum, mean, mean_sqrt_len or weighted_mean
 
-    def reducer(self, problem: Problem) -> TokenReducer:
+    @property
+    def name(self) -> str:
+        return f"token {self.mode}"
+
+    def reducer(self, problem: Problem[Runs]) -> Reducer:
         counted = problem.windows.weights == "unweighted" and self.mode != "weighted_mean"
         noted = int(self.training and self.mode != "sum" and not counted)
         struct = f"PoolTokenSum<POOL_{self.mode.upper()}, {noted}>"
-        return TokenReducer(struct, _FILE, notes=noted, rereads=False)
+        return Reducer(Part(struct, _FILES), 8, notes=noted, rereads=False)
 
-    def scratch(self, problem: Problem) -> float:
+    def scratch(self, problem: Problem[Runs]) -> float:
         return 1.5
 
     def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:
@@ -48,15 +54,23 @@ class TokenExtreme(TokenPool):
     split_ties: bool = False
     indices: bool = False  # then the winners' positions are the second result
 
-    def reducer(self, problem: Problem) -> TokenReducer:
-        order = int(self.maximum)
-        if not (self.training or self.indices):
-            return TokenReducer(f"PoolTokenBest<{order}>", _FILE)
-        if self.split_ties and not self.indices:
-            return TokenReducer(f"PoolTokenTies<{order}>", _FILE, notes=2)
-        return TokenReducer(f"PoolTokenWinner<{order}>", _FILE, tags=True, rereads=False)
+    @property
+    def name(self) -> str:
+        return "token max" if self.maximum else "token min"
 
-    def scratch(self, problem: Problem) -> float:
+    def reducer(self, problem: Problem[Runs]) -> Reducer:
+        order = (GREATEST if self.maximum else LEAST).struct
+        if not (self.training or self.indices):
+            return Reducer(Part(f"PoolTokenBest<{order}>", _FILES), 8)
+        if self.split_ties and not self.indices:
+            return Reducer(Part(f"PoolTokenTies<{order}>", _FILES), 8, notes=2)
+        return Reducer(Part(f"PoolTokenWinner<{order}>", _FILES), 8, tags=1, rereads=False)
+
+    def gradient_reducer(self, problem: Problem[Runs], of: str) -> Reducer:
+        kept = self.reducer(problem)
+        return kept._replace(part=Part("PoolToWinningToken", _FILES)) if kept.tags else kept
+
+    def scratch(self, problem: Problem[Runs]) -> float:
         return 8 if self.split_ties else 5
 
     def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:

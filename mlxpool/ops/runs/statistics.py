@@ -1,39 +1,37 @@
-"""The mean and standard deviation of runs of tokens. See metal/reducers/moments.metal."""
+"""The mean and standard deviation of runs of tokens. See metal/reducers/runs/statistics.metal."""
 
 import math
 from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlxpool.core.job import Part, Reducer, float_bits
 from mlxpool.core.problem import Problem
-from mlxpool.core.windows.runs import TokenReducer
+from mlxpool.core.windows.runs import Runs
 from mlxpool.ops.runs.base import TokenPool, Tokens
 
 
 @dataclass(frozen=True)
 class Moments(TokenPool):
+    name = "stats"
     correction: float
     eps: float = 0.0
     min_variance: float = 0.0
 
-    def reducer(self, problem: Problem) -> TokenReducer:
-        weighted = self.gradient_reducer(problem, "source")
+    def reducer(self, problem: Problem[Runs]) -> Reducer:
         counted = problem.windows.weights in ("unweighted", "mask")
-        return weighted._replace(struct="PoolCountedMoments") if counted else weighted
+        return self._reducer("PoolCountedMoments" if counted else "PoolMoments<0>")
 
-    def gradient_reducer(self, problem: Problem, of: str) -> TokenReducer:
-        return TokenReducer(
-            f"PoolMoments<{int(of == 'weights')}>",
-            "reducers/moments",
-            state_words=4,
-            results=2,
-            notes=4 * self.training,
-            parameter=self.eps,
-            constant=self.correction,
-            floor=self.min_variance,
-        )
+    def gradient_reducer(self, problem: Problem[Runs], of: str) -> Reducer:
+        return self._reducer(f"PoolMoments<{int(of == 'weights')}>")
 
-    def scratch(self, problem: Problem) -> float:
+    def _reducer(self, struct: str) -> Reducer:
+        rule = {"correction": self.correction, "eps": self.eps, "least": self.min_variance}
+        fields = tuple((f"rule.{name}", float_bits(value)) for name, value in rule.items())
+        part = Part(struct, ("reducers/runs/statistics",), fields=fields)
+        return Reducer(part, 16, results=2, notes=4 * self.training)
+
+    def scratch(self, problem: Problem[Runs]) -> float:
         return 8 if problem.windows.weights == "cell_weights" else 5
 
     def reduce(self, tokens: Tokens) -> tuple[list[mx.array], list[mx.array]]:

@@ -4,10 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import mlx.core as mx
-
-from mlxpool.core import limits
-from mlxpool.core.job import CHUNK_BYTES, Job, Part, Spec
+from mlxpool.core.job import CHUNK_BYTES, Job
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.planes import Windows
@@ -22,24 +19,18 @@ _REGISTERS = 80  # more would leave too few threads to wait at the barriers in t
 Margins = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class ChainJob(Job):
-    windows: Windows  # of the source, with windows of one cell
-    source: mx.Dtype
-    target: Spec
+@dataclass(frozen=True, kw_only=True)
+class ChainJob(Job[Windows]):
+    """Its windows are single cells, and its state is what the links keep of the rows above."""
+
+    role, headroom = "links", 1
     parts: int
-    load: Part | None
-    links: Part
     margins: tuple[Margins, Margins]  # the cells before and after its own that a result depends on
-    state_bytes: int  # that the links keep of the rows above, for one element
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return "source", *(f"load.{name}" for name, _ in (self.load.operands if self.load else ()))
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("target",)
+    def traits(self) -> str:
+        down, across = map(sum, self.margins)
+        return f"parts={self.parts} margins={down}x{across} {self.windows.traits}"
 
     @property
     def plane(self) -> tuple[int, int]:
@@ -52,7 +43,7 @@ class Chained(Choice):
     """The threadgroup is the most that a launch uses."""
 
     name = variant = "chain"
-    runs = ChainJob
+    job_type = ChainJob
 
     width: int = 1
     vectors: int = 1  # of one cell, in a threadgroup
@@ -61,12 +52,12 @@ class Chained(Choice):
     @classmethod
     def offers(cls, job: ChainJob, table: Table) -> Iterator["Chained"]:
         channels, (height, columns) = job.windows.channels, job.plane
-        width = math.gcd(channels, CHUNK_BYTES // max(job.source.size, job.target.dtype.size))
-        while width > 1 and width * job.state_bytes > _MOST_STATE_BYTES:
+        width = math.gcd(channels, CHUNK_BYTES // max(job.source.size, job.target.size))
+        while width > 1 and width * job.reducer.state_bytes > _MOST_STATE_BYTES:
             width //= 2
         threads = job.windows.samples * columns * channels // width
         bands = max(min(table.busy_threads // 2 // threads, height // _FEWEST_ROWS), 1)
-        counts = range(1, LINE // (width * job.target.dtype.size) + 1)
+        counts = range(1, LINE // (width * job.target.size) + 1)
         choices = [cls(2 * table.threadgroup, width, count, min(bands, 1024)) for count in counts]
         yield min(choices, key=lambda choice: choice.cost(job))
 
@@ -85,9 +76,9 @@ class Chained(Choice):
     def cost(self, job: ChainJob) -> float:
         """Roughly the time, over that of moving the arrays once."""
         columns = self._columns(job)
-        if columns is None or self.width * job.state_bytes > _MOST_STATE_BYTES:
+        if columns is None or self.width * job.reducer.state_bytes > _MOST_STATE_BYTES:
             return math.inf
-        vector = self.width * job.target.dtype.size
+        vector = self.width * job.target.size
         is_whole = self.width * self.vectors == job.windows.channels
         together = LINE if is_whole else self.vectors * vector
         memory = max(SECTOR / together, 1) ** 2 + SECTOR / together / 4
@@ -97,15 +88,10 @@ class Chained(Choice):
         if (across := self._columns(job)) is None:
             return None
         windows, (columns, owned) = job.windows, across
-        builder = Builder(math.prod(job.target.shape) > limits.MAX_AXIS)
-        builder.params, builder.buffers = "PoolChainParams", "PoolChainBuffers<PoolKernel>"
-        builder.registers = _REGISTERS if self.width * job.state_bytes <= 2.5 * _REGISTERS else 0
-        builder.types(Source=job.source, Target=job.target.dtype)
+        builder = Builder(job, "Chain")
+        if self.width * job.reducer.state_bytes <= 2.5 * _REGISTERS:
+            builder.registers = _REGISTERS
         builder.constants(lanes=self.width, parts=job.parts, channels_last=windows.channels_last)
-        builder.read("source", job.source)
-        builder.write("target", job.target)
-        builder.part("load", job.load or Part("PoolIdentity<Source>", ("transforms/identity",)))
-        builder.part("links", job.links)
 
         slabs = windows.channels // (self.width * self.vectors)
         planes = min(self.threadgroup // (columns * self.vectors), windows.samples)
@@ -129,5 +115,5 @@ class Chained(Choice):
             builder.divisor("by_block", windows.leading[-1])
         busy = planes * columns * self.vectors
         threadgroup = min(busy + -busy % SIMD_WIDTH, self.threadgroup)
-        room = 2 * self.threadgroup * self.width * job.target.dtype.size
+        room = 2 * self.threadgroup * self.width * job.target.size
         return [builder.launch("pool_chain", ["schedules/fused/chain"], groups, threadgroup, room)]

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlxpool.core.job import Job, Part, WindowJob
+from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import UNIT_AXIS, Sliding, ceil_div
 from mlxpool.schedules.choice import Choice
@@ -27,45 +27,30 @@ class Filter(NamedTuple):
     depthwise: bool
 
 
-@dataclass(frozen=True)
-class ConvolvedJob(Job):
-    pool: WindowJob  # its source is the convolution's input
+@dataclass(frozen=True, kw_only=True)
+class ConvolvedJob(WindowJob):
+    """Its source is the convolution's input, and its load holds the weights."""
+
+    headroom, task = 2, "convolved"
     filter: Filter
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return "load.weights", *(name for name in self.with_filter.inputs if name != "load.weights")
-
-    @property
-    def with_filter(self) -> WindowJob:
-        """The pool, whose load also carries the weights and the input's sizes."""
-        load = self.pool.load or Part("PoolIdentity<Source>")
-        *_, down, across = UNIT_AXIS, *self.filter.axes
-        fields = ((f"after.{name}", value) for name, value in load.fields)
-        operands = ((f"after.{name}", dtype) for name, dtype in load.operands)
-        carrying = load._replace(
-            struct=f"PoolFilter<Source, {load.struct}>",
-            fields=(("height", down.size), ("width", across.size), *fields),
-            operands=(("weights", self.pool.source), *operands),
-        )
-        return replace(self.pool, load=carrying)
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return self.pool.outputs
+    def traits(self) -> str:
+        taps = "x".join(str(axis.kernel) for axis in self.filter.axes)
+        return f"filter={taps}x{self.filter.depth} {self.windows.traits}"
 
 
 @dataclass(frozen=True)
 class Convolved(Choice):
     name = variant = "convolved"
-    runs = ConvolvedJob
+    job_type = ConvolvedJob
 
     width: int = 1
     tile_w: int = 1
 
     @classmethod
     def offers(cls, job: ConvolvedJob, table: Table) -> Iterator["Convolved"]:
-        row, width = job.pool.sliding_dhw[2], job.pool.channel_width
+        row, width = job.sliding_dhw[2], job.channel_width
         cells = max(table.tile_registers // 24, 4)
         tile = max((cells - row.kernel) // row.stride + 1, 1)
         yield cls(table.threadgroup, width, tile)
@@ -74,43 +59,32 @@ class Convolved(Choice):
         return [f"tile 1x{self.tile_w}"]
 
     def _span(self, job: ConvolvedJob) -> int:
-        row = job.pool.sliding_dhw[2]
+        row = job.sliding_dhw[2]
         return (self.tile_w - 1) * row.stride + row.kernel
 
     def beats_storing(self, job: ConvolvedJob) -> bool:
         """Overlapping windows convolve a cell again, and matrix units go unused."""
-        _, column, row = job.pool.sliding_dhw
+        _, column, row = job.sliding_dhw
         cells = column.out * column.kernel * ceil_div(row.out, self.tile_w) * self._span(job)
         products = job.filter.depth * math.prod(axis.kernel for axis in job.filter.axes)
         narrowness = 1 + 1 / self.width
-        work = cells / job.pool.windows.plane * (products * _OVERHEAD * narrowness + _PER_CELL)
-        allowed = _STORED_PASSES * job.pool.source.size * _OPERATIONS_PER_BYTE
+        work = cells / job.windows.plane * (products * _OVERHEAD * narrowness + _PER_CELL)
+        allowed = _STORED_PASSES * job.source.size * _OPERATIONS_PER_BYTE
         return self._span(job) <= _LONGEST_SPAN and work <= allowed
 
     def launches(self, job: ConvolvedJob) -> list[Launch] | None:
-        pool, (*_, down, across) = job.pool, (UNIT_AXIS, *job.filter.axes)
-        if pool.windows.channels % self.width or self._span(job) > _LONGEST_SPAN:
+        *_, down, across = UNIT_AXIS, *job.filter.axes
+        if job.windows.channels % self.width or self._span(job) > _LONGEST_SPAN:
             return None
-        builder = WindowBuilder(job.with_filter, self.width)
-        depth = pool.windows.channels if job.filter.depthwise else job.filter.depth
-        builder.wide_index |= pool.windows.samples * down.size * across.size * depth >= 2**30
-        builder.constants(
-            tile=self.tile_w,
-            span=self._span(job),
-            depthwise=job.filter.depthwise,
-            depth=job.filter.depth,
-        )
+        builder = WindowBuilder(job, self.width)
+        builder.constants(tile=self.tile_w, span=self._span(job))
+        builder.constants(depthwise=job.filter.depthwise, depth=job.filter.depth)
         for name, axis in (("Down", down), ("Across", across)):
-            builder.nested(
-                name,
-                taps=axis.kernel,
-                stride=axis.stride,
-                dilation=axis.dilation,
-                before=axis.before,
-            )
-        _, column, row = pool.dhw
+            steps = {"stride": axis.stride, "dilation": axis.dilation}
+            builder.nested(name, taps=axis.kernel, before=axis.before, **steps)
+        _, column, row = job.dhw
         tiles = builder.items([1, column.out, ceil_div(row.out, self.tile_w)])
-        threads = pool.windows.samples * tiles * (pool.windows.channels // self.width)
+        threads = job.windows.samples * tiles * (job.windows.channels // self.width)
         groups = ceil_div(threads, self.threadgroup)
         return [
             builder.launch(

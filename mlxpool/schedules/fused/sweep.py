@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxpool.core import limits
-from mlxpool.core.job import CHUNK_BYTES, Job, Part, Spec
+from mlxpool.core.job import CHUNK_BYTES, Job, Spec
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
-from mlxpool.core.windows.planes import Shape
+from mlxpool.core.windows.geometry import Shape, channel_trait, magnitude
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import MOST_THREADS, SIMD_WIDTH, Choice
 from mlxpool.schedules.tables import Table
@@ -29,58 +28,64 @@ MOST_WORDS = 6  # which fit threadgroup memory
 class Domain(NamedTuple):
     """A shape, and the axes of it that are reduced."""
 
-    shape: Shape
+    full_shape: Shape
     reduced: tuple[int, ...]
 
     @property
-    def kept_shape(self) -> Shape:
-        return tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
+    def pooled_shape(self) -> Shape:
+        return tuple(1 if i in self.reduced else size for i, size in enumerate(self.full_shape))
+
+    @property
+    def traits(self) -> str:
+        steps = magnitude(math.prod(self.full_shape[axis] for axis in self.reduced))
+        axes = "".join("r" if i in self.reduced else "k" for i in range(len(self.full_shape)))
+        return f"axes={axes} steps={steps} {channel_trait(self.full_shape[-1])}"
 
     def mapped(self, count: int) -> "Domain":
-        return Domain((count, *self.shape), tuple(axis + 1 for axis in self.reduced))
+        return Domain((count, *self.full_shape), tuple(axis + 1 for axis in self.reduced))
 
     def smaller(self) -> Iterator["Domain"]:
         """For the first-use check. A reduced axis stays long enough for a team to share."""
-        *outer, last = self.shape
+        *outer, last = self.full_shape
         sizes = (min(size, 37 if axis in self.reduced else 3) for axis, size in enumerate(outer))
-        yield self._replace(shape=(*sizes, min(last, 72 + last % 8)))
+        yield self._replace(full_shape=(*sizes, min(last, 72 + last % 8)))
 
 
-@dataclass(frozen=True)
-class SweepJob(Job):
-    domain: Domain
-    body: Part
-    stores: int  # how many of the body's results are written at every step
-    words: int  # float vectors in the body's tallies
+@dataclass(frozen=True, kw_only=True)
+class SweepJob(Job[Domain]):
+    role, headroom = "body", 1
+    stores: int  # how many of the results are written at every step
     streamed: tuple[int, ...]  # the element size of each operand that never repeats
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return tuple(f"body.{name}" for name, _ in self.body.operands)
+    def words(self) -> int:
+        """Float vectors in the tallies."""
+        return self.reducer.state_bytes // 4
 
     @property
-    def outputs(self) -> tuple[str, ...]:
-        return tuple(f"body.{name}" for name, _ in self.body.results)
+    def traits(self) -> str:
+        arrays = f"reads={sum(self.streamed)} stores={self.stores} words={self.words}"
+        return f"{arrays} {self.windows.traits}"
 
     @property
     def reduces_last(self) -> bool:
-        return len(self.domain.shape) - 1 in self.domain.reduced
+        return len(self.windows.full_shape) - 1 in self.windows.reduced
 
     def sizes(self, width: int) -> Shape:
         """With the last axis counted in vectors."""
-        *outer, last = self.domain.shape
+        *outer, last = self.windows.full_shape
         return *outer, last // width
 
     def items_and_steps(self, width: int) -> tuple[int, int]:
         sizes = self.sizes(width)
-        steps = math.prod(sizes[axis] for axis in self.domain.reduced)
+        steps = math.prod(sizes[axis] for axis in self.windows.reduced)
         return math.prod(sizes) // steps, steps
 
 
 @dataclass(frozen=True)
 class Sweeping(Choice):
     name = variant = "sweep"
-    runs = SweepJob
+    job_type = SweepJob
 
     width: int = 1
     adjacent: int = 1  # items that neighbouring threads take
@@ -90,9 +95,9 @@ class Sweeping(Choice):
 
     @classmethod
     def offers(cls, job: SweepJob, table: Table) -> Iterator[Choice]:
-        stored = [spec.dtype.size for _, spec in job.body.results[: job.stores]]
+        stored = [spec.dtype.size for _, spec in job.writes[: job.stores]]
         widest = max([*job.streamed, *stored, 2])
-        width = math.gcd(job.domain.shape[-1], CHUNK_BYTES // widest)
+        width = math.gcd(job.windows.full_shape[-1], CHUNK_BYTES // widest)
         threadgroup = table.threadgroup
         (items, steps), row = job.items_and_steps(width), job.sizes(width)[-1]
         if not job.words:
@@ -120,7 +125,7 @@ class Sweeping(Choice):
         return [team] * (self.team > 1) + [parts] * (self.parts > 1)
 
     def launches(self, job: SweepJob) -> list[Launch] | None:
-        if job.domain.shape[-1] % self.width or self.adjacent * self.team > self.threadgroup:
+        if job.windows.full_shape[-1] % self.width or self.adjacent * self.team > self.threadgroup:
             return None
         if not job.words and self.team * self.parts > 1:
             return None
@@ -129,14 +134,11 @@ class Sweeping(Choice):
         if self.parts == 1:
             return [self._launch(first, "pool_sweep", job, groups)]
         items, _ = job.items_and_steps(self.width)
-        first.write(
-            "partial", Spec((self.parts * items * job.words * self._lanes(job),), mx.float32)
-        )
+        tallies = Spec((self.parts * items * job.words * self._lanes(job),), mx.float32)
+        first.write("partial", tallies)
         team = min(_floor_power(self.parts), SIMD_WIDTH, self.threadgroup)
         second, mergers = self._builder(job, self.threadgroup // team, team, partial=False)
-        second.read("parts", mx.float32, "partial")
-        for name, spec in job.body.results[job.stores :]:
-            second.write(f"body.{name}", spec)
+        second.read("parts", tallies, "partial")
         return [
             self._launch(first, "pool_sweep", job, groups * self.parts),
             self._launch(second, "pool_merge_sweep", job, mergers),
@@ -151,21 +153,20 @@ class Sweeping(Choice):
     ) -> tuple[Builder, int]:
         """And the threadgroups that cover the items once."""
         sizes, (items, steps) = job.sizes(self.width), job.items_and_steps(self.width)
-        builder = Builder(math.prod(job.domain.shape) > limits.MAX_AXIS)
-        builder.params = f"PoolSweepParams<{len(sizes)}>"
-        builder.buffers = "PoolSweepBuffers<PoolKernel>"
+        # Of two launches, the first writes what is stored, and the second what is finished.
+        others = job.writes[job.stores :] if partial else job.writes[: job.stores]
+        builder = Builder(job, "Sweep", dict(others) if self.parts > 1 else ())
+        builder.params += f"<{len(sizes)}>"
         builder.registers = _REGISTERS if self.batch > 1 else 0
         builder.constants(
             axes=len(sizes),
-            reduced_axes=sum(1 << axis for axis in job.domain.reduced),
+            reduced_axes=sum(1 << axis for axis in job.windows.reduced),
             lanes=self.width,
             item_lanes=self._lanes(job),
             words=job.words,
             batch=self.batch,
             partial=partial,
         )
-        written = job.body.results[: job.stores if partial else None if self.parts == 1 else 0]
-        builder.part("body", job.body._replace(results=written))
         for axis, size in enumerate(sizes):
             builder.divisor(f"by_size[{axis}]", size)
         builder.expression("columns", f"p.by_size[{len(sizes) - 1}].value * {self.width}")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mlxpool.core.job import CHUNK_BYTES, CellJob, Spec, needs_wide_index
+from mlxpool.core.job import CHUNK_BYTES, CellJob, Spec
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
 from mlxpool.schedules.builder import Builder
@@ -13,54 +13,47 @@ from mlxpool.schedules.tables import Table
 from mlxpool.schedules.windows.geometry import GeometryBuilder
 
 _FILES = ["schedules/windows/cells"]
-_BUFFERS = "PoolCellBuffers<PoolKernel>"
 
 
 @dataclass(frozen=True)
 class Cells(Choice):
-    name, variant, runs = "cells", "direct", CellJob
+    name, variant, job_type = "cells", "direct", CellJob
 
     width: int = 1
     turns: int = 1  # vectors that a thread stores
 
     @classmethod
     def offers(cls, job: CellJob, table: Table) -> Iterator[Choice]:
-        if job.key is not None:
-            width, turns = (8, 4) if job.greatest else (4, 2)
+        if "key" in job.buffers:
+            width, turns = (8, 4) if "greatest" in job.buffers else (4, 2)
             yield cls(table.threadgroup, min(CHUNK_BYTES // job.target.size, width), turns)
         yield cls(2 * table.threadgroup)
 
     def launches(self, job: CellJob) -> list[Launch]:
         windows = job.windows
         lanes = math.gcd(self.width, windows.channels)
-        builder = GeometryBuilder(windows, windows.axes, lanes, needs_wide_index(windows))
+        builder = GeometryBuilder(job, windows.axes, lanes, without=["greatest"])
         builder.items([1] * (3 - len(windows.axes)) + [axis.out for axis in windows.axes])
-        self._describe(builder, job)
+        key, greatest = job.buffers.get("key"), job.buffers.get("greatest")
+        builder.buffers = "PoolCellBuffers<PoolKernel>"
+        builder.types(Key=key.dtype if key else "int")
+        builder.constants(has_key=bool(key), has_tags=bool(greatest))
         builder.constants(run=self.width, turns=self.turns)
-        builder.part("rule", job.rule)
-        builder.write("target", Spec(windows.pooled_shape, job.target))
-        if job.key is not None:
-            builder.read("key", job.key)
         elements = math.prod(windows.pooled_shape)
         groups = ceil_div(elements, self.width * self.turns * self.threadgroup)
-        if not job.greatest:
+        if not greatest:
             return [builder.launch("pool_cells", _FILES, groups, self.threadgroup)]
 
-        builder.write("tags", Spec((groups,), job.target))
-        last = Builder()
-        self._describe(last, job)
-        last.types(Key=job.target, Rule="int")
+        tags, last = Spec((groups,), job.target), Builder(job, without=job.buffers)
+        builder.write("tags", tags)
+        last.buffers = builder.buffers
+        last.types(Key=job.target)
         last.field("samples", groups)
-        last.read("key", job.target, "tags")
-        last.write("tags", Spec((1,), job.target), "greatest")
+        last.read("key", tags, "tags")
+        last.write("tags", greatest, "greatest")
         room = max(self.threadgroup, 256) * job.target.size
         room += -room % CHUNK_BYTES
         return [
             builder.launch("pool_cells", _FILES, groups, self.threadgroup, room),
             last.launch("pool_greatest_key", _FILES, 1, self.threadgroup, room),
         ]
-
-    def _describe(self, builder: Builder, job: CellJob) -> None:
-        builder.buffers = _BUFFERS
-        builder.types(Key="int" if job.key is None else job.key, Target=job.target)
-        builder.constants(has_key=job.key is not None, has_tags=job.greatest)

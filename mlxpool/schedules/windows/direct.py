@@ -32,13 +32,13 @@ class Direct(Choice):
             return Gather(self.threadgroup).launches(job)
         windows = job.windows
         # A view's axes cannot be merged, but a global window's size need not be compiled in.
-        axes = [Adaptive(each.size, 1) if job.is_global else each for each in windows.axes]
+        axes = [Adaptive(each.size, 1) if windows.is_global else each for each in windows.axes]
         # A transform is written for the job's own axes.
         transformed = job.load or job.store
         builder = WindowBuilder(job, axes=None if transformed else axes)
         builder.items([axis.out for axis in three_axes(axes)])
         builder.contiguous_strides(windows.leading[-1] if len(windows.leading) > 1 else None)
-        if len(windows.leading) <= 2 and job.inputs == ("source",) and not transformed:
+        if len(windows.leading) <= 2 and len(job.reads) == 1 and not transformed:
             samples = ["outer", "inner"][: len(windows.leading)]
             names = [*samples, *AXIS_NAMES[-len(axes) :], "channel"][: len(windows.full_shape)]
             builder.view_strides = {f"p.stride_{name}": dim for dim, name in enumerate(names)}

@@ -78,7 +78,7 @@ class Bands(Choice):
         if (
             not (job.backward and job.reducer.uniform and isinstance(height, Adaptive))
             or job.store
-            or job.twin is not None
+            or "twin" in job.streams
             or height.out > height.size
             or job.channel_width % self.width
         ):

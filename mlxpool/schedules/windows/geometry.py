@@ -1,17 +1,17 @@
-"""Builders that start with a job's windows in them. See metal/common/geometry.metal."""
+"""Builders that start with a job's windows in them. See metal/geometry/windows.metal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import mlx.core as mx
 
-from mlxpool.core.job import Part, Spec, WindowJob
+from mlxpool.core.job import Job, WindowJob
 from mlxpool.core.windows.axes import Adaptive, Axis
 from mlxpool.core.windows.planes import Windows, three_axes
 from mlxpool.schedules.builder import Builder
 
 AXIS_NAMES = "dhw"
-_IDENTITY = ("transforms/identity",)
 
 
 class GeometryBuilder(Builder):
@@ -19,22 +19,21 @@ class GeometryBuilder(Builder):
 
     def __init__(
         self,
-        windows: Windows,
+        job: Job[Windows],
         axes: Sequence[Axis],
         lanes: int,
-        wide_index: bool,
-        backward: bool = False,
         fixed_window: bool = True,
         fixed_channels: bool = False,
+        without: Collection[str] = (),
     ) -> None:
-        super().__init__(wide_index)
+        windows = job.windows
         self._absent = tuple(f"{name}." for name in AXIS_NAMES[: -len(axes)])
+        super().__init__(job, without=without)
+        source, target = ("out", "size") if job.backward else ("size", "out")
         for name, axis in zip(AXIS_NAMES, three_axes(axes), strict=True):
             self._describe_axis(name, axis, fixed_window)
-            for side, size in zip(
-                ("target", "source"), ("size", "out")[:: 1 if backward else -1], strict=True
-            ):
-                self.expression(f"{name}.{side}", f"p.{name}.{size}")
+            self.expression(f"{name}.target", f"p.{name}.{target}")
+            self.expression(f"{name}.source", f"p.{name}.{source}")
         fixed_channels = fixed_channels or not windows.channels_last
         self.field("rank", len(axes), fixed=True)
         self.field("samples", windows.samples)
@@ -71,49 +70,23 @@ class GeometryBuilder(Builder):
 
 
 class WindowBuilder(GeometryBuilder):
-    """Also binds the job's arrays, load, reducer and store. See metal/common/kernel.metal.
+    """Also says which arrays the job has. See metal/common/kernel.metal."""
 
-    A launch that leaves unfinished states has no `results`.
-    """
+    job: WindowJob
+    results = "Reducer::Result"
 
     def __init__(
-        self,
-        job: WindowJob,
-        lanes: int = 1,
-        *,
-        axes: Sequence[Axis] | None = None,
-        fixed_window: bool = True,
-        fixed_channels: bool = False,
-        results: bool = True,
+        self, job: WindowJob, lanes: int = 1, axes: Sequence[Axis] | None = None, **options: Any
     ) -> None:
-        super().__init__(
-            job.windows,
-            axes or job.axes,
-            lanes,
-            job.wide_index,
-            job.backward,
-            fixed_window,
-            fixed_channels,
-        )
-        self.job, self.detour, self.trusted_lanes = job, job.reducer.detour, lanes
-        streams = job.streams
+        super().__init__(job, axes or job.axes, lanes, **options)
+        self.trusted_lanes, streams = lanes, job.streams
         self.types(
             Direction="PoolBackward" if job.backward else "PoolForward",
-            Source=job.source,
             Key=streams.get("key", mx.int32),
             Twin=streams.get("twin", job.target),
-            Target=job.target,
             Tag=streams.get("tags", mx.int32),
         )
         self.constants(**{f"has_{name}": name in streams for name in ("key", "twin", "tags")})
-        for name, dtype in streams.items():
-            if name in job.inputs:
-                self.read(name, dtype)
-            elif results:
-                self.write(name, Spec(job.target_shape, dtype))
-        self.part("reducer", job.reducer.part, results)
-        self.part("load", job.load or Part("PoolIdentity<Source>", _IDENTITY), results)
-        self.part("store", job.store or Part("PoolIdentity<Reducer::Result>", _IDENTITY), results)
 
     def contiguous_strides(self, inner_samples: int | None = None) -> None:
         """The strides that direct.metal reads, for a row-contiguous source."""

@@ -109,7 +109,7 @@ class Reduce(Choice):
             setup=_WINDOW_SETUP + _ROW_SETUP * (rows + ends) + _MERGE_SETUP * (merges + batches),
             arithmetic=cost.arithmetic(job, self.width, loads, loads, 0)
             + cost.arithmetic(job, lanes, ends, ends + 2 * merges, 1),
-            accesses=loads - rows * ceil_div(columns, across) + len(job.outputs),
+            accesses=loads - rows * ceil_div(columns, across) + len(job.writes),
             waits=batches + ends / 2,
             registers=cost.state_registers(job, 2 * self.width)
             + self.batch * max(self.width * size / 4, 1),
@@ -146,7 +146,7 @@ class Reduce(Choice):
         states = Spec((self.parts, results * job.reducer.state_bytes), mx.uint8)
         builder.write("partial", states, "parts")
         merger = _team_builder(job, lanes, partial=False)
-        merger.read("parts", mx.uint8)
+        merger.read("parts", states)
         merger.trusted_lanes = 1
         merging_team = min(ceil_div(self.parts, 2), self.threadgroup // adjacent)
         return [
@@ -351,8 +351,9 @@ def _adjacent_items(job: WindowJob, width: int) -> int:
 def _team_builder(
     job: WindowJob, lanes: int, partial: bool, fixed_channels: bool = False
 ) -> WindowBuilder:
+    results = dict(job.writes) if partial else ()
     builder = WindowBuilder(
-        job, lanes, fixed_window=False, fixed_channels=fixed_channels, results=not partial
+        job, lanes, fixed_window=False, fixed_channels=fixed_channels, without=results
     )
     builder.constants(partial=partial, state_bytes=job.reducer.state_bytes)
     return builder

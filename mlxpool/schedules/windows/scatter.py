@@ -83,7 +83,7 @@ class Scatter(Choice):
 
 
 def _applies(job: WindowJob) -> bool:
-    untransformed = job.store is None and job.twin is None
+    untransformed = job.store is None and "twin" not in job.streams
     return job.reducer.pointed and untransformed and not (job.reducer.ordered and _overlapping(job))
 
 

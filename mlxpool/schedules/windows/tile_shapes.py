@@ -147,7 +147,7 @@ def _staged(job: WindowJob) -> Tile:
     """Odd widths spread neighbouring threads over the banks of threadgroup memory."""
     _, height, width = job.dhw
     if len(job.axes) == 1:
-        return 1, 10 if width.overlap > 4 and job.tags is None else 6
+        return 1, 10 if width.overlap > 4 and "tags" not in job.streams else 6
     if job.backward or (job.keyed and _is_dense(job)):
         return 4, 4
     if not _is_dense(job):

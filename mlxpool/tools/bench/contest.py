@@ -117,8 +117,7 @@ def _kernel_entries(
 ) -> list[Entry]:
     choices = planner.candidates(job, gpu.table, thorough)
     saved, built_in = (
-        source(gpu.device_name).get(job.tuning_class or "")
-        for source in (tuning.saved, tuning.built_in)
+        source(gpu.device_name).get(job.tuning_class) for source in (tuning.saved, tuning.built_in)
     )
     choices += [each for each in (saved, built_in) if each and each.plan(job)]
     return [

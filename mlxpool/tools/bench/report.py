@@ -52,7 +52,7 @@ class Report:
         return {
             contest.job.tuning_class: entry_of(contest.best.choice)
             for contest in self.contests
-            if contest.job and contest.job.tuning_class and contest.best and contest.best.choice
+            if contest.job and contest.best and contest.best.choice
         }
 
     def figures(self, contest: Contest, entry: Entry) -> dict[str, float]:

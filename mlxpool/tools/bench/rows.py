@@ -7,7 +7,7 @@ from typing import Any, Literal
 import mlx.core as mx
 
 from mlxpool.api.explanation import problem_of
-from mlxpool.core.problem import Problem
+from mlxpool.core.problem import Windowed
 from mlxpool.tools.cases import ALL_RECORDS, RECORDS_BY_MODULE
 from mlxpool.tools.cases.record import Case, Record, Workload
 from mlxpool.tools.cases.values import Sizes
@@ -60,7 +60,7 @@ class Row:
         return self.case.applied(DTYPES[self.dtype_name])
 
     @cached_property
-    def problem(self) -> Problem:
+    def problem(self) -> Windowed:
         """The first that it poses."""
         return problem_of(self.applied().results)
 

@@ -18,8 +18,9 @@ def best_entry(contest: Contest, calls: Calls, seconds: float) -> Entry | None:
 def save_best(contest: Contest, gpu: GpuBackend, full: Row) -> list[str]:
     """Returns what was done, in sentences. `full` is the row before its batch was shrunk."""
     best, name = contest.best, gpu.device_name
-    if not (job_class := contest.job and contest.job.tuning_class):
-        return ["Nothing saved: the tuning file has no entries for this kind of pass."]
+    if contest.job is None:
+        return ["Nothing saved: this pass has no kernel of its own."]
+    job_class = contest.job.tuning_class
     if best is None or best.choice is None:
         return ["Nothing saved: no choice gave the right result."]
 

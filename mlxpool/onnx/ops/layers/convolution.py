@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxpool.core.windows.planes import sliding_axis
+from mlxpool.core.windows.axes import sliding_axis
 
 from ...graph.axes import equal_parts
 from ...graph.converter import attributes_of, builtin

@@ -3,7 +3,7 @@
 // A sample up to one cell outside the map moves to its edge, and one further out is zero. RATIO is
 // the number of samples along a bin's side, or 0 for as many as it has cells.
 #pragma once
-#include "common/regions.metal"
+#include "geometry/regions.metal"
 
 // A sample's two cells along one axis, and the weight of the second.
 struct PoolSample {
@@ -52,8 +52,8 @@ struct PoolSampling {
     return pool_between(float(sample.inside) - pool_abs(sample.position - float(cell)), 0.0f, 1.0f);
   }
 
-  template <int N, typename E>
-  static POOL_FN pool_vec<float, N> interpolate(PoolImage<E> image, PoolSample y, PoolSample x) {
+  template <int N, typename K>
+  static POOL_FN pool_vec<float, N> interpolate(PoolImage<K> image, PoolSample y, PoolSample x) {
     pool_vec<float, N> total = pool_splat<N>(0.0f);
     POOL_UNROLL
     for (int i = 0; i < 4; i++) {
@@ -78,8 +78,8 @@ struct PoolAlignedAverage {
     return samples > 1.0f ? 1.0f / samples : 1.0f;
   }
 
-  template <int N, typename E>
-  static POOL_FN void pool(thread PoolBin<N>& bin, PoolImage<E> image, PoolRegion region, int row,
+  template <int N, typename K>
+  static POOL_FN void pool(thread PoolBin<N>& bin, PoolImage<K> image, PoolRegion region, int row,
                            int column) {
     const PoolRange down = Sampling::near(region.h, row, 0, region.h.size);
     const PoolRange across = Sampling::near(region.w, column, 0, region.w.size);
@@ -113,8 +113,8 @@ struct PoolAlignedAverage {
   }
 
   // The weights are separable, so a column of bins is first added up for each row of the patch.
-  template <int ROWS, int COLUMNS, int N, typename E>
-  static POOL_FN void collect(thread PoolPatch<ROWS, COLUMNS, N>& patch, PoolBins<E> bins,
+  template <int ROWS, int COLUMNS, int N, typename K>
+  static POOL_FN void collect(thread PoolPatch<ROWS, COLUMNS, N>& patch, PoolBins<K> bins,
                               PoolRegion region, PoolRange rows, PoolRange columns) {
     POOL_ROLLED
     for (int column = columns.begin; column < columns.end; column++) {
@@ -161,8 +161,8 @@ struct PoolAlignedMax {
     return tag % 2 ? sample.cell[1] : sample.cell[0];
   }
 
-  template <int N, typename E>
-  static POOL_FN void pool(thread PoolBin<N>& bin, PoolImage<E> image, PoolRegion region, int row,
+  template <int N, typename K>
+  static POOL_FN void pool(thread PoolBin<N>& bin, PoolImage<K> image, PoolRegion region, int row,
                            int column) {
     if (region.h.count == 0 || region.w.count == 0) return;
     const PoolRange down = Sampling::near(region.h, row, 0, region.h.size);
@@ -194,8 +194,8 @@ struct PoolAlignedMax {
     return corner_cell(sample, tag) == cell ? Sampling::weight(sample, tag % 2) : 0.0f;
   }
 
-  template <int ROWS, int COLUMNS, int N, typename E>
-  static POOL_FN void collect(thread PoolPatch<ROWS, COLUMNS, N>& patch, PoolBins<E> bins,
+  template <int ROWS, int COLUMNS, int N, typename K>
+  static POOL_FN void collect(thread PoolPatch<ROWS, COLUMNS, N>& patch, PoolBins<K> bins,
                               PoolRegion region, PoolRange rows, PoolRange columns) {
     POOL_ROLLED
     for (int row = rows.begin; row < rows.end; row++) {

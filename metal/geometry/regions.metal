@@ -2,9 +2,9 @@
 //
 // A box is five floats: its image, left, top, right and bottom. A single map is a pyramid of one.
 #pragma once
-#include "common/threads.metal"
-#include "common/vectors.metal"
 #include "dialect_math.metal"
+#include "reducers/orders.metal"
+#include "transforms/identity.metal"
 
 enum { POOL_MOST_LEVELS = 8 };
 
@@ -78,18 +78,27 @@ POOL_FN PoolRange pool_bins_near(PoolSide side, int first, int count) {
                    int(pool_between(high * per_cell, 0.0f, last)) + 1};
 }
 
-// Some channels of one image.
-template <typename E>
+// Some channels of one image or, going backward, of one box's cotangents.
+template <typename K>
 struct PoolImage {
-  const device E* cells;
+  const device typename K::Source* cells;
   pool_index row_step;
   int column_step;
+  typename K::Load load;
+  PoolSite site;
 };
 
-template <int N, typename E>
-POOL_FN pool_vec<float, N> pool_cell(PoolImage<E> image, int row, int column) {
-  const pool_index offset = row * image.row_step + pool_index(column) * image.column_step;
-  return pool_convert(pool_load<N>(image.cells + offset), 0.0f);
+template <int N, typename K>
+POOL_FN pool_vec<float, N> pool_cell(PoolImage<K> image, int row, int column, pool_index offset) {
+  image.site.at = pool_moved(image.site.at, 0, row, column);
+  return pool_convert(K::Load::apply(image.load, image.site, pool_load<N>(image.cells + offset)),
+                      0.0f);
+}
+
+template <int N, typename K>
+POOL_FN pool_vec<float, N> pool_cell(PoolImage<K> image, int row, int column) {
+  return pool_cell<N>(image, row, column,
+                      row * image.row_step + pool_index(column) * image.column_step);
 }
 
 // What a rule makes of N channels of a bin. Tags name the winner of a maximum.
@@ -99,10 +108,9 @@ struct PoolBin {
   pool_vec<int, N> tags[2];
 };
 
-// The first of the largest candidates wins, or else the last NaN.
 template <int N>
 POOL_FN void pool_offer(thread PoolBin<N>& bin, int lane, float value, int tag, int second_tag) {
-  const bool wins = value > pool_get(bin.values, lane) || pool_is_nan(value);
+  const bool wins = PoolGreatest::displaces(value, pool_get(bin.values, lane));
   if (!wins && pool_get(bin.tags[0], lane) >= 0) return;
   pool_set(bin.values, lane, value);
   pool_set(bin.tags[0], lane, tag);
@@ -117,19 +125,19 @@ struct PoolPatch {
 };
 
 // The cotangents and tags of some channels of one box, channels last.
-template <typename E>
+template <typename K>
 struct PoolBins {
-  const device E* cotangents;
+  PoolImage<K> cotangents;
   const device int* tags;
   pool_index first, tag_plane;
-  int columns, channels;
 };
 
-template <int TAGS, int N, typename E>
-POOL_FN PoolBin<N> pool_bin(PoolBins<E> bins, int row, int column) {
-  const pool_index offset = bins.first + pool_index(row * bins.columns + column) * bins.channels;
+template <int TAGS, int N, typename K>
+POOL_FN PoolBin<N> pool_bin(PoolBins<K> bins, int row, int column) {
+  const pool_index offset =
+      bins.first + pool_index(row * K::bins_w + column) * bins.cotangents.column_step;
   PoolBin<N> bin = {};
-  bin.values = pool_convert(pool_load<N>(bins.cotangents + offset), 0.0f);
+  bin.values = pool_cell<N>(bins.cotangents, row, column, offset);
   POOL_UNROLL
   for (int i = 0; i < TAGS; i++)
     bin.tags[i] = pool_load<N>(bins.tags + (i * bins.tag_plane + offset));

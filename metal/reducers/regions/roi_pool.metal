@@ -1,7 +1,7 @@
 // The largest cell of a bin, in a box whose corners are rounded to cells. The tag is the winner's
 // position in its plane, or -1 if the bin is empty.
 #pragma once
-#include "common/regions.metal"
+#include "geometry/regions.metal"
 
 struct PoolRoundedMax {
   // Halves go away from zero.
@@ -26,8 +26,8 @@ struct PoolRoundedMax {
         pool_clamp(end + ((bin + 1) * rest + side.bins - 1) / side.bins, 0, side.size)};
   }
 
-  template <int N, typename E>
-  static POOL_FN void pool(thread PoolBin<N>& bin, PoolImage<E> image, PoolRegion region, int row,
+  template <int N, typename K>
+  static POOL_FN void pool(thread PoolBin<N>& bin, PoolImage<K> image, PoolRegion region, int row,
                            int column) {
     const PoolRange down = cells(region.h, row), across = cells(region.w, column);
     for (int y = down.begin; y < down.end; y++) {
@@ -40,8 +40,8 @@ struct PoolRoundedMax {
     }
   }
 
-  template <int ROWS, int COLUMNS, int N, typename E>
-  static POOL_FN void collect(thread PoolPatch<ROWS, COLUMNS, N>& patch, PoolBins<E> bins,
+  template <int ROWS, int COLUMNS, int N, typename K>
+  static POOL_FN void collect(thread PoolPatch<ROWS, COLUMNS, N>& patch, PoolBins<K> bins,
                               PoolRegion region, PoolRange rows, PoolRange columns) {
     POOL_ROLLED
     for (int row = rows.begin; row < rows.end; row++) {

@@ -3,8 +3,8 @@
 // A sequence is by_rows neighbouring rows: more than one if channels come before the tokens. A
 // padded row holds one run, and a packed row holds by_segments of them.
 #pragma once
-#include "common/threads.metal"
-#include "common/vectors.metal"
+#include "common/reducer.metal"
+#include "transforms/identity.metal"
 
 // What `bounds` holds: nothing; a length or one position for each sequence; offsets for all rows.
 enum { POOL_ALL, POOL_LEADING, POOL_TRAILING, POOL_SINGLE, POOL_PACKED };
@@ -12,35 +12,36 @@ enum { POOL_ALL, POOL_LEADING, POOL_TRAILING, POOL_SINGLE, POOL_PACKED };
 enum { POOL_UNWEIGHTED, POOL_MASK, POOL_TOKEN_WEIGHTS, POOL_CELL_WEIGHTS };
 
 struct PoolRunParams {
-  int rows, length, channels, parameters, parameter_bits, constant_bits, floor_bits;
+  int rows, length, channels, parameters;
   int items_per_group, longest_for_team;
   PoolDivisor by_rows, by_segments, by_length;
   PoolDivisor by_block, by_blocks, by_tiles, by_adjacent, by_team;
 };
 
-// Results and notes are pooled arrays one after the other, except that the two results of a
-// sequence lie together. Going backward the results are cotangents.
+// Notes are pooled arrays one after the other, and so are results, except that the two results of a
+// sequence lie together. Going backward the target is shaped like the source.
 template <typename K>
-struct PoolRunInputs {
+struct PoolRunBuffers {
   const device typename K::Source* source;
   const device int* bounds;
   const device typename K::Weight* weights;
   const device float* parameters;  // one, or one for each channel
+  device typename K::Target* target;
+  device int* tags;
+  device float* notes;
+  device uint8_t* partial;      // unfinished states, for a later launch
+  const device uint8_t* parts;  // unfinished states, from an earlier one
+  const device typename K::Cotangent* cotangents;
+  const device int* key;      // the tags, going backward
+  const device float* noted;  // and the notes
+  typename K::Load load;
+  typename K::Reducer reducer;
+  typename K::Store store;
 };
 
 struct PoolRun {
   pool_index row, sequence, number;
   PoolRange tokens;
-};
-
-struct PoolToken {
-  float value, weight;
-  int position;
-};
-
-// A number that may be learned, such as an exponent, and two that may not.
-struct PoolSettings {
-  float parameter, fixed, floor;
 };
 
 // Notes are for the gradient, and the tag is a position.
@@ -49,16 +50,23 @@ struct PoolOutcome {
   int tag;
 };
 
+template <typename R>
+POOL_FN PoolOutcome pool_outcome(R reducer, typename R::State s) { return R::finish(reducer, s); }
+
+// A reducer with a number that may be learned, such as an exponent, overloads this to take it.
+template <typename R>
+POOL_FN R pool_given(R reducer, float parameter) { return reducer; }
+
 template <typename K>
-POOL_FN PoolRun pool_run(thread const PoolRunParams& p, PoolRunInputs<K> in, pool_index row,
+POOL_FN PoolRun pool_run(thread const PoolRunParams& p, PoolRunBuffers<K> b, pool_index row,
                          int segment) {
   PoolRun run = {
       row, pool_quotient(row, p.by_rows), row * p.by_segments.value + segment, {0, p.length}};
   if (K::bounds == POOL_PACKED) {
-    run.tokens.begin = pool_clamp(in.bounds[segment], 0, p.length);
-    run.tokens.end = pool_clamp(in.bounds[segment + 1], run.tokens.begin, p.length);
+    run.tokens.begin = pool_clamp(b.bounds[segment], 0, p.length);
+    run.tokens.end = pool_clamp(b.bounds[segment + 1], run.tokens.begin, p.length);
   } else if (K::bounds != POOL_ALL) {
-    const int bound = in.bounds[run.sequence], count = pool_clamp(bound, 0, p.length);
+    const int bound = b.bounds[run.sequence], count = pool_clamp(bound, 0, p.length);
     if (K::bounds == POOL_LEADING) run.tokens.end = count;
     if (K::bounds == POOL_TRAILING) run.tokens.begin = p.length - count;
     if (K::bounds == POOL_SINGLE) {
@@ -94,10 +102,10 @@ POOL_FN int pool_next_offset(thread const PoolRunParams& p, const device int* of
 
 // The run that may hold a token. Before the first segment and after the last, it is empty.
 template <typename K>
-POOL_FN PoolRun pool_run_before(thread const PoolRunParams& p, PoolRunInputs<K> in, pool_index row,
+POOL_FN PoolRun pool_run_before(thread const PoolRunParams& p, PoolRunBuffers<K> b, pool_index row,
                                 int next_offset) {
-  if (K::bounds != POOL_PACKED) return pool_run(p, in, row, 0);
-  PoolRun run = pool_run(p, in, row, pool_clamp(next_offset - 1, 0, p.by_segments.value - 1));
+  if (K::bounds != POOL_PACKED) return pool_run(p, b, row, 0);
+  PoolRun run = pool_run(p, b, row, pool_clamp(next_offset - 1, 0, p.by_segments.value - 1));
   if (!pool_within(next_offset - 1, p.by_segments.value)) run.tokens.end = run.tokens.begin;
   return run;
 }
@@ -111,6 +119,11 @@ POOL_FN pool_index pool_token_offset(thread const PoolRunParams& p, PoolRun run,
   return (run.row * p.length + token) * p.channels + channel;
 }
 
+POOL_FN PoolSite pool_token_site(thread const PoolRunParams& p, PoolRun run, int token,
+                                 int channel) {
+  return PoolSite{{run.row, 0, 0, token, channel}, 1, 1, p.length, p.channels};
+}
+
 // A weight that is negative or NaN makes all of its token NaN.
 template <typename K>
 POOL_FN PoolToken pool_token(float value, float weight, int position) {
@@ -120,21 +133,19 @@ POOL_FN PoolToken pool_token(float value, float weight, int position) {
 
 // The weight that all channels of a token share.
 template <typename K>
-POOL_FN float pool_token_weight(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
+POOL_FN float pool_token_weight(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolRun run,
                                 int token) {
   if (!pool_holds(run.tokens, token)) return 0.0f;
   if (K::weights == POOL_UNWEIGHTED || K::weights == POOL_CELL_WEIGHTS) return 1.0f;
-  return float(in.weights[run.sequence * p.length + token]);
+  return float(b.weights[run.sequence * p.length + token]);
 }
 
 template <typename K>
-POOL_FN PoolSettings pool_settings(thread const PoolRunParams& p, PoolRunInputs<K> in, PoolRun run,
-                                   int channel) {
-  PoolSettings settings = {pool_from_bits(p.parameter_bits), pool_from_bits(p.constant_bits),
-                           pool_from_bits(p.floor_bits)};
+POOL_FN typename K::Reducer pool_channel_reducer(thread const PoolRunParams& p, PoolRunBuffers<K> b,
+                                                 PoolRun run, int channel) {
   const int own = int(run.row - run.sequence * p.by_rows.value) * p.channels + channel;
-  if (K::has_parameters) settings.parameter = in.parameters[p.parameters > 1 ? own : 0];
-  return settings;
+  if (!K::has_parameters) return b.reducer;
+  return pool_given(b.reducer, b.parameters[p.parameters > 1 ? own : 0]);
 }
 
 // Where a run's pooled values lie, in its notes and tags and in one of its results.
@@ -143,11 +154,10 @@ POOL_FN pool_index pool_note_offset(thread const PoolRunParams& p, PoolRun run, 
   return (pool_index(note) * p.rows * p.by_segments.value + run.number) * p.channels + channel;
 }
 
+// How many rows of other results lie before this one's.
 template <typename K>
-POOL_FN pool_index pool_result_offset(thread const PoolRunParams& p, PoolRunInputs<K>, PoolRun run,
-                                      int result, int channel) {
-  const pool_index skipped = (run.sequence * (K::results - 1) + result) * p.by_rows.value;
-  return (run.number + skipped) * p.channels + channel;
+POOL_FN pool_index pool_skipped_rows(thread const PoolRunParams& p, PoolRun run, int result) {
+  return (run.sequence * (K::results - 1) + result) * p.by_rows.value;
 }
 
 // N channels of one token.
@@ -159,35 +169,44 @@ struct PoolTokens {
 };
 
 template <int N, typename K>
-POOL_FN PoolTokens<K, N> pool_read_token(thread const PoolRunParams& p, PoolRunInputs<K> in,
+POOL_FN PoolTokens<K, N> pool_read_token(thread const PoolRunParams& p, PoolRunBuffers<K> b,
                                          PoolRun run, int token, int channel) {
   typedef typename K::CellWeight CellWeight;
   PoolTokens<K, N> read = {pool_splat<N>(typename K::Source(0.0f)), pool_splat<N>(CellWeight(0.0f)),
-                           pool_token_weight(p, in, run, token)};
+                           pool_token_weight(p, b, run, token)};
   if (read.weight == 0.0f) return read;
   const pool_index offset = pool_token_offset(p, run, token, channel);
-  if (K::has_source) read.values = pool_load<N>(in.source + offset);
+  if (K::has_source) read.values = pool_load<N>(b.source + offset);
   if (K::weights == POOL_CELL_WEIGHTS) {
-    read.weights = pool_load<N>((const device CellWeight*)in.weights + offset);
+    read.weights = pool_load<N>((const device CellWeight*)b.weights + offset);
   }
   return read;
 }
 
+// The load transform of N channels of a token.
 template <typename K, int N>
-POOL_FN PoolToken pool_token_lane(PoolTokens<K, N> read, int lane, int position) {
+POOL_FN pool_vec<typename K::Load::Value, N> pool_token_values(
+    thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolRun run, int token, int channel,
+    pool_vec<typename K::Source, N> cells) {
+  return K::Load::apply(b.load, pool_token_site(p, run, token, channel), cells);
+}
+
+template <typename K, typename Value, int N>
+POOL_FN PoolToken pool_token_lane(PoolTokens<K, N> read, pool_vec<Value, N> values, int lane,
+                                  int position) {
   const float weight =
       K::weights == POOL_CELL_WEIGHTS ? float(pool_get(read.weights, lane)) : read.weight;
-  return pool_token<K>(float(pool_get(read.values, lane)), weight, position);
+  return pool_token<K>(float(pool_get(values, lane)), weight, position);
 }
 
 // The weights of N neighbouring tokens of a row that has one channel.
 template <int N, typename K>
 POOL_FN pool_vec<typename K::Weight, N> pool_chunk_weights(thread const PoolRunParams& p,
-                                                           PoolRunInputs<K> in, PoolRun run,
+                                                           PoolRunBuffers<K> b, PoolRun run,
                                                            int token) {
   typedef typename K::Weight Weight;
   if (K::weights == POOL_UNWEIGHTED) return pool_splat<N>(Weight(1.0f));
   const pool_index row = K::weights == POOL_CELL_WEIGHTS ? run.row : run.sequence;
   // The chunks are those of the source, whose row may start elsewhere within one.
-  return pool_load_anywhere<N>(in.weights + (row * p.length + token));
+  return pool_load_anywhere<N>(b.weights + (row * p.length + token));
 }

@@ -1,19 +1,22 @@
 """Gives a pool the elementwise work before it as a load, and that after it as a store."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlxpool.core.formula import graph
 from mlxpool.core.formula.elementwise import FLOATS
 from mlxpool.core.formula.graph import Node
+from mlxpool.core.job import Job, WindowJob
 from mlxpool.core.problem import Problem
 from mlxpool.core.windows.axes import Sliding
+from mlxpool.core.windows.geometry import Frame
 from mlxpool.fusion.graph.lowering import TooLarge
 from mlxpool.fusion.graph.views import beneath
 from mlxpool.fusion.patterns import transforms
 from mlxpool.fusion.patterns.convolved import ConvolvedPool
 from mlxpool.fusion.patterns.cutting import Cutting
+from mlxpool.fusion.patterns.transformed import Transformed, hosts
 from mlxpool.fusion.patterns.transforms import Transform
-from mlxpool.fusion.patterns.window import Transformed, hosts
 from mlxpool.schedules.fused.convolved import Convolved, Filter
 from mlxpool.schedules.tables import Table
 
@@ -33,6 +36,16 @@ def is_host(node: Node) -> bool:
     )
 
 
+def _job(pool: Node) -> Job:
+    (problem,) = pool.arguments
+    return problem.op.job(problem)
+
+
+def unloaded(pool: Node) -> Sequence[Node]:
+    """The operands that have to be in memory. A load serves only the first, if any."""
+    return pool.inputs[1:] if _job(pool).frames[0] else pool.inputs
+
+
 def epilogue(cutting: Cutting, pool: Node, absorbed: set[Node]) -> Epilogue:
     """The longest one. It reads no further array for a value that a later kernel could compute."""
     best, inside = Epilogue(frozenset(), pool), {pool}
@@ -49,28 +62,30 @@ def epilogue(cutting: Cutting, pool: Node, absorbed: set[Node]) -> Epilogue:
     return best
 
 
-def load_of(cutting: Cutting, source: Node, problem: Problem) -> tuple[Transform, list[Node]]:
+def load_of(cutting: Cutting, source: Node, frame: Frame | None) -> tuple[Transform, list[Node]]:
+    if frame is None:
+        return transforms.identity(source.dtype, streams=True), [source]
     lowering = cutting.lowering()
-    formula = lowering.formula(source)
-    load, arrays = Transform.lowered(formula, lowering, problem.windows, source.shape)
+    load, arrays = Transform.lowered(lowering.formula(source, frame.shape), lowering, frame)
     if load.streamed:
         return load, arrays
     if beneath(source) in cutting.inlined and beneath(source) not in cutting.left_to_mlx:
         raise TooLarge(beneath(source))
-    return transforms.identity(source.dtype, streams=True), [source]
+    return load_of(cutting, graph.view("Reshape", source, frame.shape), None)
 
 
 def fuse_pool(cutting: Cutting, results: list[Node], after: Epilogue, table: Table) -> None:
     """`results` are those of one call that are used. `after` follows its first."""
     pool = results[0]
-    (problem,) = pool.arguments
-    job = problem.op.job(problem)
-    load, (source, *loaded) = load_of(cutting, pool.inputs[0], problem)
+    (problem,), job = pool.arguments, _job(pool)
+    before, frame = job.frames
+    load, (source, *loaded) = load_of(cutting, pool.inputs[0], before)
     store, stored = transforms.identity(job.target, streams=False), list[Node]()
-    if after.nodes:
+    if after.nodes and frame:
         lowering, given = cutting.lowering(), {pool: store.formula}
-        formula = lowering.formula(after.last, pool.shape, given, after.nodes)
-        store, stored = Transform.lowered(formula, lowering, job.windows, pool.shape, not job.twin)
+        formula = lowering.formula(after.last, frame.shape, given, after.nodes)
+        streams = isinstance(job, WindowJob) and "twin" not in job.streams
+        store, stored = Transform.lowered(formula, lowering, frame, streams)
     twin = [stored.pop(0)] if store.streamed else []
     operands = [source, *pool.inputs[1:], *twin, *loaded, *stored]
     op = Transformed(problem.op, load, store)
@@ -101,23 +116,25 @@ def _with_convolution(
     depthwise = 1 < groups == x.shape[-1] == node.shape[-1]
     if flips or {*spreads} != {1} or min(*before, *after) < 0 or (groups > 1 and not depthwise):
         return "only plain and depthwise convolutions fuse"
-    windows, rank = job.windows, len(strides)
-    is_simple = job.sliding and not (job.backward or job.keyed) and windows.channels_last
-    if not is_simple or rank > 2 or len(windows.axes) != rank or node.dtype not in FLOATS:
+    if not (isinstance(job, WindowJob) and node.dtype in FLOATS and _is_simple(job, len(strides))):
         return "a convolution fuses only with a sliding pool of the same one or two axes"
-    if any(axis.dilation > 1 for axis in windows.axes):
+    if any(axis.dilation > 1 for axis in job.axes):
         return "the pool after it is dilated"
     if node in others or not _only_feeds(cutting, node, pool):
         return "its result is also needed elsewhere"
     sizes = x.shape[1:-1], node.shape[1:-1], weights.shape[1:-1]
     axes = tuple(map(Sliding, *sizes, strides, dilations, before, after))
     op = ConvolvedPool(Filter(axes, weights.shape[-1], depthwise), fused.op)
-    convolved = fused.replace(op=op)
-    if not x.size or not next(Convolved.offers(op.job(convolved), table)).beats_storing(
-        op.job(convolved)
-    ):
+    convolved = Problem(op, job.windows, fused.dtype)
+    whole = op.job(convolved)
+    if not x.size or not next(Convolved.offers(whole, table)).beats_storing(whole):
         return "MLX's convolution is faster with this many products for each cell"
     return convolved
+
+
+def _is_simple(job: WindowJob, rank: int) -> bool:
+    is_plain = job.sliding and not (job.backward or job.keyed or job.windows.pad_mode)
+    return is_plain and job.windows.channels_last and len(job.axes) == rank <= 2
 
 
 def _only_feeds(cutting: Cutting, node: Node, pool: Node) -> bool:

@@ -4,7 +4,7 @@
 // for each plane; 1-D and 2-D arrays have unit axes in front. Going forward the source is the full
 // array and the target is the pooled one; going backward they swap.
 #pragma once
-#include "common/threads.metal"
+#include "common/places.metal"
 
 enum { POOL_SLIDING, POOL_ADAPTIVE, POOL_WHOLE };
 
@@ -46,11 +46,6 @@ struct PoolParams {
   int items_per_group, row_lanes;
 };
 
-struct PoolPlace {
-  pool_index sample;
-  int d, h, w, channel;
-};
-
 template <int LANES, typename I>
 POOL_FN PoolPlace pool_place(thread const PoolParams& p, I item) {
   PoolPlace at;
@@ -62,10 +57,8 @@ POOL_FN PoolPlace pool_place(thread const PoolParams& p, I item) {
   return at;
 }
 
-// The same sample and channel, somewhere else in the plane.
-POOL_FN PoolPlace pool_moved(PoolPlace at, int d, int h, int w) {
-  const PoolPlace moved = {at.sample, d, h, w, at.channel};
-  return moved;
+POOL_FN PoolSite pool_source_site(thread const PoolParams& p, PoolPlace at) {
+  return PoolSite{at, p.d.source, p.h.source, p.w.source, p.channels};
 }
 
 POOL_FN pool_index pool_source_row(thread const PoolParams& p, pool_index sample, int d, int h) {
