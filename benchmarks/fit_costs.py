@@ -22,7 +22,7 @@ import numpy as np
 from benchmarks.random_pools import Pool, pools
 from mlxpool.core.job import WindowJob
 from mlxpool.core.problem import Problem
-from mlxpool.runtime import backends, tuning
+from mlxpool.runtime import backends, tuning_format
 from mlxpool.schedules import cost, planner, tables
 from mlxpool.tools.bench.timing import measure
 
@@ -63,7 +63,11 @@ def _timings(problem: Problem) -> Iterator[dict[str, object]]:
     runnable = (choice for choice in planner.preferences(job, gpu.table) if choice.plan(job))
     for choice in islice(runnable, _CHOICES):
         seconds = measure(partial(gpu.launcher(choice.plan(job)), operands, mx.gpu), 0.005).best
-        yield {"choice": tuning.entry_of(choice), "work": choice.work(job), "ms": seconds * 1e3}
+        yield {
+            "choice": tuning_format.entry_of(choice),
+            "work": choice.work(job),
+            "ms": seconds * 1e3,
+        }
 
 
 def _estimates(samples: list[Sample], rates: tables.Rates) -> np.ndarray:

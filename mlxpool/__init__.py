@@ -3,6 +3,7 @@
 import importlib
 import sys
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 try:
     import mlx.core  # noqa: F401
@@ -15,35 +16,14 @@ except ImportError as error:
     ) from None
 
 from mlxpool import nn, reference, stored
+from mlxpool.api import functional
 from mlxpool.api.downsampling import (
     blur_pool1d,
     blur_pool2d,
     fractional_max_pool2d,
     fractional_max_pool3d,
 )
-from mlxpool.api.functional import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
-    global_avg_pool,
-    global_max_pool,
-    lp_pool1d,
-    lp_pool2d,
-    lp_pool3d,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
-    max_unpool1d,
-    max_unpool2d,
-    max_unpool3d,
-)
-from mlxpool.api.minimum import min_pool1d, min_pool2d, min_pool3d
+from mlxpool.api.functional import *  # noqa: F403
 from mlxpool.api.patching import patch, unpatch
 from mlxpool.api.regions import multi_scale_roi_align, roi_align, roi_pool
 from mlxpool.api.sequences import gem_pool, masked_pool, segment_pool, stats_pool
@@ -52,7 +32,7 @@ from mlxpool.fusion.refusals import FusionWarning
 from mlxpool.runtime.backends import exportable, use_backend
 from mlxpool.runtime.explanation import Explanation
 from mlxpool.runtime.gpu import KernelFailure, KernelWarning
-from mlxpool.runtime.internals import CompatibilityWarning
+from mlxpool.runtime.reliance import CompatibilityWarning
 from mlxpool.runtime.tuning import TuningWarning
 
 __version__ = "0.1.0"
@@ -63,15 +43,6 @@ __all__ = [
     "KernelFailure",
     "KernelWarning",
     "TuningWarning",
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
     "blur_pool1d",
     "blur_pool2d",
     "explain",
@@ -80,21 +51,7 @@ __all__ = [
     "fractional_max_pool3d",
     "fuse",
     "gem_pool",
-    "global_avg_pool",
-    "global_max_pool",
-    "lp_pool1d",
-    "lp_pool2d",
-    "lp_pool3d",
     "masked_pool",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-    "max_unpool1d",
-    "max_unpool2d",
-    "max_unpool3d",
-    "min_pool1d",
-    "min_pool2d",
-    "min_pool3d",
     "multi_scale_roi_align",
     "nn",
     "patch",
@@ -107,6 +64,8 @@ __all__ = [
     "unpatch",
     "use_backend",
 ]
+if not TYPE_CHECKING:
+    __all__ += functional.__all__
 
 stored.publish(__name__)
 stored.publish(nn.__name__)

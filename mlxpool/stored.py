@@ -71,6 +71,7 @@ _RETIRED: dict[str, dict[str, Any]] = {
     "mlxpool": {
         "patching._new_layer": _blank_patched_layer,
         "api.patching._new_layer": _blank_patched_layer,
+        **{f"api.minimum.min_pool{rank}d": f"min_pool{rank}d" for rank in (1, 2, 3)},
         "fusion.function._OwnCaches": NoneType,
         "fusion.modules._blank": lambda original: fuse(dict.__new__(original)),
     },

@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from mlxpool.runtime import tuning
+from mlxpool.runtime import tuning, tuning_format
 
 
 def entries_of(file: Path) -> dict[str, Any]:
@@ -22,12 +22,12 @@ def entries_of(file: Path) -> dict[str, Any]:
     document = json.loads(file.read_bytes())
     if isinstance(document, dict) and "tuning" in document:
         document = document["tuning"]
-    gpus = {gpu: entries for gpu, entries in tuning.entries_in(document).items() if entries}
+    gpus = {gpu: entries for gpu, entries in tuning_format.entries_in(document).items() if entries}
     if not gpus:
         raise ValueError("it holds no tuned choices; make it with `mlxpool bench --tune --json`")
     for entries in gpus.values():
         for job_class, entry in entries.items():
-            if tuning.choice_of(entry) is None:
+            if tuning_format.choice_of(entry) is None:
                 raise ValueError(f"the entry for {job_class!r} is not a valid choice: {entry!r}")
     return gpus
 
@@ -37,7 +37,7 @@ def entries_of(file: Path) -> dict[str, Any]:
     "files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path)
 )
 def main(files: Sequence[Path]) -> None:
-    table, adopted = tuning.read(tuning.BUILT_IN), []
+    table, adopted = tuning_format.read(tuning.BUILT_IN), []
     for file in files:
         try:
             adopted += entries_of(file).items()
@@ -46,7 +46,7 @@ def main(files: Sequence[Path]) -> None:
     for gpu, entries in adopted:
         table[gpu] = dict(sorted({**table.get(gpu, {}), **entries}.items()))
         click.echo(f"{gpu!r}: {len(entries)} entries adopted, {len(table[gpu])} in all")
-    text = json.dumps(tuning.document_of(dict(sorted(table.items()))), indent=1)
+    text = json.dumps(tuning_format.document_of(dict(sorted(table.items()))), indent=1)
     tuning.BUILT_IN.write_text(text + "\n", encoding="utf-8")
     click.echo(f"Wrote {tuning.BUILT_IN}")
 

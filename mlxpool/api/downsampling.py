@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxpool.api import operands, origins, resolution
+from mlxpool.api import operands, origins, ranks, resolution
 from mlxpool.core import arguments
 from mlxpool.core.arguments import Padding, Size
 from mlxpool.core.errors import BadValue
@@ -27,7 +27,8 @@ _LARGEST_FILTER = 15  # and stride; both are unrolled
 _LARGEST_FRACTIONAL_WINDOW = 64
 
 
-def blur_pool1d(
+def _blur_pool(
+    rank: int,
     x: mx.array,
     filt_size: Size = 3,
     stride: Size = 2,
@@ -37,29 +38,29 @@ def blur_pool1d(
     layout: str = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
-    """`blur_pool2d` for (N, L, C) or, channels first, (N, C, L)."""
-    return _blur(x, blur_window(1, filt_size, stride, padding), pad_mode, layout, stream)
+    """Anti-aliased downsampling of {shapes}.
 
-
-def blur_pool2d(
-    x: mx.array,
-    filt_size: Size = 3,
-    stride: Size = 2,
-    pad_mode: str = "reflect",
-    *,
-    padding: Padding | None = None,
-    layout: str = "channels_last",
-    stream: StreamOrDevice = None,
-) -> mx.array:
-    """Anti-aliased downsampling: a binomial filter, taken at every `stride`-th cell.
-
-    `pad_mode` is "reflect", "replicate" or "constant" (zeros). The default `padding` gives
-    ceil(size / stride) outputs for any filter.
+    A binomial filter is taken at every `stride`-th cell. `pad_mode` is "reflect", "replicate" or
+    "constant" (zeros). The default `padding` gives ceil(size / stride) outputs for any filter.
     """
-    return _blur(x, blur_window(2, filt_size, stride, padding), pad_mode, layout, stream)
+    window = blur_window(rank, filt_size, stride, padding)
+    window = window._replace(pad_mode=operands.one_of("pad_mode", pad_mode, PAD_MODES))
+    shape, last = operands.array("x", x).shape, arguments.channels_last(layout)
+    spatial = resolution.checked_spatial(shape, rank, last)
+    for size, taps, pads in zip(spatial, window.kernel, window.padding, strict=True):
+        before, after = map(int, pads)
+        if before + size + after < taps:
+            raise BadValue(f"filt_size {window.kernel} does not fit x {shape} with padding {pads}")
+        if pad_mode == "reflect" and max(before, after) >= size:
+            raise BadValue(
+                f"filt_size {window.kernel} reflects {max(before, after)} cells, which needs "
+                f"longer axes than the {spatial} of x {shape}; use pad_mode='replicate'"
+            )
+    return apply(resolution.sliding(Blur(), window, shape, x.dtype, last), [x], stream)[0]
 
 
-def fractional_max_pool2d(
+def _fractional_max_pool(
+    rank: int,
     x: mx.array,
     kernel_size: Size,
     output_size: Size | None = None,
@@ -74,39 +75,30 @@ def fractional_max_pool2d(
     """The maximum of windows that are spread at random, to shrink a plane by any ratio.
 
     Give `output_size` or `output_ratio`. The windows follow from `key`, or from `_random_samples`
-    of shape (N, C, 2), or else from MLX's global random state.
+    of shape (N, C, axes), or else from MLX's global random state.
     """
-    sizes = fractional_sizes(2, kernel_size, output_size, output_ratio)
-    return _fractional(x, sizes, return_indices, _random_samples, key, layout, stream)
+    sizes = fractional_sizes(rank, kernel_size, output_size, output_ratio)
+    windows = _fractions(sizes, operands.floating("x", x).shape, arguments.channels_last(layout))
+    op = FractionalMax(arguments.flag("return_indices", return_indices))
+    shifts = _shifts(windows.shifts_shape, _random_samples, key, resolved(stream))
+    results = apply(Problem(op, windows, x.dtype), [x, shifts], stream)
+    if not op.indices:
+        return results[0]
+    origins.note(results[1], windows.grid)
+    return results
 
 
-def fractional_max_pool3d(
-    x: mx.array,
-    kernel_size: Size,
-    output_size: Size | None = None,
-    output_ratio: Ratio | None = None,
-    return_indices: bool = False,
-    _random_samples: mx.array | None = None,
-    *,
-    key: mx.array | None = None,
-    layout: str = "channels_last",
-    stream: StreamOrDevice = None,
-) -> Any:
-    """`fractional_max_pool2d` for volumes. `_random_samples` has shape (N, C, 3)."""
-    sizes = fractional_sizes(3, kernel_size, output_size, output_ratio)
-    return _fractional(x, sizes, return_indices, _random_samples, key, layout, stream)
+blur_pool1d, blur_pool2d = ranks.each("blur_pool", _blur_pool, 1, 2)
+fractional_max_pool2d, fractional_max_pool3d = ranks.each(
+    "fractional_max_pool", _fractional_max_pool, 2, 3
+)
 
 
 def blur_window(
     rank: int, filt_size: Size, stride: Size, padding: Padding | None
 ) -> resolution.Window:
     filters, steps = (
-        tuple(
-            [
-                arguments.integer(name, v, 1, _LARGEST_FILTER)
-                for v in arguments.sizes(name, value, rank)
-            ]
-        )
+        arguments.sizes(name, value, rank, _LARGEST_FILTER)
         for name, value in (("filt_size", filt_size), ("stride", stride))
     )
     halves = tuple([((taps - 1) // 2, taps // 2) for taps in filters])
@@ -116,32 +108,13 @@ def blur_window(
     return resolution.Window(filters, steps, (1,) * rank, pads, False)
 
 
-def _blur(
-    x: mx.array, window: resolution.Window, pad_mode: str, layout: str, stream: StreamOrDevice
-) -> mx.array:
-    window = window._replace(pad_mode=operands.one_of("pad_mode", pad_mode, PAD_MODES))
-    shape, last = operands.array("x", x).shape, arguments.channels_last(layout)
-    spatial = resolution.checked_spatial(shape, len(window.kernel), last)
-    for size, taps, pads in zip(spatial, window.kernel, window.padding, strict=True):
-        before, after = map(int, pads)
-        if before + size + after < taps:
-            raise BadValue(f"filt_size {window.kernel} does not fit x {shape} with padding {pads}")
-        if pad_mode == "reflect" and max(before, after) >= size:
-            raise BadValue(
-                f"filt_size {window.kernel} reflects {max(before, after)} cells, which needs "
-                f"longer axes than the {spatial} of x {shape}; use pad_mode='replicate'"
-            )
-    return apply(resolution.sliding(Blur(), window, shape, x.dtype, last), [x], stream)[0]
-
-
 FractionalSizes = tuple[Shape, Shape | None, tuple[float, ...] | None]
 
 
 def fractional_sizes(
     rank: int, kernel_size: Size, output_size: Size | None, output_ratio: Ratio | None
 ) -> FractionalSizes:
-    kernel = arguments.sizes("kernel_size", kernel_size, rank)
-    arguments.integer("kernel_size", max(kernel), 1, _LARGEST_FRACTIONAL_WINDOW)
+    kernel = arguments.sizes("kernel_size", kernel_size, rank, _LARGEST_FRACTIONAL_WINDOW)
     if (output_size is None) == (output_ratio is None):
         raise BadValue(
             "give one of output_size and output_ratio, but got "
@@ -176,25 +149,6 @@ def _fractions(sizes: FractionalSizes, shape: Shape, last: bool) -> Fractions:
     grid = Windows(tuple(map(Adaptive, spatial, outputs)), leading, shape[-1] if last else 1, last)
     operands.within_limits("x has", shape, grid.samples, grid.plane)
     return Fractions(grid, kernel)
-
-
-def _fractional(
-    x: mx.array,
-    sizes: FractionalSizes,
-    return_indices: bool,
-    samples: mx.array | None,
-    key: mx.array | None,
-    layout: str,
-    stream: StreamOrDevice,
-) -> Any:
-    windows = _fractions(sizes, operands.floating("x", x).shape, arguments.channels_last(layout))
-    op = FractionalMax(arguments.flag("return_indices", return_indices))
-    shifts = _shifts(windows.shifts_shape, samples, key, resolved(stream))
-    results = apply(Problem(op, windows, x.dtype), [x, shifts], stream)
-    if not op.indices:
-        return results[0]
-    origins.note(results[1], windows.grid)
-    return results
 
 
 def _shifts(shape: Shape, samples: mx.array | None, key: mx.array | None, stream: Any) -> mx.array:

@@ -13,7 +13,7 @@ import mlx.nn
 
 from mlxpool.api import functional
 from mlxpool.core.errors import Declined
-from mlxpool.runtime import internals
+from mlxpool.runtime.reliance import relies_on
 
 __all__ = ["patch", "unpatch"]
 
@@ -31,6 +31,23 @@ _MLX_LAYERS: tuple[Any, ...] = (
 _mlx_call = _MLX_LAYERS[0].__base__.__call__
 _mlx_repr = _MLX_LAYERS[0].__base__._extra_repr
 _MARK = ", patched by mlxpool"
+
+
+@relies_on("the private attributes of mlx.nn's pooling layers", "patch leaves them as they are")
+def pooling_layers_show_their_windows() -> bool:
+    window = {"_kernel_size": [3, 4], "_stride": [2, 1], "_padding": [(1, 1), (0, 0)]}
+    kinds = [(mlx.nn.MaxPool2d, mx.max, -float("inf")), (mlx.nn.AvgPool2d, mx.mean, 0)]
+    for kind, function, padding in kinds:
+        layer = kind((3, 4), (2, 1), (1, 0))
+        known = {*window, "_pooling_function", "_padding_value", "_axes", *vars(mlx.nn.Module())}
+        if (
+            any(list(getattr(layer, name)) != value for name, value in window.items())
+            or (layer._pooling_function, layer._padding_value) != (function, padding)
+            # An attribute that is new may be a setting that the patch would ignore.
+            or {*layer, *vars(layer)} != known
+        ):
+            return False
+    return True
 
 
 @overload
@@ -53,7 +70,7 @@ def patch(model: mlx.nn.Module | None = None) -> mlx.nn.Module | None:
     Returns:
         `model`.
     """
-    if not internals.pooling_layers_show_their_windows.holds():
+    if not pooling_layers_show_their_windows.holds():
         return model
     if model is None:
         for layer_class in _MLX_LAYERS:
@@ -107,7 +124,7 @@ def modules_in(tree: Any, inside_modules: bool = True) -> Iterator[Any]:
 def replacement_for(function: Any) -> Callable[..., mx.array] | None:
     """For the `__call__` of a layer that `patch` takes over, one that always reroutes."""
     is_known = function is _mlx_call or function is _rerouted_call or function is _pooled
-    return _pooled if is_known and internals.pooling_layers_show_their_windows.holds() else None
+    return _pooled if is_known and pooling_layers_show_their_windows.holds() else None
 
 
 def _rerouted_call(self: Any, x: mx.array) -> mx.array:

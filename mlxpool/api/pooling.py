@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxpool.api import origins, resolution
+from mlxpool.api import operands, origins, ranks, resolution
 from mlxpool.api.resolution import Window
 from mlxpool.core import arguments
 from mlxpool.core.arguments import OutputSize, Padding, Size
@@ -15,16 +15,11 @@ from mlxpool.core.problem import Op, Windowed
 from mlxpool.core.streams import Placed, StreamOrDevice
 from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.average import Average, Divisor
-from mlxpool.ops.extreme import GREATEST, Extreme, Order, Winners
+from mlxpool.ops.extreme import Extreme, Winners
 from mlxpool.ops.lp import Lp
+from mlxpool.ops.orders import GREATEST, LEAST, Order
 from mlxpool.ops.unpool import Unpool
 from mlxpool.runtime.dispatch import apply
-
-
-def _shape(x: mx.array, name: str = "x") -> tuple[int, ...]:
-    if not isinstance(x, mx.array):
-        raise BadType(f"{name} must be an mx.array, but is a {type(x).__name__}; use mx.array()")
-    return x.shape
 
 
 def _window(
@@ -72,7 +67,9 @@ def _slide(
     op: Op[Windows], window: Window, x: mx.array, layout: str, stream: StreamOrDevice
 ) -> Any:
     last = arguments.channels_last(layout)
-    return _results(resolution.sliding(op, window, _shape(x), x.dtype, last), stream, x)
+    return _results(
+        resolution.sliding(op, window, operands.array("x", x).shape, x.dtype, last), stream, x
+    )
 
 
 @cache
@@ -85,7 +82,11 @@ def average(fixed_divisor: int | None = None, counts_padding: bool = False) -> O
     return Average(Divisor(fixed_divisor, counts_padding and not fixed_divisor))
 
 
-def max_pool(
+MEAN, MAXIMUM = average(), extreme(GREATEST)
+
+
+def extreme_pool(
+    order: Order,
     rank: int,
     x: mx.array,
     kernel_size: Size,
@@ -94,14 +95,24 @@ def max_pool(
     dilation: Size = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
+    *,
     ties: str = "first",
     layout: str = "channels_last",
     stream: StreamOrDevice = None,
-    order: Order = GREATEST,
 ) -> Any:
+    """The {stem}imum of each window of {shapes}.
+
+    `stride` defaults to `kernel_size`. `padding` is a size, a size or (before, after) pair per
+    axis, "valid", "same" or "same_lower"; it is never compared. NaN propagates. With
+    `return_indices` the result is (values, flat positions within each plane). The gradient goes to
+    the first of equal {stem}ima, or to all of them in equal shares with `ties="split"`.
+    """
     window = _window(rank, kernel_size, stride, padding, dilation, ceil_mode)
     indices = arguments.flag("return_indices", return_indices)
     return _slide(extreme(order, indices, arguments.splits_ties(ties)), window, x, layout, stream)
+
+
+max_pool, min_pool = ranks.given(extreme_pool, GREATEST), ranks.given(extreme_pool, LEAST)
 
 
 def avg_pool(
@@ -113,10 +124,16 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
+    *,
     dilation: Size = 1,
     layout: str = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
+    """The mean of each window of {shapes}.
+
+    Windows are as in `max_pool2d`, and are summed in float32. The divisor counts padding if
+    `count_include_pad`, and never a `ceil_mode` overhang; `divisor_override` replaces it.
+    """
     window = _window(rank, kernel_size, stride, padding, dilation, ceil_mode)
     count_padding = arguments.flag("count_include_pad", count_include_pad)
     divisor = arguments.divisor_override(divisor_override) or window.fixed_divisor(count_padding)
@@ -130,10 +147,15 @@ def lp_pool(
     kernel_size: Size,
     stride: Size | None = None,
     ceil_mode: bool = False,
+    *,
     layout: str = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
-    """PyTorch's Lp pool: no absolute value, and partial windows are scaled up to full ones."""
+    """`sum(x ** p) ** (1 / p)` over each window of {shapes}.
+
+    As in PyTorch, no absolute value is taken, and the sum of a partial `ceil_mode` window is
+    scaled up to a full one. An infinite `norm_type` gives the largest magnitude.
+    """
     window = _window(rank, kernel_size, stride, 0, 1, ceil_mode)
     power = arguments.norm_type(norm_type)
     op = Lp(power, Divisor(), math.prod(window.kernel)) if window.ceil_mode else Lp(power)
@@ -162,51 +184,68 @@ def _power_pool(
 ) -> mx.array:
     if op.power < math.inf:
         return _slide(op, window, x, layout, stream)
-    resolution.sliding(op, window, _shape(x), x.dtype, arguments.channels_last(layout))
-    return _slide(extreme(GREATEST), window, Placed(stream).abs(x), layout, stream)
+    resolution.sliding(
+        op, window, operands.array("x", x).shape, x.dtype, arguments.channels_last(layout)
+    )
+    return _slide(MAXIMUM, window, Placed(stream).abs(x), layout, stream)
 
 
-_ADAPTIVE = {
-    ("avg", False): average(),
-    ("max", False): extreme(GREATEST),
-    ("max", True): extreme(GREATEST, indices=True),
-}
+def _adapt(
+    op: Op[Windows], rank: int, x: mx.array, size: OutputSize, layout: str, stream: StreamOrDevice
+) -> Any:
+    sizes, shape = arguments.output_size(size, rank), operands.array("x", x).shape
+    problem = resolution.adaptive(op, sizes, shape, x.dtype, arguments.channels_last(layout))
+    return _results(problem, stream, x)
 
 
-def adaptive_pool(
-    kind: str,
+def adaptive_avg_pool(
+    rank: int,
+    x: mx.array,
+    output_size: OutputSize,
+    *,
+    layout: str = "channels_last",
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """Means over `output_size` windows of {shapes}.
+
+    Window i of m over n cells runs from floor(i * n / m) up to ceil((i + 1) * n / m). None in
+    `output_size` keeps that axis.
+    """
+    return _adapt(MEAN, rank, x, output_size, layout, stream)
+
+
+def adaptive_max_pool(
     rank: int,
     x: mx.array,
     output_size: OutputSize,
     return_indices: bool = False,
+    *,
     layout: str = "channels_last",
     stream: StreamOrDevice = None,
 ) -> Any:
-    indices = arguments.flag("return_indices", return_indices)
-    problem = resolution.adaptive(
-        _ADAPTIVE[kind, indices],
-        arguments.output_size(output_size, rank),
-        _shape(x),
-        x.dtype,
-        arguments.channels_last(layout),
-    )
-    return _results(problem, stream, x)
+    """Maxima over `output_size` windows of {shapes}.
+
+    Windows are as in `adaptive_avg_pool2d`, and indices as in `max_pool2d`.
+    """
+    op = extreme(GREATEST, True) if arguments.flag("return_indices", return_indices) else MAXIMUM
+    return _adapt(op, rank, x, output_size, layout, stream)
 
 
 def global_pool(
-    kind: str, x: mx.array, keepdims: bool, layout: str, stream: StreamOrDevice
+    op: Op[Windows], x: mx.array, keepdims: bool, layout: str, stream: StreamOrDevice
 ) -> mx.array:
-    shape = _shape(x)
+    shape = operands.array("x", x).shape
     if not 3 <= len(shape) <= 5:
         raise BadValue(f"x needs batch, channels and 1 to 3 spatial axes, but has shape {shape}")
-    pooled = adaptive_pool(kind, len(shape) - 2, x, 1, False, layout, stream)
+    pooled = _adapt(op, len(shape) - 2, x, 1, layout, stream)
     if arguments.flag("keepdims", keepdims):
         return pooled
     channels = shape[-1] if arguments.channels_last(layout) else shape[1]
     return mx.reshape(pooled, (shape[0], channels), stream=stream)
 
 
-def max_unpool(
+def unpool(
+    op: Unpool,
     rank: int,
     x: mx.array,
     indices: mx.array,
@@ -214,25 +253,29 @@ def max_unpool(
     stride: Size | None = None,
     padding: Padding = 0,
     output_size: Size | None = None,
+    *,
     layout: str = "channels_last",
     stream: StreamOrDevice = None,
-    whole_tensor: bool = False,
 ) -> mx.array:
-    """With `whole_tensor`, as in ONNX, indices count through all of a channels-first array."""
-    op = Unpool(whole_tensor)
+    """Undoes a max pool of {shapes}.
+
+    Each value goes to its index in a plane of zeros; an index out of range is dropped.
+    `output_size` is the spatial sizes or the whole shape of the result. If `indices` is the array
+    that a pool returned, a size in which they would mean other cells raises ValueError.
+    """
     problem = resolution.unpooling(
         op,
         _window(rank, kernel_size, stride, padding, 1, False),
         None if output_size is None else arguments.unpooled_size(output_size),
-        _shape(x),
+        operands.array("x", x).shape,
         x.dtype,
         arguments.channels_last(layout),
     )
-    if _shape(indices, "indices") != x.shape:
+    if operands.array("indices", indices).shape != x.shape:
         raise BadValue(f"indices must have the shape of x, {x.shape}, but has {indices.shape}")
     if not mx.issubdtype(indices.dtype, mx.integer):
         raise BadType(f"indices must have an integer type, but is {indices.dtype}")
-    if not whole_tensor:
+    if not op.whole_tensor:
         origins.check_unpooling(indices, problem.windows, output_size is not None)
     on, wanted = Placed(stream), op.indices(problem).dtype
     if indices.dtype != wanted:
@@ -240,3 +283,8 @@ def max_unpool(
         end = mx.array(op.indexed(problem).plane, mx.int64)
         indices = on.astype(on.clip(on.astype(indices, mx.int64), -1, end), wanted)
     return _results(problem, stream, x, on.stop_gradient(indices))
+
+
+max_unpool = ranks.given(unpool, Unpool())
+# As in ONNX, its indices count through all of a channels-first array.
+whole_tensor_unpool = ranks.given(unpool, Unpool(whole_tensor=True))

@@ -112,8 +112,7 @@ def scale(value: float, name: str = "spatial_scale") -> float:
 
 
 def bins(output_size: Size) -> tuple[int, int]:
-    height, width = arguments.sizes("output_size", output_size, 2)
-    arguments.integer("output_size", max(height, width), 1, MOST_BINS)
+    height, width = arguments.sizes("output_size", output_size, 2, MOST_BINS)
     return height, width
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlxpool.api import operands
 from mlxpool.core import limits
 from mlxpool.core.arguments import AxisPadding, layout_name
 from mlxpool.core.errors import BadType, BadValue
@@ -78,11 +79,7 @@ def _problem(
     problem = Problem(op, windows, dtype)
     result = op.results(problem)[0].shape
     for what, sizes in (("x has", shape), (f"{sized_by} gives a result of", result)):
-        if max(*sizes, windows.samples) > limits.MAX_AXIS or math.prod(sizes) > limits.MAX_ELEMENTS:
-            raise BadValue(
-                f"{what} shape {sizes}, beyond the limits of {limits.MAX_AXIS:,} planes or cells "
-                f"to an axis and {limits.MAX_ELEMENTS:,} elements; pool it in parts"
-            )
+        operands.within_limits(what, sizes, windows.samples)
     return problem
 
 

@@ -56,11 +56,11 @@ def _per_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
     return value
 
 
-def sizes(name: str, value: Size, rank: int) -> tuple[int, ...]:
+def sizes(name: str, value: Size, rank: int, most: int = limits.MAX_WINDOW) -> tuple[int, ...]:
     """A kernel size, stride or dilation."""
-    if type(value) is int and 0 < value <= limits.MAX_WINDOW:
+    if type(value) is int and 0 < value <= most:
         return (value,) * rank
-    return tuple([integer(name, v, 1, limits.MAX_WINDOW) for v in _per_axis(name, value, rank)])
+    return tuple([integer(name, v, 1, most) for v in _per_axis(name, value, rank)])
 
 
 def strides(value: Size | None, kernel: tuple[int, ...]) -> tuple[int, ...]:

@@ -56,6 +56,11 @@ class Problem(Generic[G]):
 Windowed = Problem[Windows]
 
 
+def plain_steps(on: Placed) -> Run:
+    """Runs each of an op's `steps` in its plain form."""
+    return lambda step, *arrays: step.op.plain(step, on, *arrays)
+
+
 class Call(NamedTuple, Generic[G]):
     """What a derivative rule has to work with."""
 

@@ -14,9 +14,10 @@ from mlxpool.fusion import gradients
 from mlxpool.fusion.capture.capturing import Effects, Input, capture
 from mlxpool.fusion.capture.guards import Guard
 from mlxpool.fusion.program import Program, program_for
-from mlxpool.fusion.refusals import Refusal, Unfusable
+from mlxpool.fusion.refusals import UNFUSED, Refusal, Unfusable
 from mlxpool.runtime import internals
 from mlxpool.runtime.plain import Backend
+from mlxpool.runtime.reliance import RELIANCES
 
 # Each graph costs kernels, and each form is checked in turn.
 _MOST_GRAPHS = _MOST_FORMS = _MOST_REFUSALS = 16
@@ -116,7 +117,7 @@ class Cache:
         return self.given_up or self._trace(roots, backend)
 
     def _trace(self, roots: Sequence[Any], backend: Backend) -> Prepared | Refusal:
-        if not internals.exports_show_the_graph.holds():
+        if not all(each.holds() for each in RELIANCES if each.otherwise == UNFUSED):
             return Refusal("this release of MLX does not show a function's graph")
         if (shapes := self._shapes_of(_arrays(roots[1:]))).is_exhausted:
             return _TOO_MANY

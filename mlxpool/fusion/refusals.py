@@ -4,6 +4,7 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
+UNFUSED = "fuse leaves functions as they are"  # if any reliance on MLX that says so fails
 LIBRARIES = {"mlx", "mlxpool", "numpy", *sys.stdlib_module_names}
 
 

@@ -1,67 +1,11 @@
 """An `mlx.nn.Module` for every pooling function."""
 
-from mlxpool.nn.downsampling import BlurPool1d, BlurPool2d, FractionalMaxPool2d, FractionalMaxPool3d
-from mlxpool.nn.regions import MultiScaleRoIAlign, RoIAlign, RoIPool
-from mlxpool.nn.sequences import GeMPool, MaskedPool, SegmentPool, StatsPool
-from mlxpool.nn.windows import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AdaptiveAvgPool3d,
-    AdaptiveMaxPool1d,
-    AdaptiveMaxPool2d,
-    AdaptiveMaxPool3d,
-    AvgPool1d,
-    AvgPool2d,
-    AvgPool3d,
-    GlobalAvgPool,
-    GlobalMaxPool,
-    LPPool1d,
-    LPPool2d,
-    LPPool3d,
-    MaxPool1d,
-    MaxPool2d,
-    MaxPool3d,
-    MaxUnpool1d,
-    MaxUnpool2d,
-    MaxUnpool3d,
-    MinPool1d,
-    MinPool2d,
-    MinPool3d,
-)
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveAvgPool3d",
-    "AdaptiveMaxPool1d",
-    "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "AvgPool3d",
-    "BlurPool1d",
-    "BlurPool2d",
-    "FractionalMaxPool2d",
-    "FractionalMaxPool3d",
-    "GeMPool",
-    "GlobalAvgPool",
-    "GlobalMaxPool",
-    "LPPool1d",
-    "LPPool2d",
-    "LPPool3d",
-    "MaskedPool",
-    "MaxPool1d",
-    "MaxPool2d",
-    "MaxPool3d",
-    "MaxUnpool1d",
-    "MaxUnpool2d",
-    "MaxUnpool3d",
-    "MinPool1d",
-    "MinPool2d",
-    "MinPool3d",
-    "MultiScaleRoIAlign",
-    "RoIAlign",
-    "RoIPool",
-    "SegmentPool",
-    "StatsPool",
-]
+from mlxpool.nn.downsampling import *  # noqa: F403
+from mlxpool.nn.regions import *  # noqa: F403
+from mlxpool.nn.sequences import *  # noqa: F403
+from mlxpool.nn.windows import *  # noqa: F403
+
+if not TYPE_CHECKING:
+    __all__ = sorted(name for name, value in globals().items() if isinstance(value, type))

@@ -1,6 +1,7 @@
 """What every layer shares: options that are checked when set, and shown when printed."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
@@ -55,10 +56,11 @@ class Layer(mlx.nn.Module):
                 if option.default is not option.empty:
                     setattr(cls, option.name, option.default)
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, /, **given: Any) -> None:
+        """A subclass passes its constructor's `locals()`, among which are the options."""
         super().__init__()
-        for name, value in options.items():
-            setattr(self, name, value)
+        for name in self._defaults:
+            setattr(self, name, given[name])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._defaults:
@@ -87,3 +89,9 @@ class Layer(mlx.nn.Module):
 class UnaryLayer(Layer):
     def __call__(self, x: mx.array) -> Any:
         return self._pool(x)
+
+
+def layers_of(module: str) -> list[str]:
+    """The names of the public classes that a module defines."""
+    classes = inspect.getmembers(sys.modules[module], inspect.isclass)
+    return [name for name, kind in classes if kind.__module__ == module and name[0] != "_"]

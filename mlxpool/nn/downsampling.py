@@ -1,7 +1,7 @@
 """Blur and fractional layers. Constructors follow timm and `torch.nn`."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
@@ -9,7 +9,7 @@ from mlxpool.api import downsampling, operands
 from mlxpool.api.downsampling import Ratio
 from mlxpool.core import arguments, limits
 from mlxpool.core.arguments import Padding, Size
-from mlxpool.nn.base import Checks, Layer
+from mlxpool.nn.base import Checks, Layer, layers_of
 
 
 class _BlurPool(Layer):
@@ -23,14 +23,7 @@ class _BlurPool(Layer):
         padding: Padding | None = None,
         layout: str = "channels_last",
     ) -> None:
-        super().__init__(
-            channels=channels,
-            filt_size=filt_size,
-            stride=stride,
-            pad_mode=pad_mode,
-            padding=padding,
-            layout=layout,
-        )
+        super().__init__(**locals())
 
     def _checks(self) -> Checks:
         window = partial(downsampling.blur_window, self._rank)
@@ -61,14 +54,7 @@ class _FractionalMaxPool(Layer):
         layout: str = "channels_last",
     ) -> None:
         downsampling.fractional_sizes(self._rank, kernel_size, output_size, output_ratio)
-        super().__init__(
-            kernel_size=kernel_size,
-            output_size=output_size,
-            output_ratio=output_ratio,
-            return_indices=return_indices,
-            _random_samples=_random_samples,
-            layout=layout,
-        )
+        super().__init__(**locals())
 
     def _checks(self) -> Checks:
         sizes = partial(downsampling.fractional_sizes, self._rank, 1)
@@ -105,3 +91,7 @@ class FractionalMaxPool3d(_FractionalMaxPool):
     """Applies `mlxpool.fractional_max_pool3d`, with new windows on every call."""
 
     _function, _rank = downsampling.fractional_max_pool3d, 3
+
+
+if not TYPE_CHECKING:
+    __all__ = layers_of(__name__)

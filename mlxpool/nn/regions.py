@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
@@ -12,7 +12,7 @@ from mlxpool.api.regions import Boxes
 from mlxpool.core import arguments
 from mlxpool.core.arguments import Size
 from mlxpool.core.errors import BadType, BadValue
-from mlxpool.nn.base import Checks, Layer
+from mlxpool.nn.base import Checks, Layer, layers_of
 
 
 def _names(featmap_names: Any) -> None:
@@ -50,14 +50,7 @@ class RoIAlign(_RegionLayer):
         mode: str = "avg",
         layout: str = "channels_last",
     ) -> None:
-        super().__init__(
-            output_size=output_size,
-            spatial_scale=spatial_scale,
-            sampling_ratio=sampling_ratio,
-            aligned=aligned,
-            mode=mode,
-            layout=layout,
-        )
+        super().__init__(**locals())
 
     def __call__(self, x: mx.array, boxes: Boxes) -> mx.array:
         return self._pool(x, boxes)
@@ -71,7 +64,7 @@ class RoIPool(_RegionLayer):
     def __init__(
         self, output_size: Size, spatial_scale: float = 1.0, *, layout: str = "channels_last"
     ) -> None:
-        super().__init__(output_size=output_size, spatial_scale=spatial_scale, layout=layout)
+        super().__init__(**locals())
 
     def __call__(self, x: mx.array, boxes: Boxes) -> mx.array:
         return self._pool(x, boxes)
@@ -95,15 +88,7 @@ class MultiScaleRoIAlign(_RegionLayer):
         aligned: bool = False,
         layout: str = "channels_last",
     ) -> None:
-        super().__init__(
-            featmap_names=featmap_names,
-            output_size=output_size,
-            sampling_ratio=sampling_ratio,
-            canonical_scale=canonical_scale,
-            canonical_level=canonical_level,
-            aligned=aligned,
-            layout=layout,
-        )
+        super().__init__(**locals())
 
     def __call__(
         self, x: Mapping[str, mx.array], boxes: Boxes, image_shapes: Sequence[Sequence[int]]
@@ -123,3 +108,7 @@ class MultiScaleRoIAlign(_RegionLayer):
         rows = [max(each.shape[dim], 1) if each.ndim == 4 else 1 for each in features]
         scales = [2.0 ** round(math.log2(count / height)) for count in rows]
         return regions.multi_scale_roi_align(features, boxes, spatial_scales=scales, **options)
+
+
+if not TYPE_CHECKING:
+    __all__ = layers_of(__name__)

@@ -1,7 +1,7 @@
 """Layers over whole sequences and planes."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 import mlx.nn
@@ -9,7 +9,7 @@ import mlx.nn
 from mlxpool.api import operands, sequences
 from mlxpool.api.operands import Integers, Weights
 from mlxpool.core import arguments
-from mlxpool.nn.base import Checks, Layer
+from mlxpool.nn.base import Checks, Layer, layers_of
 
 _TOKEN_CHECKS: Checks = {
     "axis": lambda axis: axis is None or arguments.integer("axis", axis, -64, 64),
@@ -36,7 +36,7 @@ class MaskedPool(Layer):
         padding_side: str = "right",
         layout: str | None = None,
     ) -> None:
-        super().__init__(mode=mode, axis=axis, padding_side=padding_side, layout=layout)
+        super().__init__(**locals())
 
     def _checks(self) -> Checks:
         return {
@@ -63,7 +63,7 @@ class SegmentPool(Layer):
         return_indices: bool = False,
         layout: str | None = None,
     ) -> None:
-        super().__init__(mode=mode, axis=axis, return_indices=return_indices, layout=layout)
+        super().__init__(**locals())
 
     def _checks(self) -> Checks:
         return {
@@ -90,14 +90,7 @@ class StatsPool(Layer):
         padding_side: str = "right",
         layout: str | None = None,
     ) -> None:
-        super().__init__(
-            correction=correction,
-            eps=eps,
-            min_variance=min_variance,
-            axis=axis,
-            padding_side=padding_side,
-            layout=layout,
-        )
+        super().__init__(**locals())
 
     def _checks(self) -> Checks:
         return _TOKEN_CHECKS
@@ -135,3 +128,7 @@ class GeMPool(mlx.nn.Module):
 
     def _extra_repr(self) -> str:
         return f"eps={self.eps}, keepdims={self.keepdims}, layout={self.layout!r}"
+
+
+if not TYPE_CHECKING:
+    __all__ = layers_of(__name__)

@@ -1,10 +1,12 @@
 """Layers over sliding, adaptive and global windows. Constructors follow `torch.nn`."""
 
+from typing import TYPE_CHECKING
+
 import mlx.core as mx
 
-from mlxpool.api import functional, minimum
+from mlxpool.api import functional
 from mlxpool.core.arguments import OutputSize, Padding, Size
-from mlxpool.nn.base import Layer, UnaryLayer
+from mlxpool.nn.base import Layer, UnaryLayer, layers_of
 
 
 class _ExtremePool(UnaryLayer):
@@ -20,16 +22,7 @@ class _ExtremePool(UnaryLayer):
         ties: str = "first",
         layout: str = "channels_last",
     ) -> None:
-        super().__init__(
-            kernel_size=kernel_size,
-            stride=stride,
-            padding=padding,
-            dilation=dilation,
-            return_indices=return_indices,
-            ceil_mode=ceil_mode,
-            ties=ties,
-            layout=layout,
-        )
+        super().__init__(**locals())
 
 
 class _AvgPool(UnaryLayer):
@@ -45,16 +38,7 @@ class _AvgPool(UnaryLayer):
         dilation: Size = 1,
         layout: str = "channels_last",
     ) -> None:
-        super().__init__(
-            kernel_size=kernel_size,
-            stride=stride,
-            padding=padding,
-            ceil_mode=ceil_mode,
-            count_include_pad=count_include_pad,
-            divisor_override=divisor_override,
-            dilation=dilation,
-            layout=layout,
-        )
+        super().__init__(**locals())
 
 
 class _LPPool(UnaryLayer):
@@ -67,18 +51,12 @@ class _LPPool(UnaryLayer):
         *,
         layout: str = "channels_last",
     ) -> None:
-        super().__init__(
-            norm_type=norm_type,
-            kernel_size=kernel_size,
-            stride=stride,
-            ceil_mode=ceil_mode,
-            layout=layout,
-        )
+        super().__init__(**locals())
 
 
 class _AdaptiveAvgPool(UnaryLayer):
     def __init__(self, output_size: OutputSize, *, layout: str = "channels_last") -> None:
-        super().__init__(output_size=output_size, layout=layout)
+        super().__init__(**locals())
 
 
 class _AdaptiveMaxPool(UnaryLayer):
@@ -89,7 +67,7 @@ class _AdaptiveMaxPool(UnaryLayer):
         *,
         layout: str = "channels_last",
     ) -> None:
-        super().__init__(output_size=output_size, return_indices=return_indices, layout=layout)
+        super().__init__(**locals())
 
 
 class _MaxUnpool(Layer):
@@ -101,7 +79,7 @@ class _MaxUnpool(Layer):
         *,
         layout: str = "channels_last",
     ) -> None:
-        super().__init__(kernel_size=kernel_size, stride=stride, padding=padding, layout=layout)
+        super().__init__(**locals())
 
     def __call__(self, x: mx.array, indices: mx.array, output_size: Size | None = None) -> mx.array:
         """Puts each value of `x` at its index, in planes of zeros of `output_size`."""
@@ -110,7 +88,7 @@ class _MaxUnpool(Layer):
 
 class _GlobalPool(UnaryLayer):
     def __init__(self, *, keepdims: bool = True, layout: str = "channels_last") -> None:
-        super().__init__(keepdims=keepdims, layout=layout)
+        super().__init__(**locals())
 
 
 class MaxPool1d(_ExtremePool):
@@ -134,19 +112,19 @@ class MaxPool3d(_ExtremePool):
 class MinPool1d(_ExtremePool):
     """Min pooling over 1-D windows. See `mlxpool.min_pool1d`."""
 
-    _function, _rank = minimum.min_pool1d, 1
+    _function, _rank = functional.min_pool1d, 1
 
 
 class MinPool2d(_ExtremePool):
     """Min pooling over 2-D windows. See `mlxpool.min_pool2d`."""
 
-    _function, _rank = minimum.min_pool2d, 2
+    _function, _rank = functional.min_pool2d, 2
 
 
 class MinPool3d(_ExtremePool):
     """Min pooling over 3-D windows. See `mlxpool.min_pool3d`."""
 
-    _function, _rank = minimum.min_pool3d, 3
+    _function, _rank = functional.min_pool3d, 3
 
 
 class AvgPool1d(_AvgPool):
@@ -249,3 +227,7 @@ class GlobalMaxPool(_GlobalPool):
     """The maximum over all spatial axes. See `mlxpool.global_max_pool`."""
 
     _function = functional.global_max_pool
+
+
+if not TYPE_CHECKING:
+    __all__ = layers_of(__name__)

@@ -6,27 +6,35 @@ values back to the winners, and each of the two is the other's derivative.
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import mlx.core as mx
-import numpy as np
 
-from mlxpool.core.examples import draw
-from mlxpool.core.job import Effort, Part, Reducer, Spec, WindowJob, type_name
-from mlxpool.core.problem import Arrays, Call, Gradients, Linear, Op, Problem, Run, Windowed
+from mlxpool.core.job import Effort, Reducer, Spec, WindowJob, type_name
+from mlxpool.core.problem import (
+    Arrays,
+    Call,
+    Gradients,
+    Op,
+    Problem,
+    Run,
+    Windowed,
+    plain_steps,
+)
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.axes import Adaptive
 from mlxpool.core.windows.planes import Windows
 from mlxpool.ops import indexing
 from mlxpool.ops.indexing import Pick
+from mlxpool.ops.orders import Order, comparable, counter_of
 from mlxpool.ops.plain.folding import Monoid, State
 from mlxpool.ops.plain.windows import (
-    fold_back,
     fold_windows,
     folded_copies,
     never_folds,
     reduce_windows,
 )
+from mlxpool.ops.ties import MeanOverTies, SpreadOverTies
 
 # How many windows must hold each cell before rereading it costs more than a pass for each axis.
 _SEPARATED_FROM = 400
@@ -34,36 +42,6 @@ _SEPARATED_FROM = 400
 _GRADIENT_SEPARATED_FROM = {2: 49, 3: 27}
 _TWO_LAUNCHES_FROM = 2**23  # elements
 _PACKED_TAPS = 8191
-
-
-class Order(NamedTuple):
-    name: str  # also that of MLX's reduction
-    struct: str
-    best: str  # the names of MLX's elementwise functions
-    beats: str
-    sign: int  # 1 if higher is better, -1 if lower
-
-    def worst(self, dtype: mx.Dtype) -> float | int:
-        if mx.issubdtype(dtype, mx.floating):
-            return -self.sign * math.inf
-        return mx.iinfo(dtype).min if self.sign > 0 else mx.iinfo(dtype).max
-
-    def part(self, struct: str, *arguments: str) -> Part:
-        return Part(f"{struct}<{', '.join([self.struct, *arguments])}>", ("reducers/extreme",))
-
-
-GREATEST = Order("max", "PoolGreatest", best="maximum", beats="greater", sign=1)
-LEAST = Order("min", "PoolLeast", best="minimum", beats="less", sign=-1)
-
-
-def _comparable(on: Placed, x: mx.array) -> mx.array:
-    # CPUs emulate float16, so converting once costs less than comparing in it.
-    return on.astype(x, mx.float32) if x.dtype == mx.float16 else x
-
-
-def _counter(problem: Windowed) -> mx.Dtype:
-    """A signed type for taps and counts."""
-    return mx.int32 if problem.windows.spanned < 2**30 else mx.int64
 
 
 @dataclass(frozen=True)
@@ -78,7 +56,7 @@ class Extreme(Op[Windows]):
         best, worst = getattr(on, self.order.best), self.order.worst(x.dtype)
         monoid = Monoid(on, lambda a, b: (best(a[0], b[0]),), (worst,))
         whole_axes = getattr(on, self.order.name)
-        values = reduce_windows(problem.windows, _comparable(on, x), monoid, whole_axes)
+        values = reduce_windows(problem.windows, comparable(on, x), monoid, whole_axes)
         return (on.astype(values, x.dtype),)
 
     def scratch(self, problem: Windowed) -> float:
@@ -152,7 +130,7 @@ class Winners(Op[Windows]):
                 takes_b = on.where(on.less(a[1], b[1]), takes_b, on.logical_not(wins(b, a)))
             return tuple(on.where(takes_b, q, p) for p, q in zip(a, b, strict=True))
 
-        state = (_comparable(on, x), indexing.positions(problem, on))
+        state = (comparable(on, x), indexing.positions(problem, on))
         monoid = Monoid(on, first_best, (self.order.worst(x.dtype), -1))
         values, indices = fold_windows(windows, state, monoid)
         keys = indexing.to_taps(windows, on, indices) if self.by_tap else indices
@@ -162,7 +140,7 @@ class Winners(Op[Windows]):
         return 3 * folded_copies(problem.windows)
 
     def job(self, problem: Windowed) -> WindowJob:
-        dtype, counter = problem.dtype, _counter(problem)
+        dtype, counter = problem.dtype, counter_of(problem)
         value = dtype if mx.issubdtype(dtype, mx.integer) else mx.float32
         naming = "PoolByTap" if self.by_tap else "PoolByPosition"
         result = 3 if self.by_tap else 4 + 4 * len(problem.windows.axes)
@@ -213,7 +191,7 @@ class WinnersByAxis(Op[Windows]):
         return problem.pooled, *(indexing.keys(each, by_tap=True) for each in self._passes(problem))
 
     def plain(self, problem: Windowed, on: Placed, x: mx.array) -> Arrays:
-        return self.steps(problem, on, _plainly(on), x)
+        return self.steps(problem, on, plain_steps(on), x)
 
     def steps(self, problem: Windowed, on: Placed, run: Run, x: mx.array) -> Arrays:
         taps: list[mx.array] = []
@@ -253,115 +231,3 @@ def _gradient_passes(windows: Windows) -> list[Windows]:
         return [windows]
     inner, outer = windows.inner_then_outer()
     return [*_gradient_passes(inner), outer]
-
-
-def _plainly(on: Placed) -> Run:
-    return lambda step, *arrays: step.op.plain(step, on, *arrays)
-
-
-def _weighing(on: Placed, order: Order, weights: int) -> Monoid:
-    """The best value, and the summed weights of the cells that have it."""
-
-    def combine(a: State, b: State) -> State:
-        top = getattr(on, order.best)(a[0], b[0])
-        from_a, from_b = on.equal(a[0], top), on.equal(b[0], top)
-        pairs = zip(a[1:], b[1:], strict=True)
-        return (top, *(on.add(on.where(from_a, p, 0), on.where(from_b, q, 0)) for p, q in pairs))
-
-    return Monoid(on, combine, (order.worst(mx.float32), *[0] * weights))
-
-
-@dataclass(frozen=True)
-class MeanOverTies(Linear[Windows]):
-    """From a tangent and the pool's input, the tangent's mean over each window's best cells."""
-
-    order: Order
-
-    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
-        return problem.full, problem.full
-
-    def plain(self, problem: Windowed, on: Placed, tangent: mx.array, x: mx.array) -> Arrays:
-        weights = on.astype(tangent, problem.sum_dtype)
-        state = (x, weights, on.ones_like(weights))
-        top, total, ties = fold_windows(problem.windows, state, _weighing(on, self.order, 2))
-        mean = on.where(on.isnan(top), top, on.divide(total, on.maximum(ties, 1)))
-        return (on.astype(mean, x.dtype),)
-
-    def scratch(self, problem: Windowed) -> float:
-        return 5 * folded_copies(problem.windows)
-
-    def transposed(self) -> Op[Windows]:
-        return SpreadOverTies(self.order)
-
-
-@dataclass(frozen=True)
-class SpreadOverTies(Linear[Windows]):
-    """From a cotangent and the pool's input, the gradient in equal shares for equal best cells."""
-
-    backward = True
-    order: Order
-
-    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
-        return problem.pooled, problem.full
-
-    def plain(self, problem: Windowed, on: Placed, gradient: mx.array, x: mx.array) -> Arrays:
-        return self.steps(problem, on, _plainly(on), gradient, x)
-
-    def steps(
-        self, problem: Windowed, on: Placed, run: Run, gradient: mx.array, x: mx.array
-    ) -> Arrays:
-        best, ties = run(problem.replace(op=_CountTies(self.order)), x)
-        shares = on.divide(on.astype(gradient, problem.sum_dtype), ties)
-        return run(problem.replace(op=_RouteToTies(self.order)), shares, best, x)
-
-    def scratch(self, problem: Windowed) -> float:
-        return 8 * folded_copies(problem.windows)
-
-    def transposed(self) -> Op[Windows]:
-        return MeanOverTies(self.order)
-
-
-@dataclass(frozen=True)
-class _CountTies(Op[Windows]):
-    order: Order
-
-    def results(self, problem: Windowed) -> tuple[Spec, ...]:
-        return problem.pooled, problem.pooled._replace(dtype=_counter(problem))
-
-    def plain(self, problem: Windowed, on: Placed, x: mx.array) -> Arrays:
-        state = (_comparable(on, x), on.ones(x.shape, _counter(problem)))
-        best, ties = fold_windows(problem.windows, state, _weighing(on, self.order, 1))
-        return on.astype(best, x.dtype), ties
-
-    def job(self, problem: Windowed) -> WindowJob:
-        counter = _counter(problem)
-        part = self.order.part("PoolTies", type_name(counter))
-        reducer = Reducer(part, 2 * counter.size, effort=Effort(1, 6, 1))
-        return self.pose(WindowJob, f"{self.order.name} ties", problem, reducer)
-
-
-@dataclass(frozen=True)
-class _RouteToTies(Op[Windows]):
-    backward = True
-    order: Order
-
-    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
-        return problem.pooled._replace(dtype=problem.sum_dtype), problem.pooled, problem.full
-
-    def plain(
-        self, problem: Windowed, on: Placed, shares: mx.array, best: mx.array, x: mx.array
-    ) -> Arrays:
-        # No window's best is worse than a cell it holds, so a cell can only tie for the worst.
-        state = (on.negative(_comparable(on, best)), shares)
-        worst, total = fold_back(problem.windows, state, _weighing(on, self.order, 1))
-        tied = on.where(on.equal(worst, on.negative(_comparable(on, x))), total, 0)
-        return (on.astype(on.where(on.isnan(worst), worst, tied), problem.dtype),)
-
-    def job(self, problem: Windowed) -> WindowJob:
-        part = Part(f"PoolToTies<{type_name(problem.dtype)}>", ("reducers/routing",))
-        reducer = Reducer(part, 8, effort=Effort(2, 4, 1))
-        return self.pose(WindowJob, f"{self.order.name}-split spread", problem, reducer)
-
-    def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:
-        shares, _, x = (draw(spec, on, rng) for spec in self.operands(problem))
-        return shares, *Extreme(self.order).plain(problem, on, x), x

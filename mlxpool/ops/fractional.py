@@ -12,8 +12,9 @@ from mlxpool.core.streams import Placed
 from mlxpool.core.windows.axes import Sliding
 from mlxpool.core.windows.downsampling import FractionalJob, Fractions
 from mlxpool.core.windows.planes import Windows
-from mlxpool.ops.extreme import GREATEST, Extreme, Winners
+from mlxpool.ops.extreme import Extreme, Winners
 from mlxpool.ops.indexing import merged
+from mlxpool.ops.orders import GREATEST
 from mlxpool.ops.plain.windows import folded_copies
 
 _READS = ("source", "shifts", "key")

@@ -17,8 +17,8 @@ from mlxpool.core.windows.axes import Sliding
 from mlxpool.core.windows.planes import Windows
 from mlxpool.metal import launcher as metal_launcher
 from mlxpool.runtime import parity, tuning
-from mlxpool.runtime.internals import MLX_VERSION
 from mlxpool.runtime.miniature import miniature
+from mlxpool.runtime.reliance import MLX_VERSION
 from mlxpool.schedules.choice import Choice
 
 _NUDGES = (1, -1, 2, 3, 4)

@@ -12,6 +12,7 @@ from mlxpool.cuda_fallback import nvrtc
 from mlxpool.metal import launcher as metal_launcher
 from mlxpool.runtime import backends, internals, tuning
 from mlxpool.runtime.gpu import GpuBackend
+from mlxpool.runtime.reliance import RELIANCES
 
 _VARIABLES = ("MLXPOOL_BACKEND", "MLXPOOL_STRICT", "MLXPOOL_CACHE_DIR")
 
@@ -49,9 +50,7 @@ def probes() -> dict[str, str]:
     """The verdict on each thing in MLX or the GPU that mlxpool relies on here."""
     gpu = backends.gpu_name()
     of_gpus = {"metal": internals.metal_kernels_run, "cuda": internals.cuda_kernels_run}
-    verdicts = {
-        each.what: each.failure() for each in internals.RELIANCES if each not in of_gpus.values()
-    }
+    verdicts = {each.what: each.failure() for each in RELIANCES if each not in of_gpus.values()}
     if gpu:
         verdicts[of_gpus[gpu].what] = of_gpus[gpu].failure(0)
     if gpu == "metal" and not metal_launcher.has_shuffles():

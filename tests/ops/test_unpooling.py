@@ -46,7 +46,7 @@ def test_of_repeated_indices_the_last_wins(backend, layout):
 )
 def test_indices_that_count_through_the_whole_tensor(backend, indices, expected):
     values, indices = (mx.array(each).reshape(1, 2, 2) for each in ([1.0, 2, 3, 4], indices))
-    result = pooling.max_unpool(1, values, indices, 3, 2, layout="NCL", whole_tensor=True)
+    result = pooling.whole_tensor_unpool(1, values, indices, 3, 2, layout="NCL")
     assert result.flatten().tolist() == [expected.get(cell, 0) for cell in range(10)]
 
 

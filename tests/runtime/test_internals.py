@@ -8,14 +8,18 @@ import mlx.nn as nn
 import pytest
 
 import mlxpool
+from mlxpool.api import patching
 from mlxpool.cuda_fallback import launcher as cuda_launcher
 from mlxpool.cuda_fallback import nvrtc
-from mlxpool.runtime import backends, dispatch, internals
+from mlxpool.fusion.graph import tracing
+from mlxpool.fusion.refusals import UNFUSED
+from mlxpool.runtime import backends, dispatch, internals, sources
+from mlxpool.runtime.reliance import RELIANCES
 from tests.cases import Case
 from tests.conftest import GPU, missing
 
 CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
-FOR_ANY_MACHINE = [each for each in internals.RELIANCES if not each.probe.__code__.co_argcount]
+FOR_ANY_MACHINE = [each for each in RELIANCES if not each.probe.__code__.co_argcount]
 
 
 @pytest.fixture
@@ -92,13 +96,18 @@ def test_on_an_architecture_that_nvrtc_does_not_know(failing, monkeypatch):
         CASE.check_gradient()
 
 
-def test_without_exports_show_the_graph(kernels, failing):
+@pytest.mark.parametrize(
+    "reliance",
+    [each for each in RELIANCES if each.otherwise == UNFUSED],
+    ids=lambda each: each.probe.__name__,
+)
+def test_without_what_fuse_relies_on(reliance, kernels, failing):
     def block(x):
         return mlxpool.max_pool2d(nn.relu(x * 2 - 1), 2)
 
     fused, x = mlxpool.fuse(block), CASE.input()
-    with failing(internals.exports_show_the_graph):
-        assert not internals.exports_show_the_graph.holds()
+    with failing(reliance):
+        assert not reliance.holds()
         with pytest.warns(mlxpool.FusionWarning, match="release of MLX"):
             assert mx.array_equal(fused(x), block(x)).item()
         gradients = [mx.grad(lambda x, f=f: f(x).sum())(x) for f in (fused, block)]
@@ -109,11 +118,38 @@ def test_without_exports_show_the_graph(kernels, failing):
 @pytest.mark.parametrize("whole_process", [False, True])
 def test_without_pooling_layers_show_their_windows(failing, whole_process):
     model, x = nn.Sequential(nn.MaxPool2d(3, 2)), CASE.input()
-    with failing(internals.pooling_layers_show_their_windows):
+    with failing(patching.pooling_layers_show_their_windows):
         for _ in range(2):
             mlxpool.patch() if whole_process else mlxpool.patch(model)
         assert "mlxpool" not in repr(model)
         assert mx.array_equal(model(x), CASE(x)).item()
+
+
+def test_without_exports_show_metal_source(failing):
+    with failing(sources.exports_show_metal_source):
+        assert mlxpool.explain(CASE, CASE.input()).source("metal") == ""
+
+
+def test_a_gradient_that_attention_does_not_show_is_noticed(failing, monkeypatch):
+    monkeypatch.setattr(internals, "_has_gpu", lambda: True)
+    monkeypatch.setattr(internals, "_attention_trains", lambda: False)
+    with failing(internals.attention_shows_gradients, internals.attention_shows_gradients.probe):
+        assert not internals.differentiating()
+
+
+@pytest.mark.parametrize("name", ["BitwiseBinary", "Equal", "Log", "Reduce", "Sqrt"])
+def test_a_reordered_enumeration_is_noticed(name, monkeypatch):
+    first, *rest = tracing._KINDS[name]
+    monkeypatch.setitem(tracing._KINDS, name, (*rest, first))
+    assert not tracing.exports_show_the_graph.probe()
+
+
+def test_probing_leaves_the_random_state_alone():
+    mx.random.seed(7)
+    expected = mx.random.uniform().item()
+    mx.random.seed(7)
+    assert all(each.probe() for each in FOR_ANY_MACHINE)
+    assert mx.random.uniform().item() == expected
 
 
 def test_a_new_setting_of_mlxs_pooling_layers_is_noticed(monkeypatch):
@@ -124,7 +160,7 @@ def test_a_new_setting_of_mlxs_pooling_layers_is_noticed(monkeypatch):
         self._ceil_mode = False
 
     monkeypatch.setattr(nn.MaxPool2d, "__init__", with_ceil_mode)
-    assert not internals.pooling_layers_show_their_windows.probe()
+    assert not patching.pooling_layers_show_their_windows.probe()
 
 
 def test_without_cpu_puts_in_order(failing):

@@ -5,7 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from mlxpool.runtime import tuning
+from mlxpool.runtime import tuning, tuning_format
 from mlxpool.schedules.windows.direct import Direct
 from scripts import adopt_tuning
 
@@ -25,14 +25,14 @@ def adopt(monkeypatch, tmp_path):
 
 
 def tuned(gpu, **threadgroups):
-    entries = {name: tuning.entry_of(Direct(size)) for name, size in threadgroups.items()}
-    return json.dumps(tuning.document_of({gpu: entries}))
+    entries = {name: tuning_format.entry_of(Direct(size)) for name, size in threadgroups.items()}
+    return json.dumps(tuning_format.document_of({gpu: entries}))
 
 
 def test_every_shipped_entry_is_valid():
     assert tuning.BUILT_IN.exists()
-    for entries in tuning.read(tuning.BUILT_IN).values():
-        assert all(map(tuning.choice_of, entries.values()))
+    for entries in tuning_format.read(tuning.BUILT_IN).values():
+        assert all(map(tuning_format.choice_of, entries.values()))
 
 
 def test_a_chip_takes_its_own_entries_and_then_its_generation_s(adopt):

@@ -15,7 +15,8 @@ from mlxpool.core.job import Spec
 from mlxpool.core.problem import Problem
 from mlxpool.fusion.capture import trees, trust
 from mlxpool.fusion.graph import tracing
-from mlxpool.fusion.refusals import Unfusable
+from mlxpool.fusion.refusals import UNFUSED, Unfusable
+from mlxpool.runtime.reliance import relies_on
 
 Function = Callable[..., Any]
 
@@ -29,7 +30,7 @@ _SEEN_THROUGH = {
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     """If it draws random numbers, its last input and result are the state of `mx.random`."""
 
     function: Function
@@ -108,7 +109,7 @@ def recording(
         specs = tuple(Spec(x.shape, x.dtype) for x in [*results, *[key] * draws])
         own = sorted(primitives - _SEEN_THROUGH) if may_see_through else []
         name = "+".join(own) or getattr(trial or function, "__name__", "") or "CustomKernel"
-        call = Call(function, arguments, draws, trial and object(), specs, name, pools)
+        call = RecordedCall(function, arguments, draws, trial and object(), specs, name, pools)
         results = tracing.mark("Call", (call,), [*arrays, *[key] * draws], specs)
         if draws:
             set_random_key(results[-1])
@@ -136,3 +137,12 @@ def drawing_from(key: mx.array) -> Iterator[None]:
         yield
     finally:
         set_random_key(saved)
+
+
+@relies_on("the state of mx.random being a key that can be replaced", UNFUSED)
+def random_state_is_a_key() -> bool:
+    """A draw splits it, and keeps the first half."""
+    with drawing_from(key := mx.array([1, 2], mx.uint32)):
+        mx.random.uniform(stream=mx.cpu)
+        after = random_key()
+    return after.tolist() == mx.random.split(key, stream=mx.cpu).tolist()[0]  # type: ignore[index]

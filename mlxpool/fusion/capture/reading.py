@@ -11,6 +11,8 @@ import mlx.core as mx
 
 from mlxpool.api import origins
 from mlxpool.fusion.capture.guards import MISSING
+from mlxpool.fusion.refusals import UNFUSED
+from mlxpool.runtime.reliance import relies_on
 
 
 class Transparent:
@@ -98,7 +100,7 @@ def referents(owner: Any, _: None) -> Iterable[Any]:
 
 
 def wrapped(wrapper: Any, _: None) -> Iterable[Any]:
-    """The function within. `internals.exports_show_the_graph` tries this on MLX's."""
+    """The function within."""
     if isinstance(wrapper, Transparent):
         return (wrapper.__wrapped__,)
     _, *held = gc.get_referents(wrapper)
@@ -106,3 +108,9 @@ def wrapped(wrapper: Any, _: None) -> Iterable[Any]:
         return held[:1]
     # mx.compile holds its `inputs` and `outputs` too. The axes of mx.vmap are never None.
     return (held[2] if len(held) == 3 and held[0] is None else MISSING,)
+
+
+@relies_on("the garbage collector showing what MLX's transforms wrap", UNFUSED)
+def wrappers_show_their_functions() -> bool:
+    wrappers = mx.compile(wrapped), mx.custom_function(wrapped), mx.vmap(wrapped)
+    return [[*wrapped(each, None)] for each in wrappers] == [[wrapped], [wrapped], [MISSING]]

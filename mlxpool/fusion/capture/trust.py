@@ -20,6 +20,8 @@ import numpy as np
 
 from mlxpool.core.formula.elementwise import ELEMENTWISE
 from mlxpool.fusion.capture.trees import is_plain_enum
+from mlxpool.fusion.refusals import UNFUSED
+from mlxpool.runtime.reliance import relies_on
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +77,7 @@ _FROM_MLX = {
     ]
 }
 _MLX_FUNCTION: Any = type(mx.add)
+_metal_kernel = mx.fast.metal_kernel
 _MLX_COMPOUNDS = ("mlx.core.fast", "mlx.core.fft", "mlx.core.linalg", "mlx.core.random")
 _MLX_EFFECTS = _words("load set_default_stream synchronize")
 _OUR_EFFECTS = ("mlxpool.api.explanation", "mlxpool.api.patching")
@@ -136,3 +139,9 @@ def is_custom_kernel(value: Any) -> bool:
 def makes_custom_kernels(value: Any) -> bool:
     is_mlxs = type(value) is _MLX_FUNCTION and value.__module__ == "mlx.core.fast"
     return is_mlxs and value.__name__ in ("metal_kernel", "cuda_kernel")
+
+
+@relies_on("the signatures of MLX's functions showing which of them take a stream", UNFUSED)
+def functions_show_their_signatures() -> bool:
+    kernel = _metal_kernel("probe", ["x"], ["y"], "")
+    return is_operation(mx.add) and not is_operation(mx.eval) and is_custom_kernel(kernel)

@@ -19,8 +19,9 @@ from mlxpool.core.formula import graph
 from mlxpool.core.formula.graph import Node
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Problem
-from mlxpool.fusion.refusals import Unfusable
+from mlxpool.fusion.refusals import UNFUSED, Unfusable
 from mlxpool.runtime import backends, dispatch
+from mlxpool.runtime.reliance import relies_on
 
 _DROPPED = ("Copy", "StopGradient")
 # How many of a primitive's arguments say no more than its result's shape and type.
@@ -28,8 +29,8 @@ _IMPLIED = {
     **dict.fromkeys(("AsType", "Broadcast", "ExpandDims", "Reshape", "Squeeze"), 1),
     **dict.fromkeys(("Flatten", "Unflatten"), 2),
 }
-# Families of primitives that MLX tells apart by their first argument.
-_FAMILIES = {
+# Primitives whose first argument is their kind, in the order of MLX's enumerations.
+_KINDS = {
     "BitwiseBinary": ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "LeftShift", "RightShift"),
     "Equal": ("Equal", "NaNEqual"),
     "Log": ("Log2", "Log10", "Log"),
@@ -65,6 +66,21 @@ class Trial(NamedTuple):
     primitives: set[str]  # without the markers
     pools: tuple[Problem, ...]
     reads_graph: bool
+
+
+@relies_on("the form in which MLX exports a graph", UNFUSED)
+def exports_show_the_graph() -> bool:
+    """Traces a member of each enumeration, a pair of results, and what an export drops."""
+
+    def steps(arrays: Sequence[mx.array]) -> list[mx.array]:
+        x = mx.rsqrt(mx.log10(mx.min(mx.stop_gradient(arrays[0]), 1, keepdims=True)))
+        bits = mx.equal(x, x).astype(mx.int32)
+        return [*mx.split(mx.left_shift(bits, bits), 2)]
+
+    nodes = graph.ordered(trace_on(steps, [Spec((2, 3), mx.float32)]))
+    names = " ".join(node.primitive + "*" * bool(node.arguments) for node in nodes)
+    expected = "Input* StopGradient Min* Log10 Rsqrt Equal AsType LeftShift Split* Split*"
+    return names == expected and _shows_shapeless()
 
 
 def in_trace() -> bool:
@@ -208,9 +224,9 @@ def _results(event: dict[str, Any], inputs: list[Node], marks: list[Any]) -> lis
     """Brings MLX's spellings of one thing to one form. An argument that is not known stays."""
     primitive, arguments = event["name"], _frozen(event["arguments"])
     _, shape, dtype = event["outputs"][0]
-    if primitive in _FAMILIES:
-        primitive, arguments = _FAMILIES[primitive][arguments[0]], arguments[1:]
-    if primitive in ("Transpose", *_FAMILIES["Reduce"]):
+    if primitive in _KINDS:
+        primitive, arguments = _KINDS[primitive][arguments[0]], arguments[1:]
+    if primitive in ("Transpose", *_KINDS["Reduce"]):
         arguments = (*arguments[0], *arguments[1:])
     if len(arguments) == _IMPLIED.get(primitive):
         if primitive == "AsType":
@@ -257,3 +273,14 @@ def is_shapeless() -> bool:
     dot = io.StringIO()
     mx.export_to_dot(dot, mx.zeros(2).mean())
     return "NumberOfElements" in dot.getvalue()
+
+
+def _shows_shapeless() -> bool:
+    answers = list[bool]()
+
+    def ask(x: mx.array) -> mx.array:
+        answers.append(is_shapeless())
+        return x
+
+    mx.compile(ask, shapeless=True)(mx.array(0))
+    return answers == [True]

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run
+from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run, plain_steps
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.geometry import G
 from mlxpool.runtime import backends
@@ -35,7 +35,7 @@ class FusedOp(Op[G]):
 
     def plain(self, problem: Problem[G], on: Placed, /, *arrays: Any, **kwargs: Any) -> Arrays:
         with mx.stream(on.stream):
-            return self.unfused(problem, lambda pool, *xs: pool.op.plain(pool, on, *xs), *arrays)
+            return self.unfused(problem, plain_steps(on), *arrays)
 
     def vjp(self, call: Call[G], outputs: Arrays, cotangents: Arrays) -> Gradients:
         if self.derive and (backward := self.derive(call.problem, backends.choose())):

@@ -13,8 +13,9 @@ from mlxpool.core.windows.planes import Windows
 from mlxpool.fusion.graph.views import beneath, inverse
 from mlxpool.fusion.patterns.find_sweeps import is_reduction, reduced_axes
 from mlxpool.ops.average import Average, Divisor
-from mlxpool.ops.extreme import GREATEST, LEAST, Extreme
+from mlxpool.ops.extreme import Extreme
 from mlxpool.ops.lp import Lp
+from mlxpool.ops.orders import GREATEST, LEAST
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD
 
 _AS_POOLS: dict[str, Op] = {

@@ -9,7 +9,7 @@ from mlxpool.core.job import Part, Reducer
 from mlxpool.core.problem import Arrays, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.runs import Runs
-from mlxpool.ops.extreme import GREATEST, LEAST
+from mlxpool.ops.orders import GREATEST, LEAST
 from mlxpool.ops.runs.base import TokenPool, Tokens, segment_slots, spread
 
 _FILES = ("reducers/runs/tokens",)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from mlxpool.runtime.tuning import document_of, entry_of
+from mlxpool.runtime.tuning_format import document_of, entry_of
 from mlxpool.tools.bench.contest import Contest, Entry
 
 _COLUMNS = {"ms": "{ms:.3f}", "GB/s": "{gb_per_s:,.1f}", "of copy": "{share:.1%}"}

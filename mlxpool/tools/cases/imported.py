@@ -65,7 +65,7 @@ _JOIN = Case(
 )
 # Its indices repeat, and stray from their windows and planes.
 _UNPOOL = Case(
-    partial(pooling.max_unpool, 2, kernel_size=2, whole_tensor=True),
+    partial(pooling.whole_tensor_unpool, 2, kernel_size=2),
     [Values((2, 3, 4, 4)), np.random.default_rng(0).integers(0, 2 * 3 * 8 * 8, (2, 3, 4, 4))],
     {"layout": FIRST},
     "indices through the whole tensor",

@@ -151,7 +151,7 @@ def max_unpool(
         full = functional.max_unpool1d(row, positions, 1, None, 0, math.prod(shape), layout="NCL")
         return full.reshape(shape)
     window = kernel_shape, per_axis(strides, rank), pad_pairs(pads, rank)
-    return pooling.max_unpool(rank, x, indices, *window, shape, "channels_first", None, True)
+    return pooling.whole_tensor_unpool(rank, x, indices, *window, shape, layout="channels_first")
 
 
 def _spatial_rank(x: mx.array, kernel_shape: Sequence[int]) -> int:
