@@ -19,7 +19,7 @@ import numpy as np
 import mlxpool
 from mlxpool.tools.bench.calls import Calls
 from mlxpool.tools.bench.rows import GROUPS, Row, named_row
-from mlxpool.tools.bench.timing import HOST_ONLY, Call, measure, measure_in_turns
+from mlxpool.tools.bench.timing import HOST_ONLY, Timed, measure, measure_in_turns
 from mlxpool.tools.cases.values import LAYOUTS
 
 
@@ -48,7 +48,7 @@ def latency() -> None:
         click.echo(f"{side}x{side}x64: {ours:.1f} us, mlx.nn {theirs:.1f} us")
 
 
-def peak_bytes(call: Call) -> int:
+def peak_bytes(call: Timed) -> int:
     """Everything alive during one call, its arguments included."""
     mx.synchronize()
     mx.reset_peak_memory()

@@ -40,7 +40,7 @@ FAULTS = {
     ),
     "a chunk past the array's end": Fault(
         "out of bounds",
-        "from + runs.length + CHUNK <= runs.array_length",
+        "from + copy.length + CHUNK <= copy.array_length",
         "true",
         "staged-planes",
     ),

@@ -42,7 +42,7 @@ from mlxpool.tools.bench.calls import Calls
 from mlxpool.tools.bench.memory import copy_bandwidth
 from mlxpool.tools.bench.mlx_nn import Unsupported, is_global
 from mlxpool.tools.bench.rows import DTYPES, GROUPS, Row, named_row
-from mlxpool.tools.bench.timing import MLX_QUEUE, Call, measure, measure_in_turns
+from mlxpool.tools.bench.timing import MLX_QUEUE, Timed, measure, measure_in_turns
 from mlxpool.tools.cases.record import Function
 from mlxpool.tools.cases.values import LAST, LAYOUTS
 from mlxpool.tools.machine import device_name
@@ -96,7 +96,7 @@ class Contenders:
 
     def __init__(self, row: Row, pytorch: Torch | None) -> None:
         self.row, self.pytorch, self.calls = row, pytorch, Calls(row)
-        self.makers: dict[str, Callable[[], Call]] = {
+        self.makers: dict[str, Callable[[], Timed]] = {
             OURS: lambda: self.calls.ours("forward"),
             OURS_TRAINING: lambda: self.calls.ours("train"),
             "mlx.nn": lambda: self.mlx_nn(training=False),
@@ -107,7 +107,7 @@ class Contenders:
             "torch-train": self.torch_training,
         }
 
-    def mlx_nn(self, training: bool) -> Call:
+    def mlx_nn(self, training: bool) -> Timed:
         if backends.on_gpu() and not (self.row.layout == LAST or is_global(self.row)):
             raise Unsupported("it pools channels last only")
         return self.calls.peer("train" if training else "forward")
@@ -121,11 +121,11 @@ class Contenders:
         ends = ends.movedim(1, -1) if self.row.layout == LAST else ends
         self.calls.judge.results([mx.array(ends.contiguous().numpy())], peer=True)
 
-    def torch_forward(self, pool: Function) -> Call:
+    def torch_forward(self, pool: Function) -> Timed:
         self.check_tensor(pool(self.tensor))
         return partial(pool, self.tensor)
 
-    def torch_training(self) -> Call:
+    def torch_training(self) -> Timed:
         pool, x = self.pytorch.eager(self.row), self.tensor.detach().requires_grad_()
         cotangent = self.pytorch.ends(self.row, self.calls.cotangent)
         self.check_tensor(pool(x))
@@ -159,7 +159,7 @@ def release(pytorch: Torch | None) -> None:
 def run_row(row: Row, columns: Sequence[str], pytorch: Torch | None) -> Result:
     result = Result(row.name, row.layout, row.dtype_name, row.shape, row.least_bytes())
     contenders = Contenders(row, pytorch)
-    in_turns: dict[str, Call] = {}
+    in_turns: dict[str, Timed] = {}
     for name in columns:
         try:
             call = contenders.makers[name]()

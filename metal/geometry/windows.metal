@@ -16,8 +16,8 @@ struct PoolAxis {
   int source, target;  // size and out, in the order of the pass
   PoolDivisor by_size, by_out, by_stride;
   PoolDivisor by_span;   // the cells from a window's first tap to its last
-  PoolDivisor by_items;  // the work items along this axis, in the grid or in one box
-  PoolDivisor by_boxes;
+  PoolDivisor by_items;  // the work items along this axis, in the grid or in one zone
+  PoolDivisor by_zones;
   int colours;  // see schedules/windows/scatter.metal
   PoolDivisor by_windows;
 };
@@ -37,8 +37,8 @@ struct PoolParams {
   int shift_h, shift_w;
   int tile_depth;
 
-  // Boxes: slots in threadgroup memory count 16-byte chunks, pitches count elements.
-  int box_samples, source_pitch, target_pitch;
+  // Zones: slots in threadgroup memory count 16-byte chunks, pitches count elements.
+  int zone_samples, source_pitch, target_pitch;
   int key_slot, twin_slot, target_slot, tags_slot, scratch_slot;
 
   // Teams: see schedules/windows/reduce.metal.

@@ -53,16 +53,16 @@ class Access(NamedTuple):
 
 
 def access(width: int, adjacent: float, step: float, aligned: bool = True) -> Access:
-    """Each thread moves `width` bytes. Runs of `adjacent` threads start `step` bytes apart."""
+    """Each thread moves `width` bytes. Sets of `adjacent` threads start `step` bytes apart."""
     adjacent = min(adjacent, _SIMD_WIDTH)
-    runs, run = _SIMD_WIDTH / adjacent, adjacent * width
+    sets, length = _SIMD_WIDTH / adjacent, adjacent * width
 
-    def blocks(size: int) -> float:
-        straddle = 0 if aligned and max(run, step) % size == 0 else 1 - width / size
-        apart = runs * max(run / size + straddle, 1)
-        return max(min(apart, runs * max(step, run) / size + straddle * (not aligned)), 1)
+    def touched(size: int) -> float:
+        straddle = 0 if aligned and max(length, step) % size == 0 else 1 - width / size
+        apart = sets * max(length / size + straddle, 1)
+        return max(min(apart, sets * max(step, length) / size + straddle * (not aligned)), 1)
 
-    return Access(width, blocks(LINE), blocks(SECTOR) * SECTOR / _SIMD_WIDTH)
+    return Access(width, touched(LINE), touched(SECTOR) * SECTOR / _SIMD_WIDTH)
 
 
 def bank_turns(size: int, digits: list[tuple[int, float]]) -> float:

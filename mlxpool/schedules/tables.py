@@ -78,7 +78,7 @@ _M1 = _H100._replace(
 class Table(NamedTuple):
     threadgroup: int  # the reduce variant takes twice as many
     busy_threads: int  # threads that keep the memory system full
-    stage: int  # bytes of threadgroup memory for a staged box
+    stage: int  # bytes of threadgroup memory for a staged zone
     tile_registers: int  # 32-bit registers that a thread's tile of results may take
     longest_tile: int
     rates: Rates = _H100
@@ -88,7 +88,7 @@ class Table(NamedTuple):
 
     @property
     def largest_stage(self) -> int:
-        """For boxes that would otherwise be mostly overlap."""
+        """For zones that would otherwise be mostly overlap."""
         return self.stage * 4 // 3 // 1024 * 1024
 
 

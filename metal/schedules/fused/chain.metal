@@ -3,23 +3,23 @@
 //
 // A thread takes one vector of one column, and walks down the rows. Each link pools a row across
 // the threads, through threadgroup memory, and then down the rows in registers. Its results trail
-// its input by the rows that its window reaches down. Near an edge of a group's box that is not the
+// its input by the rows that its window reaches down. Near an edge of a group's zone that is not the
 // array's, results are wrong: that margin belongs to a neighbour, and is never stored.
 #pragma once
 #include "reducers/average.metal"
 
 struct PoolChainAxis {
-  int owned, before, after;  // the cells that a box stores, and its margins
-  PoolDivisor by_boxes;
+  int owned, before, after;  // the cells that a zone stores, and its margins
+  PoolDivisor by_zones;
 };
 
 struct PoolChainParams {
   PoolParams pool;  // the source's sizes
   PoolChainAxis h, w;
-  PoolDivisor by_vectors, by_columns;  // in a box
-  PoolDivisor by_slabs;                // boxes across the channels
+  PoolDivisor by_vectors, by_columns;  // in a zone
+  PoolDivisor by_slabs;                // zones across the channels
   PoolDivisor by_block;                // samples that lie together in one part of the target
-  int planes;                          // samples in a box
+  int planes;                          // samples in a zone
 };
 
 template <typename K>
@@ -31,7 +31,7 @@ struct PoolChainBuffers {
 
 struct PoolWalker {
   PoolPlace at;
-  int column;      // within the box
+  int column;      // within the zone
   bool busy;       // whether `at` is in the array
   PoolRange rows;  // those that it stores
   pool_index target, row_pitch, part_pitch;
@@ -47,9 +47,9 @@ POOL_FN PoolWalker pool_walker(thread const PoolChainParams& p, PoolThread t) {
   const int vector = pool_take_digit(plane, p.by_vectors);
   me.column = pool_take_digit(plane, p.by_columns);
   me.at.channel = (pool_take_digit(group, p.by_slabs) * p.by_vectors.value + vector) * K::lanes;
-  const int left = pool_take_digit(group, p.w.by_boxes) * p.w.owned;
+  const int left = pool_take_digit(group, p.w.by_zones) * p.w.owned;
   me.at.w = pool_clamp(left - p.w.before, 0, width - p.by_columns.value) + me.column;
-  me.at.h = pool_take_digit(group, p.h.by_boxes) * p.h.owned;
+  me.at.h = pool_take_digit(group, p.h.by_zones) * p.h.owned;
   me.at.sample = group * p.planes + plane;
   me.busy = plane < p.planes && me.at.sample < p.pool.samples;
   if (!me.busy) me.at.sample = 0;

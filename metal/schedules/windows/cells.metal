@@ -2,7 +2,7 @@
 //
 //   static Target at(Rule self, thread const PoolParams& p, PoolPlace cell, Key key);
 //
-// A thread takes K::turns runs of K::run elements, so that keys and results move in whole vectors.
+// A thread takes K::turns vectors of K::width elements, of keys and of results.
 // If K::has_tags, each group also writes the greatest of its results, as one tag.
 #pragma once
 #include "common/teams.metal"
@@ -45,7 +45,7 @@ POOL_FN PoolPlace pool_next_cell(thread const PoolParams& p, PoolPlace at) {
 
 // Returns the greatest of the N results from element `offset` on.
 template <int N, typename K>
-POOL_FN typename K::Target pool_cell_run(thread const PoolParams& p, PoolCellBuffers<K> b,
+POOL_FN typename K::Target pool_cell_vector(thread const PoolParams& p, PoolCellBuffers<K> b,
                                          pool_index offset) {
   typedef typename K::Target Target;
   constexpr int LANES = N < K::lanes ? N : K::lanes;
@@ -74,20 +74,21 @@ POOL_FN void pool_cells(thread const PoolParams& p, PoolCellBuffers<K> b, PoolTh
   Target greatest = Target(0.0f);
   POOL_UNROLL
   for (int turn = 0; turn < K::turns; turn++) {
-    const pool_index first = ((t.group * K::turns + turn) * t.group_size + t.index) * K::run;
-    if (first + K::run > elements) continue;
-    const Target result = pool_cell_run<K::run>(p, b, first);
+    const pool_index first = ((t.group * K::turns + turn) * t.group_size + t.index) * K::width;
+    if (first + K::width > elements) continue;
+    const Target result = pool_cell_vector<K::width>(p, b, first);
     if (K::has_tags && result > greatest) greatest = result;
   }
-  // The elements past the last whole run.
+  // The elements past the last whole vector.
   const pool_index item = pool_thread_item(t);
   POOL_ROLLED
-  for (pool_index first = elements - elements % K::run; item == 0 && first < elements; first += K::lanes) {
-    const Target result = pool_cell_run<K::lanes>(p, b, first);
+  for (pool_index first = elements - elements % K::width; item == 0 && first < elements;
+       first += K::lanes) {
+    const Target result = pool_cell_vector<K::lanes>(p, b, first);
     if (K::has_tags && result > greatest) greatest = result;
   }
   // A grid of two dimensions may have a group to spare.
-  const bool spare = t.group * t.group_size * K::turns * K::run >= elements;
+  const bool spare = t.group * t.group_size * K::turns * K::width >= elements;
   if (K::has_tags && !spare) pool_tag_group(b, t, greatest);
 }
 

@@ -36,20 +36,20 @@ POOL_FN void pool_element(PoolBackward, thread const PoolParams& p, PoolBuffers<
              pool_convert(pool_gather_cell<1>(p, b, at), typename K::Target()));
 }
 
-// A thread takes K::run neighbouring items of K::lanes channels each, so that it stores a whole
+// A thread takes K::items neighbouring items of K::lanes channels each, so that it stores a whole
 // vector in either layout.
 template <typename K>
-POOL_FN void pool_gather_run(thread const PoolParams& p, PoolBuffers<K> b, pool_index first) {
-  constexpr int WIDTH = K::run * K::lanes;
+POOL_FN void pool_gather_items(thread const PoolParams& p, PoolBuffers<K> b, pool_index first) {
+  constexpr int WIDTH = K::items * K::lanes;
   const pool_index offset = first * K::lanes, left = pool_target_elements(p) - offset;
   if (left <= 0) return;
-  pool_vec<typename K::Store::Value, WIDTH> run;
+  pool_vec<typename K::Store::Value, WIDTH> values;
   POOL_UNROLL
-  for (int i = 0; i < K::run; i++) {
+  for (int i = 0; i < K::items; i++) {
     const PoolPlace at = pool_place<K::lanes>(p, i * K::lanes < left ? first + i : first);
-    pool_set_part(run, i * K::lanes, pool_gather_cell<K::lanes>(p, b, at));
+    pool_set_part(values, i * K::lanes, pool_gather_cell<K::lanes>(p, b, at));
   }
-  const pool_vec<typename K::Target, WIDTH> result = pool_convert(run, typename K::Target());
+  const pool_vec<typename K::Target, WIDTH> result = pool_convert(values, typename K::Target());
   if (left >= WIDTH) {
     pool_store(b.target + offset, result);
   } else {
@@ -66,6 +66,6 @@ POOL_FN void pool_gather(thread const PoolParams& p, PoolBuffers<K> b, PoolThrea
   // A single store is too little work to pay for starting a thread.
   POOL_ROLLED
   for (int turn = 0; turn < K::turns; turn++) {
-    pool_gather_run(p, b, ((t.group * K::turns + turn) * t.group_size + t.index) * K::run);
+    pool_gather_items(p, b, ((t.group * K::turns + turn) * t.group_size + t.index) * K::items);
   }
 }

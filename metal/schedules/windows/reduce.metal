@@ -20,7 +20,7 @@ struct PoolWindowRow {
 
 // The states of N channels of one cell or, if K::chunked, of N cells along the row.
 template <typename K, typename Rows, int N>
-POOL_FN PoolStates<K, N> pool_lift_run(thread const PoolParams& p, PoolBuffers<K> b,
+POOL_FN PoolStates<K, N> pool_lift_read(thread const PoolParams& p, PoolBuffers<K> b,
                                        PoolWindowRow<Rows> row, int column,
                                        pool_vec<typename K::Source, N> cells, bool real) {
   PoolPlace at = pool_moved(row.first, row.first.d, row.first.h, column);
@@ -33,7 +33,7 @@ POOL_FN PoolStates<K, N> pool_lift_run(thread const PoolParams& p, PoolBuffers<K
   return s;
 }
 
-// Adds the runs that lie `step` columns apart. Loads go in batches so that several are in flight,
+// Adds the reads that lie `step` columns apart. Loads go in batches so that several are in flight,
 // and so that a long sum loses less to rounding.
 template <int BATCH, typename K, typename Rows, int N>
 POOL_FN void pool_add_batches(thread const PoolParams& p, PoolBuffers<K> b, PoolWindowRow<Rows> row,
@@ -49,12 +49,12 @@ POOL_FN void pool_add_batches(thread const PoolParams& p, PoolBuffers<K> b, Pool
       cells[i] = pool_splat<N>(pool_padding(b));
       if (column < columns.end) cells[i] = pool_read<N>(row.rows, index);
     }
-    PoolStates<K, N> batch = pool_lift_run(p, b, row, w, cells[0], true);
+    PoolStates<K, N> batch = pool_lift_read(p, b, row, w, cells[0], true);
     POOL_UNROLL
     for (int i = 1; i < BATCH; i++) {
       const int column = w + i * step;
       batch = pool_combine(b.reducer, batch,
-                           pool_lift_run(p, b, row, column, cells[i], column < columns.end));
+                           pool_lift_read(p, b, row, column, cells[i], column < columns.end));
     }
     s = pool_combine(b.reducer, s, batch);
   }
@@ -84,7 +84,7 @@ POOL_FN void pool_accumulate_chunks(thread const PoolParams& p, PoolBuffers<K> b
   for (int w = columns.begin + lane; w < columns.end - (tail - head); w += lanes) {
     const int column = w < head ? w : w + (tail - head);
     const auto cell = pool_read<K::lanes>(row.rows, row.index + column);
-    total = pool_combine(b.reducer, total, pool_lift_run(p, b, row, column, cell, true));
+    total = pool_combine(b.reducer, total, pool_lift_read(p, b, row, column, cell, true));
   }
 }
 
@@ -189,10 +189,10 @@ POOL_FN void pool_merge_parts(thread const PoolParams& p, PoolBuffers<K> b, Pool
 template <typename K>
 POOL_FN void pool_staged_reduce(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
   const PoolTeamMember me = pool_team_member(p, t);
-  const PoolBox windows = pool_group_box(p, t.group);
+  const PoolZone windows = pool_group_zone(p, t.group);
   if (windows.samples.begin == p.samples) return;
   const auto source = pool_stage_windows(p, t, b.source, windows);
-  const PoolPlace at = pool_place_in_box(p, windows, me.item);
+  const PoolPlace at = pool_place_in_zone(p, windows, me.item);
   const bool busy =
       at.sample < windows.samples.end && at.d < p.d.out && at.h < p.h.out && at.w < p.w.out;
   PoolStates<K, 1> total = pool_start<1>(b.reducer);

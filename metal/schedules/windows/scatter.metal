@@ -1,4 +1,4 @@
-// A backward pass in which each window's key names one cell. A group zeroes a box of the full array
+// A backward pass in which each window's key names one cell. A group zeroes a zone of the full array
 // in threadgroup memory, and each window adds to its one cell there, so a large window costs no
 // more than a small one.
 //
@@ -10,7 +10,7 @@
 
 template <typename K>
 struct PoolScattering {
-  PoolBox cells, windows;
+  PoolZone cells, windows;
   PoolStagedRows<typename K::Source> source;
   PoolStagedRows<typename K::Key> key;
   PoolStagedRows<typename K::Total> totals;
@@ -45,7 +45,7 @@ POOL_FN void pool_scatter_window(thread const PoolParams& p, PoolBuffers<K> b,
   pool_write(s.totals, index, pool_convert(total, typename K::Total()));
 }
 
-// `first` is the colour's first window in the box.
+// `first` is the colour's first window in the zone.
 template <typename K>
 POOL_FN void pool_scatter_colour(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t,
                                  thread const PoolScattering<K>& s, PoolPlace first) {
@@ -69,18 +69,18 @@ template <typename K>
 POOL_FN void pool_scatter(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
   typedef typename K::Target Target;
   const PoolBackward backward = {};
-  const PoolBox box = pool_group_box(p, t.group);
-  if (box.samples.begin == p.samples) return;
-  const PoolBox cells = {box.samples, pool_clipped(box.d.begin, box.d.end, p.d.size),
-                         pool_clipped(box.h.begin, box.h.end, p.h.size),
-                         pool_clipped(box.w.begin, box.w.end, p.w.size)};
-  const PoolBox windows = {box.samples, pool_reach(backward, p.d, cells.d),
+  const PoolZone zone = pool_group_zone(p, t.group);
+  if (zone.samples.begin == p.samples) return;
+  const PoolZone cells = {zone.samples, pool_clipped(zone.d.begin, zone.d.end, p.d.size),
+                         pool_clipped(zone.h.begin, zone.h.end, p.h.size),
+                         pool_clipped(zone.w.begin, zone.w.end, p.w.size)};
+  const PoolZone windows = {zone.samples, pool_reach(backward, p.d, cells.d),
                            pool_reach(backward, p.h, cells.h), pool_reach(backward, p.w, cells.w)};
-  const PoolRuns runs = pool_target_runs<Target>(p, b.target, cells);
-  const PoolScattering<K> s = {cells, windows,
-                               pool_stage_in(t, 0, b.source, pool_source_runs(p, b.source, windows)),
-                               pool_stage_in(t, p.key_slot, b.key, pool_source_runs(p, b.key, windows)),
-                               pool_stage<typename K::Total>(t, p.target_slot, runs)};
+  const PoolCopy copy = pool_target_copy<Target>(p, b.target, cells);
+  const PoolScattering<K> s = {
+      cells, windows, pool_stage_in(t, 0, b.source, pool_source_copy(p, b.source, windows)),
+      pool_stage_in(t, p.key_slot, b.key, pool_source_copy(p, b.key, windows)),
+      pool_stage<typename K::Total>(t, p.target_slot, copy)};
   POOL_ROLLED
   for (int slot = p.target_slot + t.index; slot < p.scratch_slot; slot += t.group_size) {
     *(threadgroup pool_vec<int, 4>*)(t.memory + slot) = pool_splat<4>(0);
@@ -92,12 +92,12 @@ POOL_FN void pool_scatter(thread const PoolParams& p, PoolBuffers<K> b, PoolThre
       POOL_ROLLED
       for (int w = 0; w < p.w.colours; w++) {
         pool_barrier();
-        const PoolPlace first = {box.samples.begin, windows.d.begin + d, windows.h.begin + h,
+        const PoolPlace first = {zone.samples.begin, windows.d.begin + d, windows.h.begin + h,
                                  windows.w.begin + w, 0};
         pool_scatter_colour(p, b, t, s, first);
       }
     }
   }
   pool_barrier();
-  pool_stage_out<Target>(t, b.target, s.totals.data, runs);
+  pool_stage_out<Target>(t, b.target, s.totals.data, copy);
 }

@@ -1,8 +1,8 @@
-// For large windows that overlap, in one or two axes. A group first works along the rows of its box,
+// For large windows that overlap, in one or two axes. A group first works along the rows of its zone,
 // K::Across::tile results to a thread, and leaves them in threadgroup memory. It then works down
 // their columns, K::Down::tile to a thread. A result costs the sum of the window's sides, or less.
 //
-// A box is some samples, tiles and vectors of channels. Going backward, the reducer is uniform.
+// A zone is some samples, tiles and vectors of channels. Going backward, the reducer is uniform.
 #pragma once
 #include "schedules/windows/tile_backward.metal"
 #include "schedules/windows/tile_forward.metal"
@@ -36,7 +36,7 @@ POOL_FN PoolTotals<K, K::lanes> pool_nothing(PoolBackward, PoolBuffers<K> b) {
 template <typename K, typename Cell>
 POOL_FN void pool_along(PoolForward, thread const PoolParams& p, PoolBuffers<K> b, PoolPlace tile,
                         int r, thread Cell* cells) {
-  const PoolPatch<K, PoolDeviceRows<const typename K::Source>> patch = {
+  const PoolSourcePatch<K, PoolDeviceRows<const typename K::Source>> patch = {
       &p, b, pool_device_rows(b.source, p.w.source, p.channels), tile, 0, 0};
   const PoolTileRow<K, typename K::Reducer::State> row = pool_item(patch, r);
   POOL_UNROLL
@@ -117,7 +117,7 @@ POOL_FN void pool_both_passes(thread const PoolParams& p, PoolBuffers<K> b, Pool
   const typename K::Direction direction = {};
   pool_index group = t.group;
   const int vectors = p.by_adjacent.value, first_vector = pool_take_digit(group, p.by_parts) * vectors;
-  const PoolBox tiles = pool_group_box(p, group);
+  const PoolZone tiles = pool_group_zone(p, group);
   const int origin = tiles.h.begin * Down::step - p.shift_h, pitch = p.by_columns.value * vectors;
   const PoolRange rows = pool_patch_cells<Down>(tiles.h, p.shift_h, p.h.source);
   threadgroup Cell* cells = (threadgroup Cell*)t.memory;

@@ -1,4 +1,4 @@
-// A thread computes the same place in K::stack samples, p.box_samples apart. It works out where the
+// A thread computes the same place in K::stack samples, p.zone_samples apart. It works out where the
 // windows lie once for them all, and has a load in flight for each, however narrow the loads are.
 // Neighbouring threads take neighbouring results, in any layout.
 #pragma once
@@ -14,9 +14,9 @@ struct PoolStack {
 
 template <typename K>
 POOL_FN PoolStack<K> pool_stack(thread const PoolParams& p, PoolPlace at) {
-  const PoolStack<K> stack = {at.sample + pool_index(K::stack - 1) * p.box_samples < p.samples,
-                              pool_source_row(p, p.box_samples, 0, 0) * p.w.source * p.channels,
-                              pool_target_row(p, p.box_samples, 0, 0) * p.w.target * p.channels};
+  const PoolStack<K> stack = {at.sample + pool_index(K::stack - 1) * p.zone_samples < p.samples,
+                              pool_source_row(p, p.zone_samples, 0, 0) * p.w.source * p.channels,
+                              pool_target_row(p, p.zone_samples, 0, 0) * p.w.target * p.channels};
   return stack;
 }
 
@@ -27,7 +27,7 @@ POOL_FN int pool_level(PoolStack<K> stack, int i) {
 
 template <typename K>
 POOL_FN PoolPlace pool_raised(thread const PoolParams& p, PoolStack<K> stack, PoolPlace at, int i) {
-  at.sample += pool_index(pool_level(stack, i)) * p.box_samples;
+  at.sample += pool_index(pool_level(stack, i)) * p.zone_samples;
   return at;
 }
 
@@ -143,5 +143,5 @@ template <typename K>
 POOL_FN void pool_stacked(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
   if (pool_is_wary()) return pool_elements(p, b, t);
   const PoolPlace at = pool_place<K::lanes>(p, pool_thread_item(t));
-  if (at.sample < p.box_samples) pool_stacked_place(typename K::Direction(), p, b, at);
+  if (at.sample < p.zone_samples) pool_stacked_place(typename K::Direction(), p, b, at);
 }

@@ -1,6 +1,6 @@
-// A threadgroup copies in the source under its box of tiles, computes them, and copies them out.
+// A threadgroup copies in the source under its zone of tiles, computes them, and copies them out.
 #pragma once
-#include "common/boxes.metal"
+#include "common/zones.metal"
 #include "schedules/windows/tile.metal"
 
 template <typename Axis>
@@ -14,26 +14,26 @@ POOL_FN void pool_staged_tiles(thread const PoolParams& p, PoolBuffers<K> b, Poo
   typedef typename K::Down Down;
   typedef typename K::Across Across;
   const typename K::Direction direction = {};
-  const PoolBox tiles = pool_group_box(p, t.group);
+  const PoolZone tiles = pool_group_zone(p, t.group);
   if (tiles.samples.begin == p.samples) return;
-  const PoolBox target = {tiles.samples,
+  const PoolZone target = {tiles.samples,
                           pool_clipped(tiles.d.begin * p.tile_depth, tiles.d.end * p.tile_depth, p.d.target),
                           pool_tiled_cells<Down>(tiles.h, p.h.target),
                           pool_tiled_cells<Across>(tiles.w, p.w.target)};
-  const PoolBox source = {tiles.samples, pool_reach(direction, p.d, target.d),
+  const PoolZone source = {tiles.samples, pool_reach(direction, p.d, target.d),
                           pool_patch_cells<Down>(tiles.h, p.shift_h, p.h.source),
                           pool_patch_cells<Across>(tiles.w, p.shift_w, p.w.source)};
-  const PoolStagedViews<K> views = pool_stage_box(p, b, t, source, target);
+  const PoolStagedViews<K> views = pool_stage_zone(p, b, t, source, target);
   pool_barrier();
 
   POOL_ROLLED
   for (int item = t.index;; item += t.group_size) {
-    const PoolPlace tile = pool_place_in_box(p, tiles, item);
+    const PoolPlace tile = pool_place_in_zone(p, tiles, item);
     if (tile.sample >= tiles.samples.end) break;
     const PoolPlace first = pool_tile_cell<K>(tile, 0, 0);
     if (first.d * p.tile_depth < p.d.target && first.h < p.h.target && first.w < p.w.target) {
       pool_tile(direction, p, b, views, tile);
     }
   }
-  pool_unstage_box(p, b, t, views, target);
+  pool_unstage_zone(p, b, t, views, target);
 }

@@ -26,7 +26,7 @@ POOL_FN PoolStates<K, 1> pool_strip(thread const PoolParams& p, PoolBuffers<K> b
 template <typename K>
 POOL_FN void pool_strips(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
   typedef PoolStates<K, 1> Strip;
-  const PoolBox outputs = pool_group_box(p, t.group);
+  const PoolZone outputs = pool_group_zone(p, t.group);
   if (outputs.samples.begin == p.samples) return;
   const auto source = pool_stage_windows(p, t, b.source, outputs);
   const PoolRange columns = pool_reach(PoolForward(), p.w, outputs.w);
@@ -52,7 +52,7 @@ POOL_FN void pool_strips(thread const PoolParams& p, PoolBuffers<K> b, PoolThrea
 
   POOL_ROLLED
   for (int item = t.index;; item += t.group_size) {
-    const PoolPlace at = pool_place_in_box(p, outputs, item);
+    const PoolPlace at = pool_place_in_zone(p, outputs, item);
     if (at.sample >= outputs.samples.end) break;
     if (at.d >= p.d.out || at.h >= p.h.out || at.w >= p.w.out) continue;
     const int row = pool_quotient(pool_quotient(item, p.by_vectors), p.w.by_items);

@@ -89,7 +89,7 @@ POOL_FN void pool_slide(R reducer, thread const Items& items, thread States* out
 
 // One slice of a tile's patch. Taps are numbered from the corner of the tile's first window.
 template <typename K, typename Rows>
-struct PoolPatch {
+struct PoolSourcePatch {
   thread const PoolParams* p;
   PoolBuffers<K> b;
   Rows source;
@@ -99,7 +99,7 @@ struct PoolPatch {
 
 template <typename K, typename Rows>
 struct PoolPatchRow {
-  thread const PoolPatch<K, Rows>* patch;
+  thread const PoolSourcePatch<K, Rows>* patch;
   PoolLine<K, Rows, typename K::Source> line;
   pool_index first_tap;
 };
@@ -113,8 +113,8 @@ POOL_FN PoolStates<K, K::lanes> pool_item(thread const PoolPatchRow<K, Rows>& ro
 
 // Row `r` of the patch, pooled along its length.
 template <typename K, typename Rows>
-POOL_FN PoolTileRow<K, typename K::Reducer::State> pool_item(thread const PoolPatch<K, Rows>& patch,
-                                                             int r) {
+POOL_FN PoolTileRow<K, typename K::Reducer::State> pool_item(
+    thread const PoolSourcePatch<K, Rows>& patch, int r) {
   thread const PoolParams& p = *patch.p;
   if (pool_skips_row<K>(p, patch.tile, r)) {
     return pool_start<K::Across::tile * K::lanes>(patch.b.reducer);
@@ -162,7 +162,8 @@ POOL_FN void pool_march(thread const PoolParams& p, PoolBuffers<K> b, Views v, P
   Row open[OPEN][K::Down::tile];
   POOL_UNROLL
   for (int i = 0; i < OPEN * K::Down::tile; i++) open[i / K::Down::tile][i % K::Down::tile] = nothing;
-  PoolPatch<K, typename Views::SourceRows> patch = {&p, b, v.source, tile, first - p.d.before, 0};
+  PoolSourcePatch<K, typename Views::SourceRows> patch = {&p, b, v.source, tile, first - p.d.before,
+                                                          0};
   POOL_ROLLED
   for (; patch.tap_d < slices; patch.tap_d++, patch.d++) {
     Row slice[K::Down::tile];
@@ -186,7 +187,7 @@ template <typename K, typename Views>
 POOL_FN void pool_tile(PoolForward, thread const PoolParams& p, PoolBuffers<K> b, Views v,
                        PoolPlace tile) {
   if (K::marching > 1) return pool_march(p, b, v, tile);
-  PoolPatch<K, typename Views::SourceRows> patch = {&p, b, v.source, tile, 0, 0};
+  PoolSourcePatch<K, typename Views::SourceRows> patch = {&p, b, v.source, tile, 0, 0};
   PoolTileRow<K, typename K::Reducer::State> states[K::Down::tile];
   if (!K::deep) {
     pool_slide<typename K::Down>(b.reducer, patch, states);

@@ -54,7 +54,7 @@ class Windows(NamedTuple):
 
     @property
     def spanned(self) -> int:
-        """The cells in the box around a window. A tap is a cell's number within that box."""
+        """The cells in a window's span. A tap is a cell's number within that span."""
         return math.prod(axis.span for axis in self.axes)
 
     @property

@@ -8,6 +8,7 @@ was built, and the two are walked side by side.
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -60,7 +61,7 @@ class _Step(NamedTuple):
     outputs: list[str]
 
 
-class Trial(NamedTuple):
+class Aside(NamedTuple):
     """What was built beside the graph, only to be looked at."""
 
     primitives: set[str]  # without the markers
@@ -152,18 +153,18 @@ def _mark_pool(problem: Problem, arrays: Sequence[mx.array], stream: Any) -> Arr
 
 
 @contextmanager
-def trying() -> Iterator[Callable[[Sequence[mx.array]], Trial]]:
+def trying() -> Iterator[Callable[[Sequence[mx.array]], Aside]]:
     """Markers made inside are no part of the graph. Yields a function that looks at results."""
     outer = _recording.get()
     inner = _Recording((outer.anchors[1], outer.anchors[1]))
 
-    def look(results: Sequence[mx.array]) -> Trial:
+    def look(results: Sequence[mx.array]) -> Aside:
         dot = io.StringIO()
         mx.export_to_dot(dot, *results, graph_anchor=outer.anchors[0])
         text = dot.getvalue()
         pools = tuple(arguments[0] for primitive, arguments in inner.marks if primitive == "Pool")
         reads_graph = outer.anchors[0] is not outer.anchors[1] and '"graph_anchor" ->' in text
-        return Trial({*_PRIMITIVE.findall(text)} - {"CustomKernel"}, pools, reads_graph)
+        return Aside({*_PRIMITIVE.findall(text)} - {"CustomKernel"}, pools, reads_graph)
 
     with backends.setting(_recording, inner):
         yield look
@@ -271,7 +272,7 @@ def _frozen(value: Any) -> Any:
 def is_shapeless() -> bool:
     """Whether `mx.compile(shapeless=True)` is tracing. Only then is a mean's count an operation."""
     dot = io.StringIO()
-    mx.export_to_dot(dot, mx.zeros(2).mean())
+    mx.export_to_dot(dot, mx.mean(mx.array([0.0, 0.0]), stream=mx.cpu))
     return "NumberOfElements" in dot.getvalue()
 
 
@@ -282,5 +283,7 @@ def _shows_shapeless() -> bool:
         answers.append(is_shapeless())
         return x
 
-    mx.compile(ask, shapeless=True)(mx.array(0))
+    # MLX goes by a thread's outermost trace, and this one may be within another.
+    with ThreadPoolExecutor(1) as fresh:
+        fresh.submit(mx.export_function, lambda _: None, ask, mx.array(0), shapeless=True).result()
     return answers == [True]

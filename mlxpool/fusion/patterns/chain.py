@@ -23,20 +23,20 @@ Halo = tuple[Margins, Margins]  # down, and across
 
 class Link(NamedTuple):
     pool: Extreme | Average
-    reach: Halo
+    halo: Halo
     reads: int | None  # an earlier link, or None for the source
     part: int  # of the result
 
     @property
     def taps(self) -> tuple[int, int]:
-        return sum(self.reach[0]) + 1, sum(self.reach[1]) + 1
+        return sum(self.halo[0]) + 1, sum(self.halo[1]) + 1
 
     def extends(self, other: "Link") -> bool:
         """Whether pooling the other's result with a smaller window gives this one's."""
         if not (isinstance(self.pool, Extreme) and isinstance(other.pool, Extreme)):
             return False
         alike = self.pool.order == other.pool.order and self.reads == other.reads
-        return alike and min(map(min, _added(self.reach, other.reach, -1))) >= 0
+        return alike and min(map(min, _added(self.halo, other.halo, -1))) >= 0
 
 
 def _added(a: Halo, b: Halo, times: int = 1) -> Halo:
@@ -83,23 +83,23 @@ class Chain(FusedOp[Windows]):
 
     def _shortened(self) -> Iterator[tuple[Link, Halo]]:
         """The links with the smallest windows that do, and how far each reaches in the source."""
-        reaches: list[Halo] = []
+        halos: list[Halo] = []
         for position, link in enumerate(self.links):
-            own = link.reach
-            reaches.append(own if link.reads is None else _added(reaches[link.reads], own))
+            own = link.halo
+            halos.append(own if link.reads is None else _added(halos[link.reads], own))
             if within := [i for i in range(position) if link.extends(self.links[i])]:
-                rest = _added(own, self.links[within[-1]].reach, -1)
-                link = link._replace(reach=rest, reads=within[-1])
-            yield link, reaches[-1]
+                rest = _added(own, self.links[within[-1]].halo, -1)
+                link = link._replace(halo=rest, reads=within[-1])
+            yield link, halos[-1]
 
     def job(self, problem: Windowed) -> ChainJob:
-        links, reaches = zip(*self._shortened(), strict=True)
+        links, halos = zip(*self._shortened(), strict=True)
         down, across = (
-            (max(reach[axis][0] for reach in reaches), max(reach[axis][1] for reach in reaches))
+            (max(halo[axis][0] for halo in halos), max(halo[axis][1] for halo in halos))
             for axis in range(2)
         )
         margins = down, across
-        text = writing.struct("PoolLinks", self._members(problem, links, reaches))
+        text = writing.struct("PoolLinks", self._members(problem, links, halos))
         part = Part("PoolLinks", ("reducers/extreme", "schedules/fused/chain"), text)
         sizes = (problem.dtype.size if isinstance(link.pool, Extreme) else 4 for link in links)
         state = sum(size * (link.taps[0] - 1) for size, link in zip(sizes, links, strict=True))
@@ -110,7 +110,7 @@ class Chain(FusedOp[Windows]):
         )
 
     def _members(
-        self, problem: Windowed, links: tuple[Link, ...], reaches: tuple[Halo, ...]
+        self, problem: Windowed, links: tuple[Link, ...], halos: tuple[Halo, ...]
     ) -> Iterator[str]:
         numbers = range(len(links))
         for number, link in enumerate(links):
@@ -125,7 +125,7 @@ class Chain(FusedOp[Windows]):
         for i, link in enumerate(links):
             read = "h, source"
             if link.reads is not None:
-                read = f"h - {reaches[link.reads][0][1]}, pooled{link.reads}"
+                read = f"h - {halos[link.reads][0][1]}, pooled{link.reads}"
             named = f"const auto pooled{i} = " * any(later.reads == i for later in links)
             calls.append(f"{named}pool_link<K, Link{i}>(p, b, t, me, above.link{i}, {read});")
         given = (
@@ -147,9 +147,7 @@ def _pooling(problem: Windowed, link: Link) -> Windowed:
     windows = problem.windows
     axes = tuple(
         Sliding(axis.size, axis.size, before + 1 + after, 1, 1, before, after)
-        for axis, (before, after) in zip(
-            windows.axes, link.reach[-len(windows.axes) :], strict=True
-        )
+        for axis, (before, after) in zip(windows.axes, link.halo[-len(windows.axes) :], strict=True)
     )
     return Problem(link.pool, windows._replace(axes=axes), problem.dtype)
 
@@ -163,6 +161,6 @@ def _traits(problem: Windowed, link: Link) -> Iterator[str]:
         divisor = link.pool.divisor.fixed or down * across * link.pool.divisor.counts_padding
         yield f"typedef PoolAverage<{element}, PoolCellCount> Reducer;"
         yield f"POOL_CONSTANT bool idempotent = false, counts = {str(not divisor).lower()};"
-    (above, _), (left, _) = link.reach
+    (above, _), (left, _) = link.halo
     yield f"POOL_CONSTANT int down = {down}, above = {above}, across = {across}, left = {left};"
     yield f"POOL_CONSTANT int part = {link.part}, divisor = {divisor};"

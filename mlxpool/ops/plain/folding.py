@@ -73,27 +73,27 @@ def _holding_windows(axis: Sliding) -> tuple[np.ndarray, np.ndarray, int]:
 
 
 def _slide(state: State, monoid: Monoid, axis: Sliding, dim: int) -> State:
-    """Builds runs of 1, 2, 4, ... taps and joins them, so the steps grow as log(kernel)."""
+    """Builds spans of 1, 2, 4, ... taps and joins them, so the steps grow as log(kernel)."""
     stride = axis.stride if axis.out > 1 else 0
     last_start = (axis.out - 1) * stride
     result: State | None = None
-    runs, step, length = state, 1, 1  # runs[i] combines `length` taps from position i * step
+    spans, step, length = state, 1, 1  # spans[i] combines `length` taps from position i * step
     while True:
         if axis.kernel & length:
             offset = (axis.kernel & -2 * length) * axis.dilation
-            piece = _cut(runs, monoid, dim, offset // step, axis.out, stride // step or 1)
+            piece = _cut(spans, monoid, dim, offset // step, axis.out, stride // step or 1)
             result = piece if result is None else monoid.combine(piece, result)
         if 2 * length > axis.kernel:
             assert result is not None
             return result
         gap, length = length * axis.dilation, 2 * length
         longest = 2 * length > axis.kernel
-        # Runs are needed only where a window, or a longer run, starts.
+        # Spans are needed only where a window, or a longer span, starts.
         new_step = (stride or step) if longest else math.gcd(stride, 2 * gap)
         furthest = last_start + (0 if longest else (axis.kernel - length) * axis.dilation)
         count, skip = furthest // new_step + 1, new_step // step
-        halves = (_cut(runs, monoid, dim, start // step, count, skip) for start in (0, gap))
-        runs, step = monoid.combine(*halves), new_step
+        halves = (_cut(spans, monoid, dim, start // step, count, skip) for start in (0, gap))
+        spans, step = monoid.combine(*halves), new_step
 
 
 def _fold_uneven(state: State, monoid: Monoid, axis: Adaptive, dim: int) -> State:
@@ -112,16 +112,16 @@ def _fold_listed(
 ) -> State:
     """Windows of `count` cells from `first`, `step` apart. No padding is ever laid out."""
     result: State | None = None
-    runs, length = state, 1  # runs[i] combines `length` cells from cell i
+    spans, length = state, 1  # spans[i] combines `length` cells from cell i
     while True:
-        size = runs[0].shape[dim]
+        size = spans[0].shape[dim]
         starts = np.where(count & length, first + (count & -2 * length) * step, size)
-        piece = _take(runs, monoid, dim, mx.array(starts, mx.int32))
+        piece = _take(spans, monoid, dim, mx.array(starts, mx.int32))
         result = piece if result is None else monoid.combine(piece, result)
         if 2 * length > count.max():
             return result
         gap, length = length * step, 2 * length
-        runs = monoid.combine(*(_cut(runs, monoid, dim, at, size - gap, 1) for at in (0, gap)))
+        spans = monoid.combine(*(_cut(spans, monoid, dim, at, size - gap, 1) for at in (0, gap)))
 
 
 def _take(state: State, monoid: Monoid, dim: int, table: mx.array) -> State:

@@ -18,7 +18,7 @@ from mlxpool.ops.regions.bins import Bins, Boxes, Side, Taps
 
 
 @dataclass(frozen=True)
-class Cells(Side):
+class RoundedSide(Side):
     """A candidate's number is its cell."""
 
     def taps(self, numbers: mx.array) -> Taps:
@@ -54,7 +54,7 @@ class RoundedMax(RegionPool):
             on.astype(on.clip(on.add(first, on.floor_divide(share, bins)), 0, size), mx.int32)
             for share in (before, on.add(before, on.add(count, bins - 1)))
         )
-        return Cells(on, size, begin, on.where(boxes.valid, on.subtract(end, begin), 0))
+        return RoundedSide(on, size, begin, on.where(boxes.valid, on.subtract(end, begin), 0))
 
     def tagged(self, bins: Bins, rows: mx.array, columns: mx.array) -> mx.array:
         on = bins.on

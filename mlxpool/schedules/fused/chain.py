@@ -65,7 +65,7 @@ class Chained(Choice):
         return [f"{self.bands} bands"] * (self.bands > 1)
 
     def _columns(self, job: ChainJob) -> tuple[int, int] | None:
-        """Those that a box holds, and those that it stores."""
+        """Those that a zone holds, and those that it stores."""
         (_, width), margin = job.plane, sum(job.margins[1])
         room = self.threadgroup // self.vectors
         if job.windows.channels % (self.width * self.vectors) or room < min(width, margin + 1):
@@ -103,7 +103,7 @@ class Chained(Choice):
             builder.field(f"{name}.owned", cells)
             builder.field(f"{name}.before", margins[0], fixed=True)
             builder.field(f"{name}.after", margins[1], fixed=True)
-            builder.divisor(f"{name}.by_boxes", ceil_div(size, cells))
+            builder.divisor(f"{name}.by_zones", ceil_div(size, cells))
         builder.field("pool.d.source", 1, fixed=True)
         builder.field("pool.samples", windows.samples)
         builder.field("pool.channels", windows.channels, fixed=not windows.channels_last)

@@ -19,19 +19,19 @@ def visits(job: WindowJob, axis: Axis) -> float:
     return min(ceil_div(axis.span, axis.stride), axis.out)
 
 
-def looping(job: WindowJob, width: int, together: int, batch: int = 1, run: int = 1) -> Work:
-    """A thread takes `together` results that share a loop, and `run` such sets side by side."""
+def looping(job: WindowJob, width: int, together: int, batch: int = 1, items: int = 1) -> Work:
+    """A thread takes `together` results that share a loop, and `items` such sets side by side."""
     channels, (depth, height, row) = job.windows.channels, job.dhw
     rows = visits(job, depth) * visits(job, height)
-    steps = rows * math.ceil(visits(job, row) / batch) * run
-    loads, results = steps * batch * together, together * run
+    steps = rows * math.ceil(visits(job, row) / batch) * items
+    loads, results = steps * batch * together, together * items
     threads = math.prod(job.target_shape) / (width * results)
-    step = run * channels * job.source_size(row) / job.target_size(row)
+    step = items * channels * job.source_size(row) / job.target_size(row)
     read_sizes, write_sizes = cost.sizes(job)
     reads = [
         cost.access(width * size, channels // width, step * size, False) for size in read_sizes
     ]
-    writes = [cost.access(width * run * size, 32, 0) for size in write_sizes]
+    writes = [cost.access(width * items * size, 32, 0) for size in write_sizes]
     source_bytes, target_bytes = cost.traffic(job)
     outer = math.prod(job.target_size(axis) / job.source_size(axis) for axis in (depth, height))
     # Neighbouring rows share a group, and so the first cache, only if they are short.
@@ -43,7 +43,7 @@ def looping(job: WindowJob, width: int, together: int, batch: int = 1, run: int 
         threads,
         cost.touched_bytes(job),
         source_bytes * rows * outer / sharing + target_bytes,
-        setup=run * _AXIS_SETUP * (1 + len(job.axes)) + steps * _STEP_SETUP + 2 * results,
+        setup=items * _AXIS_SETUP * (1 + len(job.axes)) + steps * _STEP_SETUP + 2 * results,
         arithmetic=cost.arithmetic(job, width, loads, loads, results),
         waits=max(min(rows, fetching), 1) + steps / 8,
         registers=cost.state_registers(job, results * width) + loading,

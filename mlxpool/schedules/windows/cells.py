@@ -38,7 +38,7 @@ class Cells(Choice):
         builder.buffers = "PoolCellBuffers<PoolKernel>"
         builder.types(Key=key.dtype if key else "int")
         builder.constants(has_key=bool(key), has_tags=bool(greatest))
-        builder.constants(run=self.width, turns=self.turns)
+        builder.constants(width=self.width, turns=self.turns)
         elements = math.prod(windows.pooled_shape)
         groups = ceil_div(elements, self.width * self.turns * self.threadgroup)
         if not greatest:

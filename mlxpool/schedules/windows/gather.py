@@ -33,7 +33,7 @@ class Gather(Choice):
 
     def work(self, job: WindowJob) -> Work:
         lanes = math.gcd(self.width, job.windows.channels)
-        return looping(job, lanes, 1, run=self.width // lanes).repeated(self.turns)
+        return looping(job, lanes, 1, items=self.width // lanes).repeated(self.turns)
 
     def launches(self, job: WindowJob) -> list[Launch] | None:
         if not job.backward or self.width > job.chunk:
@@ -41,7 +41,7 @@ class Gather(Choice):
         lanes = math.gcd(self.width, job.windows.channels)
         builder = WindowBuilder(job, lanes)
         builder.items([axis.size for axis in job.dhw])
-        builder.constants(run=self.width // lanes, turns=self.turns)
+        builder.constants(items=self.width // lanes, turns=self.turns)
         groups = ceil_div(math.prod(job.target_shape), self.width * self.turns * self.threadgroup)
         return [
             builder.launch("pool_gather", ["schedules/windows/gather"], groups, self.threadgroup)
@@ -66,9 +66,9 @@ class Bands(Choice):
     def work(self, job: WindowJob) -> Work:
         height, row = job.dhw[1:]
         work, rows = looping(job, self.width, 1).repeated(2), height.size / height.out
-        size, run = job.target.size, row.size * job.windows.channels
+        size, length = job.target.size, row.size * job.windows.channels
         store = cost.access(
-            self.width * size, run / self.width, run * size * rows, run * size % 32 == 0
+            self.width * size, length / self.width, length * size * rows, length * size % 32 == 0
         )
         return work._replace(threads=work.threads * 2 / rows).writing(rows, [store])
 

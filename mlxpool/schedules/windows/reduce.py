@@ -15,7 +15,7 @@ from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, Table
 from mlxpool.schedules.windows.geometry import WindowBuilder
-from mlxpool.schedules.windows.staging import Box, Extent, Staging, staged_work
+from mlxpool.schedules.windows.staging import Extent, Staging, Zone, staged_work
 
 _MOST_PARTS = 1024
 _MOST_BATCH = 16
@@ -196,20 +196,20 @@ class StagedReduce(Choice):
     def details(self) -> list[str]:
         return [stage_detail(self.stage)]
 
-    def _team(self, job: WindowJob, box: Box) -> int:
-        items = math.prod(box) * job.windows.channels
+    def _team(self, job: WindowJob, zone: Zone) -> int:
+        items = math.prod(zone) * job.windows.channels
         return max(min(self.threadgroup // items, job.dhw[2].taps // 8), 1)
 
     def work(self, job: WindowJob) -> Work | None:
         staging = Staging(job, _extents(job), {"source": job.source})
-        if not (box := staging.best_box(self.stage, self.threadgroup, one_turn=True)):
+        if not (zone := staging.best_zone(self.stage, self.threadgroup, one_turn=True)):
             return None
-        channels, team, (depth, height, row) = job.windows.channels, self._team(job, box), job.dhw
+        channels, team, (depth, height, row) = job.windows.channels, self._team(job, zone), job.dhw
         rows, merges = depth.taps * height.taps, math.log2(team)
         loads = rows * ceil_div(row.taps, team * self.batch) * self.batch
-        digits = [(team, channels), (channels, 1), *_window_digits(job, staging, box)]
+        digits = [(team, channels), (channels, 1), *_window_digits(job, staging, zone)]
         lane = Work(
-            math.prod(box) * channels * team,
+            math.prod(zone) * channels * team,
             cached_bytes=cost.traffic(job)[1],
             shared_bytes=self.stage + _totals_bytes(job, 1, self.threadgroup),
             setup=_WINDOW_SETUP + _ROW_SETUP * rows + _MERGE_SETUP * (merges + loads / self.batch),
@@ -217,25 +217,25 @@ class StagedReduce(Choice):
             accesses=loads / 2,
             turns=loads * cost.bank_turns(job.source.size, digits),
         )
-        return staged_work(lane, self.threadgroup, staging, box)
+        return staged_work(lane, self.threadgroup, staging, zone)
 
     def launches(self, job: WindowJob) -> list[Launch] | None:
         if job.backward or self.batch > _MOST_BATCH or self.threadgroup % SIMD_WIDTH:
             return None
         staging = Staging(job, _extents(job), {"source": job.source})
-        box = staging.best_box(self.stage, self.threadgroup, one_turn=True)
-        if box is None:
+        zone = staging.best_zone(self.stage, self.threadgroup, one_turn=True)
+        if zone is None:
             return None
         builder = _team_builder(job, 1, partial=False, fixed_channels=True)
-        staging.describe(builder, box)
-        team = self._team(job, box)
+        staging.describe(builder, zone)
+        team = self._team(job, zone)
         builder.constants(chunked=False, read_width=1, batch=self.batch)
         builder.divisor("by_adjacent", 1, fixed=True)
         builder.divisor("by_team", team)
         builder.divisor("by_columns", team)
         builder.field("row_lanes", 1, fixed=True)
         builder.field("scratch_slot", self.stage // CHUNK_BYTES, fixed=True)
-        shared, groups = self.stage + _totals_bytes(job, 1, self.threadgroup), staging.groups(box)
+        shared, groups = self.stage + _totals_bytes(job, 1, self.threadgroup), staging.groups(zone)
         return [builder.launch("pool_staged_reduce", _FILES, groups, self.threadgroup, shared)]
 
 
@@ -262,11 +262,11 @@ class Strips(Choice):
 
     def work(self, job: WindowJob) -> Work | None:
         staging = _strips_staging(job)
-        if not (box := staging.best_box(self.stage, self.threadgroup)):
+        if not (zone := staging.best_zone(self.stage, self.threadgroup)):
             return None
         depth, height, row = job.dhw
-        strips = box.samples * box.d * box.h * _strips_per_row(job, box)
-        results = ceil_div(math.prod(box) * job.windows.channels, SIMD_WIDTH) * SIMD_WIDTH / strips
+        strips = zone.samples * zone.d * zone.h * _strips_per_row(job, zone)
+        results = ceil_div(math.prod(zone) * job.windows.channels, SIMD_WIDTH) * SIMD_WIDTH / strips
         down, across = depth.taps * height.taps, results * row.taps
         strip = Work(
             strips,
@@ -278,20 +278,20 @@ class Strips(Choice):
             turns=1 + down + 2 * across,
             waits=0.5,
         )
-        return staged_work(strip, self.threadgroup, staging, box)
+        return staged_work(strip, self.threadgroup, staging, zone)
 
     def launches(self, job: WindowJob) -> list[Launch] | None:
         taps = job.windows.spanned + job.dhw[2].size  # they count from the row's start
         if job.backward or self.threadgroup % SIMD_WIDTH or taps >= job.reducer.most_taps:
             return None
         staging = _strips_staging(job)
-        box = staging.best_box(self.stage, self.threadgroup)
-        if box is None:
+        zone = staging.best_zone(self.stage, self.threadgroup)
+        if zone is None:
             return None
         builder = WindowBuilder(job, fixed_window=False, fixed_channels=True)
-        staging.describe(builder, box)
-        builder.divisor("by_columns", _strips_per_row(job, box))
-        files, groups = ["schedules/windows/strips"], staging.groups(box)
+        staging.describe(builder, zone)
+        builder.divisor("by_columns", _strips_per_row(job, zone))
+        files, groups = ["schedules/windows/strips"], staging.groups(zone)
         return [builder.launch("pool_strips", files, groups, self.threadgroup, self.stage)]
 
 
@@ -299,22 +299,22 @@ def _rereads(axis: Axis) -> float:
     return max(axis.taps * axis.out / axis.size, 1)
 
 
-def _window_digits(job: WindowJob, staging: Staging, box: Box) -> list[tuple[int, float]]:
+def _window_digits(job: WindowJob, staging: Staging, zone: Zone) -> list[tuple[int, float]]:
     """How far apart neighbouring windows lie in threadgroup memory, along w, h, d and samples."""
-    pitches = (*staging.pitches(box, source=True), job.windows.channels)
+    pitches = (*staging.pitches(zone, source=True), job.windows.channels)
     steps = (1, *(axis.size / axis.out for axis in job.dhw))
-    return [(count, pitch * step) for count, pitch, step in zip(box, pitches, steps, strict=True)][
+    return [(count, pitch * step) for count, pitch, step in zip(zone, pitches, steps, strict=True)][
         ::-1
     ]
 
 
-def _strips_per_row(job: WindowJob, box: Box) -> int:
-    return job.dhw[2].reach(box.w) * job.windows.channels
+def _strips_per_row(job: WindowJob, zone: Zone) -> int:
+    return job.dhw[2].reach(zone.w) * job.windows.channels
 
 
 def _strips_staging(job: WindowJob) -> Staging:
-    def strip_bytes(box: Box) -> int:
-        return box.samples * box.d * box.h * _strips_per_row(job, box) * job.reducer.state_bytes
+    def strip_bytes(zone: Zone) -> int:
+        return zone.samples * zone.d * zone.h * _strips_per_row(job, zone) * job.reducer.state_bytes
 
     return Staging(job, _extents(job), {"source": job.source}, strip_bytes)
 

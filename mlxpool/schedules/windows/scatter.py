@@ -42,15 +42,15 @@ class Scatter(Choice):
 
     def work(self, job: WindowJob) -> Work | None:
         staging = _staging(job)
-        box = staging.best_box(self.stage, self.threadgroup) if _applies(job) else None
-        if box is None:
+        zone = staging.best_zone(self.stage, self.threadgroup) if _applies(job) else None
+        if zone is None:
             return None
         colours = math.prod(map(_colours, job.axes))
         along = (
             ceil_div(_windows(*each), _colours(each[0]))
-            for each in zip(job.dhw, box[1:], strict=True)
+            for each in zip(job.dhw, zone[1:], strict=True)
         )
-        of_a_colour = box.samples * math.prod(along) * job.windows.channels
+        of_a_colour = zone.samples * math.prod(along) * job.windows.channels
         # Threads with no window left still find that out.
         items = colours * (ceil_div(of_a_colour, SIMD_WIDTH) * SIMD_WIDTH + self.threadgroup // 3)
         window = Work(
@@ -62,23 +62,23 @@ class Scatter(Choice):
             turns=6,
             waits=colours * _COLOUR_WAITS,
         )
-        return staged_work(window, self.threadgroup, staging, box)
+        return staged_work(window, self.threadgroup, staging, zone)
 
     def launches(self, job: WindowJob) -> list[Launch] | None:
         if not _applies(job) or self.threadgroup % SIMD_WIDTH:
             return None
         staging = _staging(job)
-        box = staging.best_box(self.stage, self.threadgroup)
-        if box is None:
+        zone = staging.best_zone(self.stage, self.threadgroup)
+        if zone is None:
             return None
         builder = WindowBuilder(job, fixed_window=False)
         builder.types(Total=_total(job))
         builder.constants(overlapping=_overlapping(job))
-        staging.describe(builder, box)
-        for name, axis, cells in zip(AXIS_NAMES, job.dhw, box[1:], strict=True):
+        staging.describe(builder, zone)
+        for name, axis, cells in zip(AXIS_NAMES, job.dhw, zone[1:], strict=True):
             builder.field(f"{name}.colours", _colours(axis), fixed=not _overlapping(job))
             builder.divisor(f"{name}.by_windows", ceil_div(_windows(axis, cells), _colours(axis)))
-        files, groups = ["schedules/windows/scatter"], staging.groups(box)
+        files, groups = ["schedules/windows/scatter"], staging.groups(zone)
         return [builder.launch("pool_scatter", files, groups, self.threadgroup, self.stage)]
 
 
@@ -115,4 +115,4 @@ def _windows(axis: Axis, cells: int) -> int:
 
 def _staging(job: WindowJob) -> Staging:
     extents = [Extent(axis.size, partial(_windows, axis), lambda n: n) for axis in job.dhw]
-    return Staging(job, extents, {**job.streams, "target": _total(job)}, lambda box: 0)
+    return Staging(job, extents, {**job.streams, "target": _total(job)}, lambda zone: 0)

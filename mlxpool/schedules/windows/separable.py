@@ -24,7 +24,7 @@ _SETUP = 60  # instructions, for each item of a pass
 _FILES = ["schedules/windows/separable"]
 
 
-class _Box(NamedTuple):
+class _Zone(NamedTuple):
     samples: int
     down: int  # tiles
     across: int
@@ -74,15 +74,15 @@ class Separable(Tiles):
     def _applies(self, job: WindowJob, across: Tiling) -> bool:
         return _suits(job) and job.windows.channels % self.width == 0
 
-    def _box(self, job: WindowJob, down: Tiling, across: Tiling) -> _Box | None:
-        """Tall boxes repeat the fewest rows, and wide ones waste the fewest sectors."""
+    def _zone(self, job: WindowJob, down: Tiling, across: Tiling) -> _Zone | None:
+        """Tall zones repeat the fewest rows, and wide ones waste the fewest sectors."""
         height, size = job.source_size(job.dhw[1]), job.full_dtype.size
         all_vectors = job.windows.channels // self.width
         vectors = ceil_div(all_vectors, max(all_vectors * self.width * size // SECTOR, 1))
         room = self.stage // (_cell_bytes(job) * self.width * vectors * across.tile)
         most_rows = (job.reducer.most_taps - across.span) // job.dhw[2].span - down.span
 
-        def box(tiles: int) -> _Box | None:
+        def zone(tiles: int) -> _Zone | None:
             tiles, rows = (
                 ceil_div(across.tiles, ceil_div(across.tiles, tiles)),
                 min(room // tiles, most_rows),
@@ -93,45 +93,45 @@ class Separable(Tiles):
                 # Spare room goes to more channels first, since they lie side by side.
                 spare = room * vectors // (tiles * rows)
                 slab = ceil_div(all_vectors, ceil_div(all_vectors, spare // vectors * vectors))
-                return _Box(min(spare // slab, job.windows.samples), down.tiles, tiles, slab, rows)
+                return _Zone(min(spare // slab, job.windows.samples), down.tiles, tiles, slab, rows)
             if rows < down.span:
                 return None
             count = ceil_div(down.tiles, ceil_div(down.tiles, (rows - down.span) // down.step + 1))
-            return _Box(1, count, tiles, vectors, (count - 1) * down.step + down.span)
+            return _Zone(1, count, tiles, vectors, (count - 1) * down.step + down.span)
 
-        def waste(box: _Box) -> float:
-            run = box.across * across.tile * job.windows.channels * size
-            edges = SECTOR / run if vectors == all_vectors and box.across < across.tiles else 0
-            padded = ceil_div(across.tiles, box.across) * box.across / across.tiles
-            return (ceil_div(down.tiles, box.down) * box.rows / height + 1) * (1 + edges) * padded
+        def waste(zone: _Zone) -> float:
+            run = zone.across * across.tile * job.windows.channels * size
+            edges = SECTOR / run if vectors == all_vectors and zone.across < across.tiles else 0
+            padded = ceil_div(across.tiles, zone.across) * zone.across / across.tiles
+            return (ceil_div(down.tiles, zone.down) * zone.rows / height + 1) * (1 + edges) * padded
 
         widths = {min(2**power, across.tiles) for power in range(7)}
-        return min(filter(None, map(box, sorted(widths, reverse=True))), key=waste, default=None)
+        return min(filter(None, map(zone, sorted(widths, reverse=True))), key=waste, default=None)
 
-    def _counts(self, job: WindowJob, down: Tiling, across: Tiling, box: _Box) -> list[int]:
+    def _counts(self, job: WindowJob, down: Tiling, across: Tiling, zone: _Zone) -> list[int]:
         everything = (
             job.windows.samples,
             down.tiles,
             across.tiles,
             job.windows.channels // self.width,
         )
-        return list(map(ceil_div, everything, box))
+        return list(map(ceil_div, everything, zone))
 
     def _work(self, tile: Tile) -> Work | None:
         job, _, down, across, lanes, _ = tile
-        if not (box := self._box(job, down, across)):
+        if not (zone := self._zone(job, down, across)):
             return None
         _, height, row = job.sliding_dhw
-        groups, channels = math.prod(self._counts(job, down, across, box)), job.windows.channels
-        lines = box.samples * box.across * box.vectors
+        groups, channels = math.prod(self._counts(job, down, across, zone)), job.windows.channels
+        lines = zone.samples * zone.across * zone.vectors
         first, second = (
             ceil_div(lines * count, self.threadgroup)
-            for count in (box.rows, box.down * across.tile)
+            for count in (zone.rows, zone.down * across.tile)
         )
         read_sizes, write_sizes = cost.sizes(job)
-        slab, step = box.vectors, across.step * channels
+        slab, step = zone.vectors, across.step * channels
         reads = [cost.access(lanes * size, slab, step * size, False) for size in read_sizes]
-        run = slab * box.across * across.tile if slab * lanes == channels else slab
+        run = slab * zone.across * across.tile if slab * lanes == channels else slab
         writes = [
             cost.access(lanes * size, run, 128, slab * lanes < channels) for size in write_sizes
         ]
@@ -143,7 +143,7 @@ class Separable(Tiles):
         work = Work(
             groups * self.threadgroup,
             source_bytes + target_bytes,
-            source_bytes * (1 + across.span / (box.across * across.step)) + target_bytes,
+            source_bytes * (1 + across.span / (zone.across * across.step)) + target_bytes,
             self.stage,
             setup=_SETUP * (1 + first + second) + 2 * (first * across.span + shared),
             arithmetic=cost.arithmetic(
@@ -157,21 +157,21 @@ class Separable(Tiles):
         return work._replace(accesses=work.accesses / 2)
 
     def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
-        if down.span > LONGEST_UNROLLED_ROW or not (box := self._box(job, down, across)):
+        if down.span > LONGEST_UNROLLED_ROW or not (zone := self._zone(job, down, across)):
             return None
         builder = WindowBuilder(job, self.width)
         describe_tile(builder, down, across, self.width, chunked=False, unrolled=True)
         self._describe_depth(builder)
         builder.constants(clamped=False, skips_rows=True)
-        counts = self._counts(job, down, across, box)
-        builder.items([1, box.down, box.across])
+        counts = self._counts(job, down, across, zone)
+        builder.items([1, zone.down, zone.across])
         for name, count in zip("dhw", (1, *counts[1:3]), strict=True):
-            builder.divisor(f"{name}.by_boxes", count)
-        builder.field("box_samples", box.samples)
+            builder.divisor(f"{name}.by_zones", count)
+        builder.field("zone_samples", zone.samples)
         builder.divisor("by_parts", counts[3], fixed=not job.windows.channels_last)
-        builder.divisor("by_adjacent", box.vectors, fixed=not job.windows.channels_last)
-        builder.divisor("by_team", box.rows)
-        builder.divisor("by_columns", box.across * across.tile)
+        builder.divisor("by_adjacent", zone.vectors, fixed=not job.windows.channels_last)
+        builder.divisor("by_team", zone.rows)
+        builder.divisor("by_columns", zone.across * across.tile)
         return builder.launch(
             "pool_separable", _FILES, math.prod(counts), self.threadgroup, self.stage
         )

@@ -84,7 +84,7 @@ class Stacked(Choice):
         builder = WindowBuilder(job, self.width, fixed_window=False)
         builder.registers = _REGISTERS
         builder.constants(stack=self.stack, batch=self.batch)
-        builder.field("box_samples", self._apart(job))
+        builder.field("zone_samples", self._apart(job))
         if not job.backward:
             builder.contiguous_strides()
         places = builder.items([job.target_size(axis) for axis in job.dhw])

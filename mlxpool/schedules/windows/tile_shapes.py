@@ -6,7 +6,7 @@ from mlxpool.core.job import WindowJob
 from mlxpool.core.windows.axes import Sliding, ceil_div
 from mlxpool.schedules.tables import SHORTEST_DIRECT_ROW, Table
 
-Tile = tuple[int, int]
+Sides = tuple[int, int]
 
 _MARCHES = (4, 16)  # slices
 _MOST_UNSHARED_CELLS = 128
@@ -19,15 +19,15 @@ def register_bytes(job: WindowJob) -> int:
     return 12 if job.keyed else job.reducer.state_bytes
 
 
-def vector(job: WindowJob, table: Table) -> Tile:
+def vector(job: WindowJob, table: Table) -> Sides:
     return _fitted(job, _vector(job), table)
 
 
-def staged(job: WindowJob, table: Table) -> Tile:
+def staged(job: WindowJob, table: Table) -> Sides:
     return _fitted(job, _staged(job), table)
 
 
-def chunked(job: WindowJob, table: Table) -> Iterator[Tile]:
+def chunked(job: WindowJob, table: Table) -> Iterator[Sides]:
     height = job.sliding_dhw[1]
     heavy = job.keyed and height.kernel > 1
     if height.overlap > 2:
@@ -39,7 +39,7 @@ def chunked(job: WindowJob, table: Table) -> Iterator[Tile]:
         yield rows, columns
 
 
-def other_vectors(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
+def other_vectors(job: WindowJob, table: Table) -> list[tuple[Sides, int]]:
     """Tiles with their depths. Tall, thin ones keep neighbouring threads on neighbouring cells."""
     tiles = [_vector(job), (1, 1), (2, 1), (4, 1), (8, 1), *[(4, 2), (8, 4)] * _is_shared(job)]
     if _routes_through_slices(job):
@@ -48,7 +48,7 @@ def other_vectors(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
     return _others(job, table, tiles if len(job.axes) > 1 else [(1, 1), (1, 4)], marching)
 
 
-def other_chunked(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
+def other_chunked(job: WindowJob, table: Table) -> list[tuple[Sides, int]]:
     heights = (2, 8) if _is_shared(job) else (2,) if job.backward else (2, 4)
     short_rows = job.row_bytes < SHORTEST_DIRECT_ROW and job.dhw[1].dilation == 1
     if job.keyed and not job.backward and short_rows and _is_dense(job):
@@ -59,7 +59,7 @@ def other_chunked(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
     return _others(job, table, tiles, [(4, 2), (2, 4), (2, 8)], _MARCHES[: 1 + costly])
 
 
-def other_staged(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
+def other_staged(job: WindowJob, table: Table) -> list[tuple[Sides, int]]:
     """Small planes waste whatever a tile overhangs, so the lengths vary."""
     if len(job.axes) == 1:
         tiles = [(1, 3), (1, 7), (1, 14)]
@@ -73,10 +73,10 @@ def other_staged(job: WindowJob, table: Table) -> list[tuple[Tile, int]]:
 def _others(
     job: WindowJob,
     table: Table,
-    flat: list[Tile],
-    marching: list[Tile],
+    flat: list[Sides],
+    marching: list[Sides],
     depths: tuple[int, ...] = _MARCHES,
-) -> list[tuple[Tile, int]]:
+) -> list[tuple[Sides, int]]:
     deep = [(tile, depth) for tile in marching * can_march(job) for depth in depths]
     if not _is_shared(job):  # a tile then only spreads a thread's set-up over more cells
         flat = [
@@ -112,7 +112,7 @@ def _is_dense(job: WindowJob) -> bool:
     return any(axis.stride == 1 < axis.kernel for axis in job.sliding_dhw[1:])
 
 
-def _fitted(job: WindowJob, tile: Tile, table: Table) -> Tile:
+def _fitted(job: WindowJob, tile: Sides, table: Table) -> Sides:
     """The nearest tile that the window and the GPU allow."""
 
     def length(axis: Sliding, wanted: int) -> int:
@@ -125,7 +125,7 @@ def _fitted(job: WindowJob, tile: Tile, table: Table) -> Tile:
     return length(height, tile[0]) if len(job.axes) > 1 else 1, length(width, tile[1])
 
 
-def _vector(job: WindowJob) -> Tile:
+def _vector(job: WindowJob) -> Sides:
     down, across = (axis.overlap for axis in job.dhw[1:])
     if _routes_through_slices(job):
         return 2, 1 if across <= 2 or job.channel_width > 1 else 2
@@ -143,7 +143,7 @@ def _vector(job: WindowJob) -> Tile:
     return (4, 4) if max(down, across) <= small or job.keyed else (5, 5)
 
 
-def _staged(job: WindowJob) -> Tile:
+def _staged(job: WindowJob) -> Sides:
     """Odd widths spread neighbouring threads over the banks of threadgroup memory."""
     _, height, width = job.dhw
     if len(job.axes) == 1:

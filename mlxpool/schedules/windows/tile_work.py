@@ -7,7 +7,7 @@ from mlxpool.core.job import WindowJob
 from mlxpool.core.windows.axes import Sliding
 from mlxpool.schedules import cost
 from mlxpool.schedules.cost import Work
-from mlxpool.schedules.windows.staging import Box, Staging, staged_work
+from mlxpool.schedules.windows.staging import Staging, Zone, staged_work
 from mlxpool.schedules.windows.tiling import Tiling
 
 _SETUP = 40
@@ -148,25 +148,25 @@ def from_device(tile: Tile, threadgroup: int, read: int, write: int) -> Work:
     return work.reading(loads, reads).writing(stores, writes)
 
 
-def staged(tile: Tile, threadgroup: int, stage: int, staging: Staging, box: Box) -> Work:
+def staged(tile: Tile, threadgroup: int, stage: int, staging: Staging, zone: Zone) -> Work:
     job, deep, down, across, _, _ = tile
     channels, (rows, columns) = job.windows.channels, tile.patch
 
     def turns(source: bool, size: int) -> float:
-        sample, depth, row = staging.pitches(box, source)
+        sample, depth, row = staging.pitches(zone, source)
         step_h, step_w = (down.step, across.step) if source else (down.tile, across.tile)
         digits = [
             (channels, 1),
-            (box.w, step_w * channels),
-            (box.h, step_h * row),
-            (box.d, depth * deep.tile),
+            (zone.w, step_w * channels),
+            (zone.h, step_h * row),
+            (zone.d, depth * deep.tile),
         ]
-        return cost.bank_turns(size, [*digits, (box.samples, sample)])
+        return cost.bank_turns(size, [*digits, (zone.samples, sample)])
 
     loads, (read_sizes, write_sizes) = rows * columns * tile.slices, cost.sizes(job)
     stores = tile.results * deep.tile
     each = Work(
-        math.prod(box) * channels,
+        math.prod(zone) * channels,
         shared_bytes=stage,
         setup=_SETUP + 2 * (rows + columns) * tile.slices,
         arithmetic=tile.arithmetic(),
@@ -175,4 +175,4 @@ def staged(tile: Tile, threadgroup: int, stage: int, staging: Staging, box: Box)
         + stores * sum(turns(False, size) for size in write_sizes),
         registers=tile.registers() + min(rows * columns, _LOADS_IN_FLIGHT) / 2,
     )
-    return staged_work(each, threadgroup, staging, box)
+    return staged_work(each, threadgroup, staging, zone)

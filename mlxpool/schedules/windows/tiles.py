@@ -14,7 +14,7 @@ from mlxpool.schedules.cost import Work
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, SHORTEST_DIRECT_ROW, Table
 from mlxpool.schedules.windows import tile_shapes, tile_work
 from mlxpool.schedules.windows.geometry import WindowBuilder
-from mlxpool.schedules.windows.staging import Box, Extent, Staging
+from mlxpool.schedules.windows.staging import Extent, Staging, Zone
 from mlxpool.schedules.windows.tile_work import Tile
 from mlxpool.schedules.windows.tiling import LONGEST_UNROLLED_ROW, Tiling, interleaving, tiling
 
@@ -36,11 +36,11 @@ class Tiles(Choice):
         return [f"tile {f'{self.tile_d}x' * (self.tile_d > 1)}{self.tile_h}x{self.tile_w}"]
 
     def _deep(self, job: WindowJob) -> Tiling:
-        """Runs of slices, of about equal length."""
+        """Marches of about equal length."""
         depth = job.sliding_dhw[0]
-        runs = ceil_div(job.target_size(depth), self.tile_d)
-        run = ceil_div(job.target_size(depth), runs)
-        return Tiling(runs, run, run, run + depth.kernel - 1, depth.before)
+        marches = ceil_div(job.target_size(depth), self.tile_d)
+        slices = ceil_div(job.target_size(depth), marches)
+        return Tiling(marches, slices, slices, slices + depth.kernel - 1, depth.before)
 
     def _tilings(self, job: WindowJob) -> tuple[Tiling, Tiling] | None:
         if not job.sliding or self.vector_width > job.chunk:
@@ -234,7 +234,7 @@ class Chunked(Tiles):
 
 @dataclass(frozen=True)
 class Staged(Tiles):
-    """A box of the arrays goes through threadgroup memory, so any width loads well."""
+    """A zone of the arrays goes through threadgroup memory, so any width loads well."""
 
     name, variant = "staged", "tiled"
 
@@ -260,28 +260,28 @@ class Staged(Tiles):
     def _applies(self, job: WindowJob, across: Tiling) -> bool:
         return self.threadgroup % SIMD_WIDTH == 0
 
-    def _boxes(self, job: WindowJob, down: Tiling, across: Tiling) -> tuple[Staging, Box | None]:
+    def _zones(self, job: WindowJob, down: Tiling, across: Tiling) -> tuple[Staging, Zone | None]:
         deep, source_slices = self._deep(job), _depth_cells(job, job.sliding_dhw[0])
         slices = Extent(deep.tiles, lambda n: source_slices(n * deep.tile), lambda n: n * deep.tile)
         staging = Staging(job, [slices, down.extent(), across.extent()], job.streams)
-        box = staging.best_box(self.stage, self.threadgroup)
+        zone = staging.best_zone(self.stage, self.threadgroup)
         # Several slices of the target can only be copied out whole.
-        cut = box and self.tile_d > 1 and (box.h, box.w) != (down.tiles, across.tiles)
-        return staging, None if cut else box
+        cut = zone and self.tile_d > 1 and (zone.h, zone.w) != (down.tiles, across.tiles)
+        return staging, None if cut else zone
 
     def _work(self, tile: Tile) -> Work | None:
-        staging, box = self._boxes(tile.job, tile.down, tile.across)
-        return box and tile_work.staged(tile, self.threadgroup, self.stage, staging, box)
+        staging, zone = self._zones(tile.job, tile.down, tile.across)
+        return zone and tile_work.staged(tile, self.threadgroup, self.stage, staging, zone)
 
     def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
-        staging, box = self._boxes(job, down, across)
-        if box is None:
+        staging, zone = self._zones(job, down, across)
+        if zone is None:
             return None
         builder = WindowBuilder(job, fixed_channels=True)
         describe_tile(builder, down, across, 1, chunked=False)
         self._describe_depth(builder)
-        staging.describe(builder, box)
-        files, groups = _files(job, "staged_tiles"), staging.groups(box)
+        staging.describe(builder, zone)
+        files, groups = _files(job, "staged_tiles"), staging.groups(zone)
         return builder.launch("pool_staged_tiles", files, groups, self.threadgroup, self.stage)
 
 

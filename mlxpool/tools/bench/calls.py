@@ -9,7 +9,7 @@ from mlxpool.runtime import backends
 from mlxpool.tools.bench.judges import ByPeer, ByReference
 from mlxpool.tools.bench.mlx_nn import mlx_nn_pool, peer_label
 from mlxpool.tools.bench.rows import Direction, Row
-from mlxpool.tools.bench.timing import Call
+from mlxpool.tools.bench.timing import Timed
 from mlxpool.tools.cases.record import Function
 from mlxpool.tools.cases.values import Values, normal
 from mlxpool.tools.jobs import Application
@@ -39,10 +39,10 @@ class Calls:
             return ByReference(self._row, self.application, self.cotangent)
         return ByPeer(self.application._replace(function=self._by_hand), self.cotangent)
 
-    def ours(self, direction: Direction) -> Call:
+    def ours(self, direction: Direction) -> Timed:
         return self.checked(self.application.function, direction)
 
-    def peer(self, direction: Direction) -> Call:
+    def peer(self, direction: Direction) -> Timed:
         if self._row.workload.op:
             return self.checked(mlx_nn_pool(self._row, direction != "forward"), direction, True)
 
@@ -53,7 +53,7 @@ class Calls:
 
         return partial(whole, self.cotangent, *self.application.operands)
 
-    def checked(self, function: Function, direction: Direction, peer: bool = False) -> Call:
+    def checked(self, function: Function, direction: Direction, peer: bool = False) -> Timed:
         """Only a peer's values are checked, since mlx.nn shares a gradient between ties."""
         application = self.application._replace(function=function)
         if direction == "forward":

@@ -14,7 +14,7 @@ from mlxpool.schedules import planner
 from mlxpool.schedules.choice import Choice
 from mlxpool.tools.bench.calls import Calls
 from mlxpool.tools.bench.rows import Direction, Row
-from mlxpool.tools.bench.timing import Call, Timing, measure, measure_in_turns
+from mlxpool.tools.bench.timing import Timed, Timing, measure, measure_in_turns
 from mlxpool.tools.jobs import dictating
 
 # How Metal and CUDA say that a kernel needs too many registers for so many threads.
@@ -131,7 +131,7 @@ def run_contest(
 ) -> None:
     contest.entries.append(Entry(calls.peer_label, None))
     # Other processes disturb a CPU, so its contenders take turns.
-    waiting: list[tuple[Entry, Call]] = []
+    waiting: list[tuple[Entry, Timed]] = []
     for entry in contest.entries:
         with _recording_failure(contest, entry):
             call = _checked_call(contest, calls, entry)
@@ -167,7 +167,7 @@ def wins_rematch(contest: Contest, calls: Calls, challenger: Entry, seconds: flo
     return theirs.clearly_beats(defaults)
 
 
-def _checked_call(contest: Contest, calls: Calls, entry: Entry) -> Call:
+def _checked_call(contest: Contest, calls: Calls, entry: Entry) -> Timed:
     if entry.backend is None:
         return calls.peer(contest.direction)
     varied = {contest.job: entry.choice} if contest.job and entry.choice else {}
