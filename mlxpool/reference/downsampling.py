@@ -1,7 +1,5 @@
 """Blur pools and fractional max pools."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

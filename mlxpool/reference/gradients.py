@@ -1,7 +1,5 @@
 """Makes a public function, and its gradient, from one that returns both."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from functools import partial

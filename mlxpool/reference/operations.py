@@ -1,7 +1,5 @@
 """What each kind of pooling computes, forward and backward."""
 
-from __future__ import annotations
-
 import functools
 import math
 from abc import ABC, abstractmethod
@@ -12,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import windows
+from .gradients import Linearized
 from .planes import Planes
 
 
@@ -36,7 +35,7 @@ class Pooling(ABC):
 
     def __init__(self, x: np.ndarray, planes: Planes, axes: list[windows.Axis]) -> None:
         self.planes, self.axes = planes, axes
-        self.table = planes.flatten(_widen(x, self.accepts_integers))
+        self.table = planes.flatten(widened(x, self.accepts_integers))
         self.output_sizes = [len(axis.cells) for axis in axes]
 
     @abstractmethod
@@ -47,12 +46,10 @@ class Pooling(ABC):
     def spread(self, chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
         """Return each tap's part of its window's cotangent."""
 
-    def forward(self) -> np.ndarray:
-        """Return the pooled array."""
-        return self._collect(self.reduce)
+    def linearized(self) -> Linearized:
+        return Linearized(self._collect(self.reduce), self._pullback)
 
-    def backward(self, cotangent: np.ndarray) -> np.ndarray:
-        """Return the gradient with respect to the input."""
+    def _pullback(self, cotangent: np.ndarray) -> np.ndarray:
         cotangent = self.planes.flatten(cotangent)[:, None, :]
         gradient = np.zeros(self.table.shape)
         for chunk in self._chunks():
@@ -72,23 +69,25 @@ class Pooling(ABC):
             yield Chunk(outputs, cells[..., None], present[..., None], self.table[cells])
 
 
-class Maximum(Pooling):
-    """The largest cell of each window; NaN is larger than everything."""
+class Extreme(Pooling):
+    """The largest cell of each window, or the `least`. NaN beats everything."""
 
     accepts_integers = True
 
     def __init__(
-        self, x: np.ndarray, planes: Planes, axes: list[windows.Axis], ties: str = "first"
+        self, x: np.ndarray, planes: Planes, axes: list[windows.Axis], ties: str, least: bool
     ) -> None:
         if ties not in ("first", "split"):
             raise ValueError(f"ties must be 'first' or 'split', got {ties!r}")
         super().__init__(x, planes, axes)
-        self.ties = ties
+        self.ties, self.least = ties, least
 
     def reduce(self, chunk: Chunk) -> np.ndarray:
         dtype = self.table.dtype
-        lowest = dtype.type(-np.inf if dtype.kind == "f" else np.iinfo(dtype).min)
-        return np.where(chunk.present, chunk.values, lowest).max(axis=1, keepdims=True)
+        limits = None if dtype.kind == "f" else np.iinfo(dtype)
+        ends = (limits.min, limits.max) if limits else (-np.inf, np.inf)
+        values = np.where(chunk.present, chunk.values, dtype.type(ends[self.least]))
+        return (np.min if self.least else np.max)(values, axis=1, keepdims=True)
 
     def spread(self, chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
         if self.ties == "first":
@@ -98,10 +97,12 @@ class Maximum(Pooling):
         sharers = chunk.total(tied)
         return np.where(sharers == 0, np.nan, np.where(tied, cotangent / sharers, 0))
 
-    def indices(self) -> np.ndarray:
-        """Return the flat index, within its plane, of each window's winner."""
+    def linearized(self, return_indices: bool = False) -> Linearized:
+        """An index is that of the window's winner, flat within its plane."""
+        values, pullback = super().linearized()
         dtype = np.int32 if len(self.table) <= np.iinfo(np.int32).max else np.int64
-        return self._collect(self._winner).astype(dtype)
+        results = (values, self._collect(self._winner).astype(dtype)) if return_indices else values
+        return Linearized(results, pullback)
 
     def _winner(self, chunk: Chunk) -> np.ndarray:
         """Return the last NaN, else the first maximum, else ABSENT."""
@@ -110,15 +111,6 @@ class Maximum(Pooling):
         tied = chunk.present & (chunk.values == self.reduce(chunk))
         first_tied = np.where(tied, chunk.cells, len(self.table)).min(axis=1, keepdims=True)
         return np.where(tied.any(axis=1, keepdims=True), first_tied, last_nan)
-
-
-class Minimum(Maximum):
-    """The smallest cell of each window; NaN is smaller than everything."""
-
-    def reduce(self, chunk: Chunk) -> np.ndarray:
-        dtype = self.table.dtype
-        highest = dtype.type(np.inf if dtype.kind == "f" else np.iinfo(dtype).max)
-        return np.where(chunk.present, chunk.values, highest).min(axis=1, keepdims=True)
 
 
 class Average(Pooling):
@@ -176,49 +168,31 @@ class PowerSum(Pooling):
         return float(self.taps) / chunk.present.sum(axis=1, keepdims=True)
 
 
-class LargestMagnitude(Maximum):
-    """The maximum of absolute values: Lp pooling with an infinite power."""
+def unpooled(x: np.ndarray, indices: Any, planes: Planes, sizes: list[int]) -> Linearized:
+    """Write each value at its index in a plane of zeros. Of repeated indices, the last wins."""
+    indices = np.asarray(indices)
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, got {indices.dtype}")
+    if indices.shape != x.shape:
+        raise ValueError(f"indices must have the shape of x, {x.shape}, got {indices.shape}")
+    table, indices = planes.flatten(widened(x, accept_integers=True)), planes.flatten(indices)
+    sources = np.nonzero((indices >= 0) & (indices < math.prod(sizes)))
+    targets = (indices[sources].astype(np.int64), sources[1])
+    last = np.full((math.prod(sizes), table.shape[1]), windows.ABSENT)
+    np.maximum.at(last, targets, sources[0])
+    result = np.take_along_axis(table, last, axis=0)
+    result[last == windows.ABSENT] = 0
 
-    def __init__(self, x: np.ndarray, planes: Planes, axes: list[windows.Axis]) -> None:
-        x = _widen(x, accept_integers=False)
-        super().__init__(np.abs(x), planes, axes)
-        self.signs = (x > 0).astype(np.float64) - (x < 0)
-
-    def backward(self, cotangent: np.ndarray) -> np.ndarray:
-        return super().backward(cotangent) * self.signs
-
-
-class Unpooling:
-    """Write each value at its index in a plane of zeros."""
-
-    def __init__(self, x: np.ndarray, indices: Any, planes: Planes, sizes: list[int]) -> None:
-        indices = np.asarray(indices)
-        if indices.dtype.kind not in "iu":
-            raise TypeError(f"indices must be integers, got {indices.dtype}")
-        if indices.shape != x.shape:
-            raise ValueError(f"indices must have the shape of x, {x.shape}, got {indices.shape}")
-        self.planes, self.output_sizes = planes, sizes
-        self.table = planes.flatten(_widen(x, accept_integers=True))
-        indices = planes.flatten(indices)
-        self.sources = np.nonzero((indices >= 0) & (indices < math.prod(sizes)))
-        self.targets = (indices[self.sources].astype(np.int64), self.sources[1])
-
-    def forward(self) -> np.ndarray:
-        """Return the unpooled array. Of repeated indices, the last wins."""
-        last = np.full((math.prod(self.output_sizes), self.table.shape[1]), windows.ABSENT)
-        np.maximum.at(last, self.targets, self.sources[0])
-        result = np.take_along_axis(self.table, last, axis=0)
-        result[last == windows.ABSENT] = 0
-        return self.planes.restore(result, self.output_sizes)
-
-    def backward(self, cotangent: np.ndarray) -> np.ndarray:
+    def pullback(cotangent: np.ndarray) -> np.ndarray:
         """Give every value the cotangent at its index, even one that was overwritten."""
-        gradient = np.zeros(self.table.shape)
-        gradient[self.sources] = self.planes.flatten(cotangent)[self.targets]
-        return self.planes.restore(gradient, self.planes.sizes)
+        gradient = np.zeros(table.shape)
+        gradient[sources] = planes.flatten(cotangent)[targets]
+        return planes.restore(gradient, planes.sizes)
+
+    return Linearized(planes.restore(result, sizes), pullback)
 
 
-def _widen(x: np.ndarray, accept_integers: bool) -> np.ndarray:
+def widened(x: np.ndarray, accept_integers: bool) -> np.ndarray:
     if x.dtype.kind == "f":
         return x.astype(np.float64, copy=False)
     if x.dtype.kind in "iu" and accept_integers:

@@ -1,7 +1,5 @@
 """Convert between a caller's layout and a table of cells by planes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

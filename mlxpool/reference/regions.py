@@ -4,8 +4,6 @@ Each output is the sum of a few weighted cells. A box's corners are scaled in fl
 torchvision, since they decide how many samples a bin gets.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, product

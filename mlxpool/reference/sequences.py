@@ -1,7 +1,5 @@
 """Pools over whole sequences: padded, packed, and the statistics of either."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 

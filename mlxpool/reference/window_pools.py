@@ -1,7 +1,5 @@
 """Pools over sliding and adaptive windows, and unpooling."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +8,14 @@ import numpy as np
 
 from . import windows
 from .gradients import Linearize, Linearized, public, public_in_ranks
-from .operations import Average, LargestMagnitude, Maximum, Minimum, Pooling, PowerSum, Unpooling
+from .operations import Average, Extreme, PowerSum, unpooled, widened
 from .planes import Planes
 from .windows import Padding, Size
 
 OutputSize = int | Sequence[int | None] | None
 
 
-def _extreme_pool(name: str, extreme: type[Maximum]) -> Linearize:
+def _extreme_pool(name: str, least: bool) -> Linearize:
     def pool(
         rank: int,
         x: np.ndarray,
@@ -34,14 +32,14 @@ def _extreme_pool(name: str, extreme: type[Maximum]) -> Linearize:
         """Return the extreme of each window, and its index if asked."""
         planes = Planes(x.shape, rank, layout)
         axes = windows.sliding(planes.sizes, kernel_size, stride, padding, dilation, ceil_mode)
-        return _extremes(extreme(x, planes, axes, ties), return_indices)
+        return Extreme(x, planes, axes, ties, least).linearized(return_indices)
 
     pool.__name__ = name
     return pool
 
 
-public_in_ranks(1, 2, 3)(_extreme_pool("max_pool", Maximum))
-public_in_ranks(1, 2, 3)(_extreme_pool("min_pool", Minimum))
+public_in_ranks(1, 2, 3)(_extreme_pool("max_pool", least=False))
+public_in_ranks(1, 2, 3)(_extreme_pool("min_pool", least=True))
 
 
 @public_in_ranks(1, 2, 3)
@@ -61,7 +59,7 @@ def avg_pool(
     """Return the average of each window."""
     planes = Planes(x.shape, rank, layout)
     axes = windows.sliding(planes.sizes, kernel_size, stride, padding, dilation, ceil_mode)
-    return _linearized(Average(x, planes, axes, count_include_pad, divisor_override))
+    return Average(x, planes, axes, count_include_pad, divisor_override).linearized()
 
 
 @public_in_ranks(1, 2, 3)
@@ -81,9 +79,13 @@ def lp_pool(
     planes = Planes(x.shape, rank, layout)
     axes = windows.sliding(planes.sizes, kernel_size, stride, 0, 1, ceil_mode)
     if norm_type == math.inf:
-        return _linearized(LargestMagnitude(x, planes, axes))
+        x = widened(x, accept_integers=False)
+        largest, pullback = Extreme(np.abs(x), planes, axes, "first", False).linearized()
+        return Linearized(
+            largest, lambda cotangent: pullback(cotangent) * np.nan_to_num(np.sign(x))
+        )
     taps = math.prod(windows.positive_sizes("kernel_size", kernel_size, rank))
-    return _linearized(PowerSum(x, planes, axes, float(norm_type), taps))
+    return PowerSum(x, planes, axes, float(norm_type), taps).linearized()
 
 
 @public_in_ranks(1, 2, 3)
@@ -92,7 +94,7 @@ def adaptive_avg_pool(
 ) -> Linearized:
     """Average windows chosen to give `output_size`."""
     planes = Planes(x.shape, rank, layout)
-    return _linearized(Average(x, planes, windows.adaptive(planes.sizes, output_size)))
+    return Average(x, planes, windows.adaptive(planes.sizes, output_size)).linearized()
 
 
 @public_in_ranks(1, 2, 3)
@@ -107,7 +109,7 @@ def adaptive_max_pool(
     """Take the maximum of windows chosen to give `output_size`."""
     planes = Planes(x.shape, rank, layout)
     axes = windows.adaptive(planes.sizes, output_size)
-    return _extremes(Maximum(x, planes, axes), return_indices)
+    return Extreme(x, planes, axes, "first", False).linearized(return_indices)
 
 
 @public
@@ -154,16 +156,7 @@ def max_unpool(
     elif np.shape(output_size) == (x.ndim,):
         output_size = [output_size[axis] for axis in planes.axes]
     sizes = windows.positive_sizes("output_size", output_size, rank)
-    return _linearized(Unpooling(x, indices, planes, sizes))
-
-
-def _linearized(operation: Pooling | Unpooling) -> Linearized:
-    return Linearized(operation.forward(), operation.backward)
-
-
-def _extremes(operation: Maximum, return_indices: bool) -> Linearized:
-    values, pullback = _linearized(operation)
-    return Linearized((values, operation.indices()) if return_indices else values, pullback)
+    return unpooled(x, indices, planes, sizes)
 
 
 def _whole_planes(adaptive: Linearize, x: np.ndarray, keepdims: bool, layout: str) -> Linearized:

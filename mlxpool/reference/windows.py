@@ -1,7 +1,5 @@
 """List, cell by cell, what every window covers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -97,9 +97,8 @@ def plan_contests(
             entries = _kernel_entries(job, defaults, backend, thorough)
             contests.append(Contest(row, direction, job, entries, detail))
         if not varied:
-            contests.append(
-                Contest(row, direction, None, [Entry("mlxpool", backend, None, defaults)])
-            )
+            only = Entry("mlxpool", backend, None, defaults)
+            contests.append(Contest(row, direction, None, [only]))
     return contests
 
 
@@ -160,11 +159,15 @@ def _recording_failure(contest: Contest, entry: Entry) -> Iterator[None]:
             entry.status = "failed"
 
 
-def wins_rematch(contest: Contest, calls: Calls, challenger: Entry, seconds: float) -> bool:
-    """The fastest of many noisy timings is partly lucky, so it meets the default once more."""
-    pair = [_checked_call(contest, calls, entry) for entry in (challenger, contest.default)]
+def best_entry(contest: Contest, calls: Calls, seconds: float) -> Entry | None:
+    """The default, unless it failed or another choice beats it beyond noise."""
+    default, best = contest.default, fastest([entry for entry in contest.entries if entry.choice])
+    if not (best and default.timing) or best is default:
+        return best
+    # The fastest of many noisy timings is partly lucky, so it meets the default once more.
+    pair = [_checked_call(contest, calls, entry) for entry in (best, default)]
     theirs, defaults = measure_in_turns(pair, seconds, rounds=_REMATCH_ROUNDS)
-    return theirs.clearly_beats(defaults)
+    return best if theirs.clearly_beats(defaults) else default
 
 
 def _checked_call(contest: Contest, calls: Calls, entry: Entry) -> Timed:

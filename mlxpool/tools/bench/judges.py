@@ -7,11 +7,10 @@ from functools import cached_property
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.dtypes import to_numpy
 from mlxpool.runtime import parity
 from mlxpool.tools.bench.rows import Row
 from mlxpool.tools.cases.values import LAST, parts
-from mlxpool.tools.check.verdict import judged
+from mlxpool.tools.check.verdict import exactly, judged, mismatch
 from mlxpool.tools.jobs import Application
 
 _CHECKED_TAPS = 2**21  # in each sample; the reference takes about a second for ten million
@@ -45,20 +44,17 @@ class ByReference:
     def results(self, actual: Sequence[mx.array], peer: bool = False) -> None:
         (values, *indices), wanted = map(self._few, actual), self._results[0]
         if peer:  # it may sum in the input's type, and that should not disqualify it
-            _require("result", parity.mismatch(values.astype(mx.bfloat16), wanted))
-        elif self._row.record.exact:
-            _require("result", parity.mismatch(values, wanted, exact=True))
-        else:
-            _require("result", parity.scaled_mismatch(values, wanted))
-        for pair in zip(indices, self._results[1:], strict=False):
-            _require("indices", parity.mismatch(*pair))
+            return _require("result", parity.mismatch(values.astype(mx.bfloat16), wanted))
+        _require("result", mismatch(values, wanted, self._row.record.exact))
+        for ours, right in zip(indices, self._results[1:], strict=False):
+            _require("indices", mismatch(ours, right, exact=True))
 
     @cached_property
     def _gradient(self) -> np.ndarray:
-        return self._pullback(to_numpy(self._few(self._cotangent)).astype(np.float64))
+        return self._pullback(*exactly([self._few(self._cotangent)]))
 
     def gradients(self, actual: Sequence[mx.array]) -> None:
-        _require("gradient", parity.scaled_mismatch(self._few(actual[0]), self._gradient))
+        _require("gradient", mismatch(self._few(actual[0]), self._gradient, exact=False))
 
 
 class ByPeer:

@@ -10,10 +10,10 @@ from mlxpool.runtime.gpu import GpuBackend
 from mlxpool.runtime.plain import Backend
 from mlxpool.tools.bench import memory
 from mlxpool.tools.bench.calls import Calls
-from mlxpool.tools.bench.contest import Contest, plan_contests, run_contest
+from mlxpool.tools.bench.contest import Contest, best_entry, plan_contests, run_contest
 from mlxpool.tools.bench.report import Report
 from mlxpool.tools.bench.rows import Direction, Row
-from mlxpool.tools.bench.saving import best_entry, save_best
+from mlxpool.tools.bench.saving import save_best
 from mlxpool.tools.machine import device_name
 
 MIB = 2**20

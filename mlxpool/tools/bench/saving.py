@@ -2,17 +2,8 @@
 
 from mlxpool.runtime import tuning
 from mlxpool.runtime.gpu import GpuBackend
-from mlxpool.tools.bench.calls import Calls
-from mlxpool.tools.bench.contest import Contest, Entry, fastest, wins_rematch
+from mlxpool.tools.bench.contest import Contest
 from mlxpool.tools.bench.rows import Row
-
-
-def best_entry(contest: Contest, calls: Calls, seconds: float) -> Entry | None:
-    """The default, unless it failed or another choice beats it beyond noise."""
-    default, best = contest.default, fastest([entry for entry in contest.entries if entry.choice])
-    if best and default.timing and best is not default:
-        return best if wins_rematch(contest, calls, best, seconds) else default
-    return best
 
 
 def save_best(contest: Contest, gpu: GpuBackend, full: Row) -> list[str]:

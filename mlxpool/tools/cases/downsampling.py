@@ -29,9 +29,8 @@ def _draw_fractional(dice: Dice) -> Case:
     shape = dice.shape(rank := dice.pick(2, 2, 3), 4)
     kernel = dice.pick(dice.each(rank, 1, 3), real=(2, 3))
     size = dice.each(rank, 1, np.subtract(parts(dice.layout, shape)[2], kernel))
-    return _fractional(
-        Values(shape), kernel, size, dice.layout, return_indices=dice.pick(False, True)
-    )
+    indices = dice.pick(False, True)
+    return _fractional(Values(shape), kernel, size, dice.layout, return_indices=indices)
 
 
 def _stage(batch: int, layout: str) -> Values:

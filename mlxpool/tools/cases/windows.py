@@ -20,10 +20,14 @@ from mlxpool.tools.cases.values import FIRST, LAST, LAYOUTS, Form, Sizes, Values
 INTEGERS = ("int8", "uint8", "int32")
 
 
+def _kind(stem: str) -> str:
+    return next((kind for kind in ("adaptive", "global") if stem.startswith(kind)), "sliding")
+
+
 def _pool(stem: str, shape: Sizes, form: Form, layout: str = LAST, **options: Any) -> Case:
     """For unpooling, `shape` is that of the result, and a max pool finds the indices."""
     rank, options = len(shape) - 2, options | {"layout": layout}
-    name = stem if stem.startswith("global") else f"{stem}{rank}d"
+    name = stem if _kind(stem) == "global" else f"{stem}{rank}d"
     if stem != "max_unpool":
         return call(name, Values(shape, form), **options)
 
@@ -94,12 +98,8 @@ LACKS = {"lp_pool": ("padding", "dilation"), "max_unpool": ("dilation", "ceil_mo
 def _grid(stem: str, modes: Sequence[dict[str, Any]], form: Form) -> Iterator[Case]:
     for (channels, spatial, window), mode, layout in product(_WINDOWS, modes, LAYOUTS):
         kind = "sliding" if "kernel_size" in window else "adaptive" if window else "global"
-        suits = (
-            stem.startswith(kind) if stem.startswith(("adaptive", "global")) else kind == "sliding"
-        )
-        if "count_include_pad" in mode and "padding" not in window:
-            continue
-        if suits and window.keys().isdisjoint(LACKS.get(stem, ())):
+        pointless = "count_include_pad" in mode and "padding" not in window
+        if kind == _kind(stem) and window.keys().isdisjoint(LACKS.get(stem, ())) and not pointless:
             shape = laid_out(layout, 2, channels, *spatial)
             edges = [name for name in ("padding", "dilation", "ceil_mode") if name in window]
             case = _pool(stem, shape, form, layout, **window, **mode)
@@ -124,10 +124,10 @@ def _random_window(dice: Dice, stem: str, rank: int) -> dict[str, Any]:
 
 def _draw(stem: str, modes: Sequence[dict[str, Any]], dice: Dice) -> Case:
     rank, options = dice.pick(1, 2, 2, 3), dict(dice.pick(*modes))
-    if stem.startswith("adaptive"):
+    if _kind(stem) == "adaptive":
         sizes = tuple(dice.pick(n, n, n, None) for n in dice.each(rank, 1, dice.pick(1, 3, 12)))
         options["output_size"] = dice.pick(sizes, real=(1, 2, 3, 6, 7, 14, 40))
-    elif stem.startswith("global"):
+    elif _kind(stem) == "global":
         options["keepdims"] = dice.pick(False, True)
     else:
         options |= _random_window(dice, stem, rank)

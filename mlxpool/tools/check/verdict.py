@@ -28,14 +28,14 @@ def failure_of(trial: Trial, backend: Backend) -> str | None:
 
 def differences(trial: Trial) -> list[str]:
     """On the back end in use."""
-    compared = ((what, _mismatch(ours, right, exact)) for what, ours, right, exact in _pairs(trial))
+    compared = ((what, mismatch(ours, right, exact)) for what, ours, right, exact in _pairs(trial))
     return [f"{what}: {how}" for what, how in compared if how]
 
 
 def judged(case: Case, operands: Sequence[mx.array]) -> tuple[list[np.ndarray], Any]:
     """The reference's results and its pullback. Either may be missing."""
     if reference := case.reference or LINEARIZATIONS.get(str(case.function)):
-        given = case.bound(reference)(*_exactly(operands))
+        given = case.bound(reference)(*exactly(operands))
         results, pullback = given if isinstance(given, Linearized) else (given, None)
         return listed(results), pullback
     return [], None
@@ -56,14 +56,14 @@ def _pairs(trial: Trial) -> Iterator[tuple[str, mx.array, np.ndarray, bool]]:
     (trained,), gradients = application.trained(cotangent)
     yield "values in training", trained, wanted, exact
     # The reference differentiates only the first argument.
-    slopes = listed(pullback(*_exactly([cotangent]))) if pullback else []
+    slopes = listed(pullback(*exactly([cotangent]))) if pullback else []
     if len(slopes) < len(gradients):
         slopes += _plainly(trial.case, application, cotangent)[len(slopes) :]
     for gradient, slope in zip(gradients, slopes, strict=True):
         yield "gradient", gradient, slope, False
 
 
-def _exactly(arrays: Sequence[mx.array]) -> list[np.ndarray]:
+def exactly(arrays: Sequence[mx.array]) -> list[np.ndarray]:
     mx.eval(arrays)
     values = map(to_numpy, arrays)
     return [each.astype(np.float64) if each.dtype.kind == "f" else each for each in values]
@@ -72,13 +72,13 @@ def _exactly(arrays: Sequence[mx.array]) -> list[np.ndarray]:
 def _plainly(case: Case, application: Application, *cotangent: mx.array) -> list[np.ndarray]:
     """The results, or a cotangent's gradients: in float32, by MLX's own operations on the CPU."""
     function = case.bound(unfuse(case.function) if callable(case.function) else None)
-    operands, given = _exactly(application.operands), _exactly(cotangent)
+    operands, given = exactly(application.operands), exactly(cotangent)
     with mx.stream(mx.cpu), backends.use_backend("mlx"):
         judge = application._replace(function=function, operands=list(map(mx.array, operands)))
-        return _exactly(judge.trained(mx.array(given[0]))[1] if given else judge.results())
+        return exactly(judge.trained(mx.array(given[0]))[1] if given else judge.results())
 
 
-def _mismatch(actual: mx.array, expected: np.ndarray, exact: bool) -> str | None:
+def mismatch(actual: mx.array, expected: np.ndarray, exact: bool) -> str | None:
     # In some releases of MLX, a compiler's error aborts the process if NumPy is first to meet it.
     mx.eval(actual)
     if exact or not mx.issubdtype(actual.dtype, mx.floating):

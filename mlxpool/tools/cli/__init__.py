@@ -6,9 +6,8 @@ import click
 
 from mlxpool import __version__
 from mlxpool.tools.cli.bench import bench_command
-from mlxpool.tools.cli.check import check_command
+from mlxpool.tools.cli.check import check_command, info_command
 from mlxpool.tools.cli.explain import explain_command
-from mlxpool.tools.cli.info import info_command
 from mlxpool.tools.cli.onnx_commands import inspect_command, run_command
 
 

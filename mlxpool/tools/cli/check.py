@@ -1,4 +1,4 @@
-"""`mlxpool check`."""
+"""`mlxpool check`, and `mlxpool info`, whose output it starts with."""
 
 import json
 import time
@@ -26,6 +26,13 @@ from mlxpool.tools.cli.progress import progress
 
 # An overlapping maximum, a stride-1 average and a global pool, each timed in both layouts.
 TIMED = Effort(("resnet-stem", "inception-avg", "resnet-head"), 0.05, 128 * MIB, 4 * MIB)
+
+
+@click.command("info")
+@one_line_errors()
+def info_command() -> None:
+    """Show versions, the device, the back end and the tuning file."""
+    click.echo(machine.describe_machine())
 
 
 @click.command("check")
