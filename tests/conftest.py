@@ -12,6 +12,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # MLX writes its compiled kernels in place, so a worker could load another's half-written file.
     os.environ.setdefault("MLX_CPU_CACHE_DIR", f"{_cache.name}/cpu")
     os.environ.setdefault("MLX_PTX_CACHE_DIR", f"{_cache.name}/ptx")
+    # Every core has a worker, and idle threads of PyTorch and NumPy would spin on the others'.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402

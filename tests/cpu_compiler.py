@@ -4,6 +4,7 @@ Most of that time goes to one header. g++ takes a precompiled copy that lies bes
 it was made with the same options, and ignores it otherwise. The kernels come out the same.
 """
 
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,7 @@ _HEADER = "mlx/backend/cpu/compiled_preamble.h"
 def precompile_header(folder):
     """`folder` is MLX_CPU_CACHE_DIR."""
     include, product = Path(mx.__file__).parent / "include", Path(folder, f"{_HEADER}.gch")
-    if not product.exists():
+    if shutil.which("g++") and not product.exists():
         product.parent.mkdir(parents=True, exist_ok=True)
         options = ["-std=c++17", "-O3", "-fPIC", "-w", "-I", include, "-xc++-header"]
         subprocess.run(["g++", *options, include / _HEADER, "-o", product], check=True)

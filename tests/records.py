@@ -33,7 +33,7 @@ def each_record(names=PUBLIC):
 
 
 def drawn(record, seed, real=False, dtype_name=None):
-    """A random trial. Successive seeds go through the floating types."""
+    """A random trial. Successive seeds go through the floating types, from float32."""
     case = record.draw(Dice([seed, *record.name.encode()], real))
     return Trial(record, case, dtype_name or FLOATS[seed % 3], record.differentiable)
 

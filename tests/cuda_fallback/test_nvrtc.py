@@ -10,11 +10,15 @@ from mlxpool.core.windows.planes import Windows
 from mlxpool.cuda_fallback import launcher, nvrtc
 from mlxpool.ops.indexing import Pick
 from mlxpool.ops.resize import Bilinear
+from mlxpool.schedules.planner import variants
+from mlxpool.schedules.tables import NVIDIA
 from mlxpool.schedules.windows.cells import Cells
+from mlxpool.tools.cases import ALL_RECORDS
 from tests.conftest import missing
 from tests.variant_cases import VARIANTS, variant_case
 
 ELF = b"\x7fELF"
+KINDS = {"max": (mx.float16, ["indices", "spread"]), "avg": (mx.bfloat16, ["pool", "spread"])}
 
 
 @pytest.fixture(autouse=True)
@@ -41,10 +45,27 @@ def assert_compiles(name, kind, dtype, tasks, architecture):
             assert launcher.compiled(launch.kernel, architecture).startswith(ELF)
 
 
+def kinds_of(name):
+    """A schedule's first variant meets both reducers. The others take turns, as each costs 1 s."""
+    schedules = {each: tuple(map(type, variant[3:])) for each, variant in VARIANTS.items()}
+    turn = [each for each in VARIANTS if schedules[each] == schedules[name]].index(name)
+    backward = [kind for kind in KINDS if "spread" in variant_case(name, kind)[1]]
+    return [backward[turn % len(backward)]] if turn and backward else list(KINDS)
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_variant_compiles(name):
-    assert_compiles(name, "max", mx.float16, ["indices", "spread"], "sm_90")
-    assert_compiles(name, "avg", mx.bfloat16, ["pool", "spread"], "sm_90")
+    for kind in kinds_of(name):
+        assert_compiles(name, kind, *KINDS[kind], "sm_90")
+
+
+# Those with a grid are the window pools, whose kernels are the variants above.
+@pytest.mark.parametrize("name", [name for name, each in ALL_RECORDS.items() if not [*each.grid()]])
+def test_the_kernels_of_a_records_first_example_compile(name):
+    record = ALL_RECORDS[name]
+    jobs = record.examples[0].applied(mx.float16).jobs(NVIDIA, training=record.differentiable)
+    launches = [launch for job in jobs for launch in variants(job, NVIDIA)[0].plan(job).launches]
+    assert {launcher.compiled(launch.kernel, "sm_90")[:4] for launch in launches} == {ELF}
 
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16, mx.int16], ids=str)

@@ -21,8 +21,8 @@ SHIM = Path(__file__).parent / "shim" / "metal_stdlib.h"
 _BUILD_FILES = ("alignment.py", "build.py", "text/*.py", "shim/*.h")
 
 _PREPROCESS_FLAGS = (
-    *("-xc++", "-std=c++14", "-E", "-nostdinc", "-undef"),
-    *("-D__METAL__", "-D__METAL_VERSION__=310", "-Werror=macro-redefined"),
+    *("-xc++", "-std=c++14", "-nostdinc", "-undef"),
+    *("-D__METAL__", "-D__METAL_VERSION__=310", "-Werror"),
 )
 _COMMON_FLAGS = (
     *("-nostdinc", "-ferror-limit=5", "-fno-caret-diagnostics", "-fno-show-column"),
@@ -70,7 +70,8 @@ def build_kernel(name: str, source: str, *, line_tables: bool = False) -> Path:
 def preprocess(source: str) -> str:
     # The shim stands in for Metal's standard headers.
     text = re.sub(r"#include <metal_\w+>", "", source)
-    return run_clang(*_PREPROCESS_FLAGS, "-", stdin=f'#line 1 "{SOURCE_NAME}"\n{text}')
+    # GCC's preprocessor starts in a quarter of clang's time.
+    return run_tool("cpp", *_PREPROCESS_FLAGS, "-", stdin=f'#line 1 "{SOURCE_NAME}"\n{text}')
 
 
 def _build(name: str, source: str, library: Path, flags: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Find and run the compiler and binutils."""
+"""Find and run the compiler and the other tools."""
 
 import functools
 import shutil
@@ -10,7 +10,7 @@ from .errors import CompileError
 
 # The first release with `-ffloat16-excess-precision`, which makes `half` round as on a GPU.
 OLDEST_CLANG = 16
-BINUTILS = ("ld", "readelf", "addr2line")
+PACKAGES = {"ld": "binutils", "readelf": "binutils", "addr2line": "binutils", "cpp": "g++"}
 
 
 def run_tool(*command: str | Path, stdin: str = "") -> str:
@@ -47,9 +47,9 @@ def missing_tools() -> str | None:
         return "the Metal emulator runs on Linux only"
     if find_clang() is None:
         return f"the Metal emulator needs clang++ {OLDEST_CLANG} or later (apt install clang-19)"
-    for tool in BINUTILS:
+    for tool, package in PACKAGES.items():
         if not shutil.which(tool):
-            return f"the Metal emulator needs {tool} (apt install binutils)"
+            return f"the Metal emulator needs {tool} (apt install {package})"
     resources = Path(run_clang("-print-resource-dir").strip())
     if not any(resources.glob("lib/*/libclang_rt.asan*")):
         package = f"libclang-rt-{resources.name}-dev"

@@ -91,8 +91,11 @@ def changed(value):
     )
 
 
-def mistakes(rule):
-    """Rules that drop or change one argument, operand or type, at whichever node they meet."""
+def mistakes(rule, met):
+    """Rules that drop or change one argument, operand or type, at whichever node they meet.
+
+    `met` holds the arguments of those nodes, so that no time goes to changes that change nothing.
+    """
 
     def with_arguments(change):
         def mistaken(node, *arrays):
@@ -107,8 +110,9 @@ def mistakes(rule):
 
         return change
 
-    yield with_arguments(lambda arguments: arguments[:-1])
-    yield from (with_arguments(altered(i, which)) for i in range(7) for which in range(2))
+    changes = [lambda arguments: arguments[:-1]]
+    changes += [altered(i, which) for i in range(7) for which in range(2)]
+    yield from (with_arguments(f) for f in changes if any(f(each) != each for each in met))
     yield lambda node, *arrays: rule(node, *arrays[::-1])
     yield lambda node, *arrays: rule(
         node, *(-x if x.dtype == mx.float32 else x * 0 for x in arrays)
@@ -134,9 +138,15 @@ def test_a_mistaken_rule_gives_no_wrong_result(name, monkeypatch):
                 assert_close(*pair)
             return mlxpool.explain(fused, X).refusal
 
-    assert not refusal()
-    refusals = []
-    for mistaken in mistakes(replay._RULES[name]):
+    rule, met, refusals = replay._RULES[name], [], []
+
+    def watched(node, *arrays):
+        met.append(node.arguments)
+        return rule(node, *arrays)
+
+    monkeypatch.setitem(replay._RULES, name, watched)
+    assert not refusal() and met
+    for mistaken in mistakes(rule, met):
         monkeypatch.setitem(replay._RULES, name, mistaken)
         refusals.append(refusal())
     assert any("cannot rebuild" in each for each in refusals)

@@ -69,16 +69,20 @@ def test_examples_match_the_reference(backend, name):
     assert_right(Trial(record, case, "float32", record.differentiable))
 
 
-# Nearly every call compiles new kernels, which is slowest in the emulator.
-@pytest.mark.parametrize("seed", range(12 if GPU else 3))
+def count_of_calls(record, backend):
+    """Nearly every call compiles new kernels, which is slowest in the emulator."""
+    return 12 if GPU or backend == "mlx" else 3 if [*record.grid()] else 1
+
+
 @each_record()
-def test_random_calls_match_the_reference(backend, record, seed):
-    assert_right(drawn(record, seed))
+def test_random_calls_match_the_reference(backend, record):
+    for seed in range(count_of_calls(record, backend)):
+        assert_right(drawn(record, seed + 1))  # the examples have had float32
 
 
 @each_record(IN_PYTORCH)
 def test_random_calls_match_torch(backend, record):
-    check_against_torch(record, 12 if GPU else 2)
+    check_against_torch(record, 12 if GPU else 1)
 
 
 @each_record()

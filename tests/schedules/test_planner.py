@@ -9,7 +9,7 @@ from mlxpool.api.explanation import problem_of, problems_of
 from mlxpool.runtime.gpu import steps_of
 from mlxpool.runtime.miniature import miniature
 from mlxpool.schedules import tables
-from mlxpool.schedules.planner import candidates, variants
+from mlxpool.schedules.planner import candidates, preferences, variants
 from mlxpool.schedules.windows.reduce import Reduce
 from tests.records import drawn, each_record
 
@@ -18,12 +18,10 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-def default_choice(problem, table):
-    return variants(problem.op.job(problem), table)[0]
-
-
 def default_plan(problem, table):
-    return default_choice(problem, table).plan(problem.op.job(problem))
+    """That of the first of `variants`, without planning the others."""
+    job = problem.op.job(problem)
+    return next(plan for choice in preferences(job, table) if (plan := choice.plan(job)))
 
 
 def kernels_of(plan):
@@ -108,7 +106,7 @@ def test_offsets_are_64_bit_only_where_needed(table):
 )
 def test_variant_follows_the_problem(table, function, shape, layout, arguments, variant, staged):
     problem = problem_of(function, shaped(shape, layout), *arguments, layout=layout)
-    choice = default_choice(problem, table)
+    choice = variants(problem.op.job(problem), table)[0]
     if variant == "tiled" and staged and not table.stages_tiles:
         variant, staged = "vector", False
     assert (choice.variant, hasattr(choice, "stage")) == (variant, staged)
@@ -129,4 +127,4 @@ def test_the_cost_model_overrules_the_usual_choice(
     gradient = mx.grad(lambda x: function(x, *arguments, layout="NCHW").sum())
     posed = problems_of(gradient, shaped(shape, "NCHW"))
     backward = backward_on_apple if table is tables.APPLE else backward
-    assert [default_choice(each, table).name for each in posed] == [forward, backward]
+    assert [variants(each.op.job(each), table)[0].name for each in posed] == [forward, backward]
