@@ -131,7 +131,7 @@ def test_a_mistaken_rule_gives_no_wrong_result(name, monkeypatch):
         wanted, has_gradient = outcome(function, [X], gradients=False), False
 
     def refusal():
-        gradients.backward.cache_clear()
+        gradients.derive.cache_clear()
         with backends.using(Rehearsing()):
             fused = mlxpool.fuse(function)
             for pair in zip(outcome(fused, [X], has_gradient), wanted, strict=True):
