@@ -16,6 +16,7 @@ def read(on: Placed, x: mx.array) -> np.ndarray | None:
         return None
     try:
         mx.eval(x)
-    except ValueError:  # MLX refuses before it computes anything
+    # MLX refuses before it computes anything: by RuntimeError, once a vjp has seen the placeholder.
+    except (RuntimeError, ValueError):
         return None
     return np.asarray(x)

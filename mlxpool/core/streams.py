@@ -72,6 +72,11 @@ class Placed:
     def astype(self, x: mx.array, dtype: mx.Dtype) -> mx.array:
         return x.astype(dtype, stream=self.stream)
 
+    def split(self, x: mx.array, at: int | Sequence[int], dim: int = 0) -> list[mx.array]:
+        """As slices: mx.compile raises IndexError when it merges two Splits of one array."""
+        ends = [x.shape[dim] * n // at for n in range(1, at)] if isinstance(at, int) else at
+        return mx.split(x, [0, *ends], dim, stream=self.stream)[1:]  # an empty part rules one out
+
     def cut(self, x: mx.array, dim: int, start: int, count: int, step: int = 1) -> mx.array:
         """`count` slices along `dim`, `step` apart."""
         if self.stream == current_stream():

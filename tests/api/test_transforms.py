@@ -9,6 +9,7 @@ import pytest
 import mlxpool
 from mlxpool.tools.jobs import listed
 from tests.comparing import assert_close
+from tests.conftest import GPU
 from tests.records import EXAMPLES
 
 assert_same = partial(assert_close, tolerance=1e-5)
@@ -101,13 +102,25 @@ def test_grad_of_vmap(pool):
     assert_same(mx.grad(loss_of(mx.vmap(pool)))(stacked)[1], mx.grad(loss_of(pool))(stacked[1]))
 
 
-def test_compile_and_checkpoint(pool):
-    x, loss, compiled = pool.sample(0), loss_of(pool), mx.compile(lambda x: pool(x))
-    assert_same(compiled(x), pool(x))
+def test_compile_and_checkpoint(pool, backend):
+    x, loss = pool.sample(0), loss_of(pool)
     expected = mx.grad(loss)(x)
-    assert_same(mx.compile(mx.grad(loss))(x), expected)
     assert_same(mx.grad(mx.checkpoint(loss))(x), expected)
-    assert_same(mx.grad(loss_of(compiled))(x), expected)
+    # On a CPU, the plain forms of the other pools would each run g++ dozens of times.
+    if backend != "mlx" or pool.record.planewise or GPU:
+        compiled = mx.compile(lambda x: pool(x))
+        assert_same(compiled(x), pool(x))
+        assert_same(mx.compile(mx.grad(loss))(x), expected)
+        assert_same(mx.grad(loss_of(compiled))(x), expected)
+
+
+def test_a_compiled_function_may_pool_the_same_operands_twice(example):
+    def twice(*operands):
+        first, second = (listed(example.function(*operands))[0] for _ in range(2))
+        return first + second
+
+    operands = (example.sample(0), *example.others)
+    assert_same(mx.compile(twice)(*operands), twice(*operands))
 
 
 def test_a_call_reads_nothing_back_and_so_can_be_exported(pool, tmp_path):

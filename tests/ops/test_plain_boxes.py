@@ -127,3 +127,14 @@ def test_only_a_program_on_the_cpu_evaluates_boxes_and_only_for_their_sizes():
     on_gpu.is_cpu = False
     assert host.read(on_gpu, boxes) is None and is_pending(boxes)
     assert is_pending(mlxpool.roi_pool(lazy := x + 1, boxes, 2)) and is_pending(lazy)
+
+
+@pytest.mark.parametrize("pool", [mlxpool.roi_align, mlxpool.roi_pool])
+def test_a_compiled_training_step_may_compute_its_boxes(pool):
+    """The gradient cuts the boxes into columns again, and mx.compile merges the two."""
+    rng = np.random.default_rng(0)
+    x, boxes = mx.array(normal(rng, (1, 9, 9, 2))), mx.array(odd_boxes(rng, 2, 1, 4))
+    step = mx.value_and_grad(lambda x, boxes: mx.sin(pool(x, boxes * 2, 2)).sum(), (0, 1))
+    (loss, (gradient, _)), (wanted, (slope, _)) = mx.compile(step)(x, boxes), step(x, boxes)
+    assert_close(loss, wanted)
+    assert_close(gradient, slope)
