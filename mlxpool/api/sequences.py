@@ -267,15 +267,17 @@ def _padded(
 
 
 def _per_token(name: str, given: mx.array, x: mx.array, dim: int, stream: Any) -> mx.array:
-    """As (batch, length). It may also come with axes of 1, to broadcast over x."""
-    shape = (x.shape[0], x.shape[dim])
+    """As (batch, length). It may also come with axes of 1, to broadcast over x or its batch."""
+    shape, spread = (x.shape[0], x.shape[dim]), [1] * (x.ndim - 1)
     if given.shape == shape:
         return given
-    if given.shape != tuple(size if i in (0, dim) else 1 for i, size in enumerate(x.shape)):
+    spread[dim - 1] = shape[1]
+    if given.shape[1:] not in (shape[1:], tuple(spread)) or len(given) not in (1, shape[0]):
         raise BadValue(
             f"{name} must be {shape} for x {x.shape} with axis={dim}, but has shape {given.shape}"
         )
-    return mx.reshape(given, shape, stream=stream)
+    rows = mx.reshape(given, (len(given), shape[1]), stream=stream)
+    return mx.broadcast_to(rows, shape, stream=stream)
 
 
 def _end_tokens(runs: Runs, arrays: list[mx.array], last: bool, on: Placed) -> mx.array:

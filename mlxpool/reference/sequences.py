@@ -27,7 +27,7 @@ def masked_pool(
     rows = np.moveaxis(np.asarray(x, np.float64), axis, 1)
     weights = _unpadded(rows, lengths, padding_side).astype(np.float64)
     if mask is not None:
-        weights = _checked(mask).reshape(weights.shape)
+        weights = np.broadcast_to(_checked(mask).reshape(len(mask), rows.shape[1]), weights.shape)
     rows = np.where(_against(np.isnan(weights), rows), np.nan, rows)
     shares = np.zeros(rows.shape)
     for row, share, weight in zip(rows, shares, weights, strict=True):

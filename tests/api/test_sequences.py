@@ -161,3 +161,12 @@ def test_layers_that_were_pickled_with_fewer_options_still_run():
     assert masked(x).tolist() == [[1, 3]] and repr(masked) == "MaskedPool(mode='max', axis=2)"
     assert segment(x[0], [0, 2]).tolist() == [[4]]
     assert statistics(x).tolist() == [[2, 1]]
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (1, 5, 1)])
+def test_one_row_of_weights_serves_the_whole_batch(backend, shape):
+    x, row = normal(np.random.default_rng(0), (3, 5, 8)), np.array([0, 1, 2, 0.5, 0], np.float32)
+    mean = (x * row[:, None]).sum(1) / row.sum()
+    assert_close(mlxpool.masked_pool(mx.array(x), mx.array(row).reshape(shape)), mean)
+    assert_matches_reference("masked_pool", x, row.reshape(shape))
+    assert_matches_reference("stats_pool", x, weights=row.reshape(shape))
