@@ -82,9 +82,10 @@ def test_no_kernel_files_include_each_other_in_a_circle():
 
 
 def test_no_folder_is_crowded():
+    tops = [PACKAGE.parent / name for name in ("benchmarks", "scripts", "tests")]
     counts = {
         folder: sum(file.suffix in (".py", ".metal", ".cuh") for file in folder.iterdir())
-        for folder in FOLDERS
+        for folder in [*FOLDERS, *(Path(each) for top in tops for each, *_ in os.walk(top))]
     }
     assert {folder: count for folder, count in counts.items() if count > MOST_FILES} == {}
 

@@ -75,7 +75,8 @@ class Placed:
     def split(self, x: mx.array, at: int | Sequence[int], dim: int = 0) -> list[mx.array]:
         """As slices: mx.compile raises IndexError when it merges two Splits of one array."""
         ends = [x.shape[dim] * n // at for n in range(1, at)] if isinstance(at, int) else at
-        return mx.split(x, [0, *ends], dim, stream=self.stream)[1:]  # an empty part rules one out
+        _, *parts = mx.split(x, [0, *ends], dim, stream=self.stream)  # an empty part rules one out
+        return parts
 
     def cut(self, x: mx.array, dim: int, start: int, count: int, step: int = 1) -> mx.array:
         """`count` slices along `dim`, `step` apart."""

@@ -480,6 +480,11 @@ def test_compile_faults(body, cause, options):
         case("local array", "T a[4]; a[i] = 0;", "index 4 out of bounds"),
         case("local pointer", "T a[4]; thread T* p = a; p[i] = 0;", "stack-buffer-overflow"),
         case(
+            "local copy",
+            "struct S { char c[3]; }; S a[4], b = {}; thread S* p = a; p[i] = b;",
+            "stack-buffer-overflow",
+        ),
+        case(
             "threadgroup overrun",
             "threadgroup uint4 s[2]; ((threadgroup T*)s)[i] = 0;",
             "which has 32",

@@ -137,6 +137,7 @@ def test_very_large_overlapping_window(backend, function):
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
 def test_photograph(backend, layout):
     photo = load_sample_image("china.jpg")
+    photo = photo if GPU or backend == "mlx" else photo[:107, :160]  # the emulator is slow
     photo = photo if layout == "channels_last" else photo.transpose(2, 0, 1)
     window = {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}
     Case("max_pool2d", (), window, layout).check_values(mx.array(photo))

@@ -39,3 +39,8 @@ def test_the_reference_takes_the_same_arguments(name):
 def test_random_calls_reach_each_function_and_have_kernels_at_real_sizes(record):
     assert {drawn(record, seed).case.function for seed in range(40)} == functions_of(record)
     assert all(drawn(record, seed, real=True).applied().jobs(tables.APPLE) for seed in range(3))
+
+
+@each_record([name for name in PUBLIC if PUBLIC[name] not in RECORDS_BY_MODULE["windows"]])
+def test_an_op_that_no_option_of_bench_describes_has_a_workload(record):
+    assert record.workloads

@@ -5,6 +5,7 @@
 // stdout: the contents of each output buffer, then how far into each buffer the kernel reached.
 
 #include <limits.h>
+#include <sanitizer/asan_interface.h>
 #include <sys/time.h>
 
 #include "memory.h"
@@ -90,6 +91,17 @@ void flush_subnormals(bool flush) {
 #endif
 }
 
+size_t shadow_scale, shadow_offset;
+
+// Reads ASan's shadow, which is quicker than asking. An entry is 0, or counts the good bytes.
+bool is_addressable(Address address, size_t bytes) {
+  Address last = address + bytes - 1;
+  const int8_t* entry = (int8_t*)((address >> shadow_scale) + shadow_offset);
+  const int8_t* end = (int8_t*)((last >> shadow_scale) + shadow_offset);
+  while (entry < end && !*entry) entry++;
+  return entry == end && (!*end || int(last & ((1ul << shadow_scale) - 1)) < *end);
+}
+
 void serve_launch() {
   receive(&request, sizeof request);
   load_kernel();
@@ -159,11 +171,15 @@ void __asan_loadN(Address, size_t);
 void __asan_storeN(Address, size_t);
 
 void emulator_loadN(Address address, size_t bytes) {
-  if (!memory.check(address, bytes, false)) __asan_loadN(address, bytes);
+  if (!memory.check(address, bytes, false) && !is_addressable(address, bytes)) {
+    __asan_loadN(address, bytes);
+  }
 }
 
 void emulator_storeN(Address address, size_t bytes) {
-  if (!memory.check(address, bytes, true)) __asan_storeN(address, bytes);
+  if (!memory.check(address, bytes, true) && !is_addressable(address, bytes)) {
+    __asan_storeN(address, bytes);
+  }
 }
 
 #define EMULATOR_HOOKS(bytes)                                                   \
@@ -181,10 +197,19 @@ EMULATOR_HOOKS(4)
 EMULATOR_HOOKS(8)
 EMULATOR_HOOKS(16)
 
+// Most copies are of a few bytes, for which ASan's own memmove is slow to start.
 void* emulator_memmove(void* to, const void* from, size_t bytes) {
-  memory.check(Address(from), bytes, false);
-  memory.check(Address(to), bytes, true);
-  return memmove(to, from, bytes);
+  emulator_loadN(Address(from), bytes);
+  emulator_storeN(Address(to), bytes);
+  switch (bytes) {
+    case 2: return __builtin_memmove(to, from, 2);
+    case 4: return __builtin_memmove(to, from, 4);
+    case 8: return __builtin_memmove(to, from, 8);
+    case 12: return __builtin_memmove(to, from, 12);
+    case 16: return __builtin_memmove(to, from, 16);
+    case 32: return __builtin_memmove(to, from, 32);
+    default: return memmove(to, from, bytes);
+  }
 }
 
 void* emulator_memcpy(void* to, const void* from, size_t bytes) {
@@ -199,5 +224,6 @@ void* emulator_memset(void* to, int value, size_t bytes) {
 }  // extern "C"
 
 int main() {
+  __asan_get_shadow_mapping(&shadow_scale, &shadow_offset);
   for (;;) serve_launch();
 }

@@ -86,7 +86,13 @@ class Memory {
   bool check(uintptr_t address, size_t bytes, bool is_write) {
     size_t index = (address - uintptr_t(arena_)) / kSpacing;
     if (index >= kMaxRegions) return false;
-    if (!reports_faults) return true;
+    if (reports_faults) check_region(index, address, bytes, is_write);
+    return true;
+  }
+
+  // Out of line, because nearly every access of an unoptimised kernel is to a local.
+  __attribute__((noinline)) void check_region(size_t index, uintptr_t address, size_t bytes,
+                                              bool is_write) {
     if (index >= count_) fail(here(), "access through a wild pointer");
     Region& region = regions_[index];
     ptrdiff_t at = (char*)address - region.start;
@@ -99,7 +105,6 @@ class Memory {
     for (size_t byte = 0; region.is_shared && byte < bytes; byte++) {
       check_race(region.shared_from + at + byte, is_write);
     }
-    return true;
   }
 
   const char* name_at(uintptr_t address) const {
