@@ -24,9 +24,11 @@ from mlxpool.api.downsampling import (
     fractional_max_pool3d,
 )
 from mlxpool.api.functional import *  # noqa: F403
+from mlxpool.api.groups import scatter_pool, scatter_softmax
 from mlxpool.api.patching import patch, unpatch
+from mlxpool.api.points import affine_grid, deformable_attention, grid_sample
 from mlxpool.api.regions import multi_scale_roi_align, roi_align, roi_pool
-from mlxpool.api.sequences import gem_pool, masked_pool, segment_pool, stats_pool
+from mlxpool.api.sequences import gem_pool, masked_pool, segment_pool, softmax_pool, stats_pool
 from mlxpool.fusion.interface import explain, fuse, unfuse
 from mlxpool.fusion.refusals import FusionWarning
 from mlxpool.runtime.backends import exportable, use_backend
@@ -43,14 +45,17 @@ __all__ = [
     "KernelFailure",
     "KernelWarning",
     "TuningWarning",
+    "affine_grid",
     "blur_pool1d",
     "blur_pool2d",
+    "deformable_attention",
     "explain",
     "exportable",
     "fractional_max_pool2d",
     "fractional_max_pool3d",
     "fuse",
     "gem_pool",
+    "grid_sample",
     "masked_pool",
     "multi_scale_roi_align",
     "nn",
@@ -58,7 +63,10 @@ __all__ = [
     "reference",
     "roi_align",
     "roi_pool",
+    "scatter_pool",
+    "scatter_softmax",
     "segment_pool",
+    "softmax_pool",
     "stats_pool",
     "unfuse",
     "unpatch",

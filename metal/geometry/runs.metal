@@ -1,20 +1,22 @@
 // Runs of tokens in an array of (rows, length, channels), and what their reducers see.
 //
 // A sequence is by_rows neighbouring rows: more than one if channels come before the tokens. A
-// padded row holds one run, and a packed row holds by_segments of them.
+// padded row holds one run, or by_segments windows, and a packed row holds by_segments runs. A row
+// with ids is packed once it is read in the sorted `order` of those.
 #pragma once
 #include "common/reducer.metal"
 #include "transforms/identity.metal"
 
-// What `bounds` holds: nothing; a length or one position for each sequence; offsets for all rows.
-enum { POOL_ALL, POOL_LEADING, POOL_TRAILING, POOL_SINGLE, POOL_PACKED };
-// What `weights` holds. A token that weighs 0 is never looked at.
+// What `bounds` holds: nothing; a length or one position for each sequence; offsets for all rows;
+// or an id for each token of each sequence.
+enum { POOL_ALL, POOL_LEADING, POOL_TRAILING, POOL_SINGLE, POOL_PACKED, POOL_IDS };
+// What `weights` holds. With K::logits, those are logarithms.
 enum { POOL_UNWEIGHTED, POOL_MASK, POOL_TOKEN_WEIGHTS, POOL_CELL_WEIGHTS };
 
 struct PoolRunParams {
-  int rows, length, channels, parameters;
+  int rows, length, channels, parameters, window;
   int items_per_group, longest_for_team;
-  PoolDivisor by_rows, by_segments, by_length;
+  PoolDivisor by_rows, by_segments, by_length, by_stride;
   PoolDivisor by_block, by_blocks, by_tiles, by_adjacent, by_team;
 };
 
@@ -24,6 +26,8 @@ template <typename K>
 struct PoolRunBuffers {
   const device typename K::Source* source;
   const device int* bounds;
+  const device int* order;   // from sorting the ids
+  const device int* starts;  // where each id starts in that order
   const device typename K::Weight* weights;
   const device float* parameters;  // one, or one for each channel
   device typename K::Target* target;
@@ -57,15 +61,31 @@ POOL_FN PoolOutcome pool_outcome(R reducer, typename R::State s) { return R::fin
 template <typename R>
 POOL_FN R pool_given(R reducer, float parameter) { return reducer; }
 
+// One that keeps sums of the weights alone may overload this, to keep them once for all lanes.
+template <typename R, typename States>
+POOL_FN void pool_share_weights(R, thread States&) {}
+
+// A token of this weight is never looked at.
+template <typename K>
+POOL_FN float pool_no_weight() { return K::logits ? -INFINITY : 0.0f; }
+
+template <typename K>
+POOL_FN const device int* pool_offsets(thread const PoolRunParams& p, PoolRunBuffers<K> b,
+                                       pool_index row) {
+  if (K::bounds != POOL_IDS) return b.bounds;
+  return b.starts + pool_quotient(row, p.by_rows) * (p.by_segments.value + 1);
+}
+
 template <typename K>
 POOL_FN PoolRun pool_run(thread const PoolRunParams& p, PoolRunBuffers<K> b, pool_index row,
                          int segment) {
   PoolRun run = {
       row, pool_quotient(row, p.by_rows), row * p.by_segments.value + segment, {0, p.length}};
-  if (K::bounds == POOL_PACKED) {
-    run.tokens.begin = pool_clamp(b.bounds[segment], 0, p.length);
-    run.tokens.end = pool_clamp(b.bounds[segment + 1], run.tokens.begin, p.length);
-  } else if (K::bounds != POOL_ALL) {
+  if (K::packed) {
+    const device int* offsets = pool_offsets(p, b, row);
+    run.tokens.begin = pool_clamp(offsets[segment], 0, p.length);
+    run.tokens.end = pool_clamp(offsets[segment + 1], run.tokens.begin, p.length);
+  } else if (K::bounds != POOL_ALL && K::bounds != POOL_IDS) {
     const int bound = b.bounds[run.sequence], count = pool_clamp(bound, 0, p.length);
     if (K::bounds == POOL_LEADING) run.tokens.end = count;
     if (K::bounds == POOL_TRAILING) run.tokens.begin = p.length - count;
@@ -73,6 +93,10 @@ POOL_FN PoolRun pool_run(thread const PoolRunParams& p, PoolRunBuffers<K> b, poo
       run.tokens.begin = count;
       run.tokens.end = count + int(pool_within(bound, p.length));
     }
+  }
+  if (K::windows) {
+    run.tokens.begin = pool_lesser(segment * p.by_stride.value, run.tokens.end);
+    run.tokens.end = run.tokens.begin + pool_lesser(p.window, run.tokens.end - run.tokens.begin);
   }
   return run;
 }
@@ -104,7 +128,7 @@ POOL_FN int pool_next_offset(thread const PoolRunParams& p, const device int* of
 template <typename K>
 POOL_FN PoolRun pool_run_before(thread const PoolRunParams& p, PoolRunBuffers<K> b, pool_index row,
                                 int next_offset) {
-  if (K::bounds != POOL_PACKED) return pool_run(p, b, row, 0);
+  if (!K::packed && !K::windows) return pool_run(p, b, row, 0);
   PoolRun run = pool_run(p, b, row, pool_clamp(next_offset - 1, 0, p.by_segments.value - 1));
   if (!pool_within(next_offset - 1, p.by_segments.value)) run.tokens.end = run.tokens.begin;
   return run;
@@ -127,7 +151,7 @@ POOL_FN PoolSite pool_token_site(thread const PoolRunParams& p, PoolRun run, int
 // A weight that is negative or NaN makes all of its token NaN.
 template <typename K>
 POOL_FN PoolToken pool_token(float value, float weight, int position) {
-  const bool valid = K::weights == POOL_UNWEIGHTED || weight >= 0.0f;
+  const bool valid = K::weights == POOL_UNWEIGHTED || K::logits || weight >= 0.0f;
   return PoolToken{valid ? value : NAN, valid ? weight : NAN, position};
 }
 
@@ -135,7 +159,7 @@ POOL_FN PoolToken pool_token(float value, float weight, int position) {
 template <typename K>
 POOL_FN float pool_token_weight(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolRun run,
                                 int token) {
-  if (!pool_holds(run.tokens, token)) return 0.0f;
+  if (!pool_holds(run.tokens, token)) return pool_no_weight<K>();
   if (K::weights == POOL_UNWEIGHTED || K::weights == POOL_CELL_WEIGHTS) return 1.0f;
   return float(b.weights[run.sequence * p.length + token]);
 }
@@ -168,14 +192,23 @@ struct PoolTokens {
   float weight;
 };
 
+// Where in its row a run's token lies.
+template <typename K>
+POOL_FN int pool_token_position(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolRun run,
+                                int token) {
+  if (K::bounds != POOL_IDS || !K::packed) return token;
+  return b.order[run.sequence * p.length + pool_lesser(token, p.length - 1)];
+}
+
 template <int N, typename K>
 POOL_FN PoolTokens<K, N> pool_read_token(thread const PoolRunParams& p, PoolRunBuffers<K> b,
-                                         PoolRun run, int token, int channel) {
+                                         PoolRun run, int token, int position, int channel) {
   typedef typename K::CellWeight CellWeight;
   PoolTokens<K, N> read = {pool_splat<N>(typename K::Source(0.0f)), pool_splat<N>(CellWeight(0.0f)),
                            pool_token_weight(p, b, run, token)};
-  if (read.weight == 0.0f) return read;
-  const pool_index offset = pool_token_offset(p, run, token, channel);
+  // Few logits are padding, so the values' load does not wait for one.
+  if (K::logits ? !pool_holds(run.tokens, token) : read.weight == 0.0f) return read;
+  const pool_index offset = pool_token_offset(p, run, position, channel);
   if (K::has_source) read.values = pool_load<N>(b.source + offset);
   if (K::weights == POOL_CELL_WEIGHTS) {
     read.weights = pool_load<N>((const device CellWeight*)b.weights + offset);
@@ -194,8 +227,8 @@ POOL_FN pool_vec<typename K::Load::Value, N> pool_token_values(
 template <typename K, typename Value, int N>
 POOL_FN PoolToken pool_token_lane(PoolTokens<K, N> read, pool_vec<Value, N> values, int lane,
                                   int position) {
-  const float weight =
-      K::weights == POOL_CELL_WEIGHTS ? float(pool_get(read.weights, lane)) : read.weight;
+  const bool own = K::weights == POOL_CELL_WEIGHTS && (!K::logits || read.weight > 0.0f);
+  const float weight = own ? float(pool_get(read.weights, lane)) : read.weight;
   return pool_token<K>(float(pool_get(values, lane)), weight, position);
 }
 

@@ -20,20 +20,24 @@ POOL_FN void pool_add_tokens(thread const PoolRunParams& p, PoolRunBuffers<K> b,
   POOL_ROLLED
   for (int first = run.tokens.begin + lane; first < run.tokens.end; first += BATCH * team) {
     PoolTokens<K, K::lanes> read[BATCH];
+    int positions[BATCH];
+    POOL_UNROLL
+    for (int i = 0; i < BATCH; i++) positions[i] = pool_token_position(p, b, run, first + i * team);
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
-      read[i] = pool_read_token<K::lanes>(p, b, run, first + i * team, channel);
+      read[i] = pool_read_token<K::lanes>(p, b, run, first + i * team, positions[i], channel);
     }
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
-      if (read[i].weight == 0.0f) continue;
-      const auto values = pool_token_values(p, b, run, first + i * team, channel, read[i].values);
+      if (read[i].weight == pool_no_weight<K>()) continue;
+      const auto values = pool_token_values(p, b, run, positions[i], channel, read[i].values);
       POOL_UNROLL
       for (int c = 0; c < K::lanes; c++) {
-        const PoolToken token = pool_token_lane(read[i], values, c, first + i * team);
-        if (K::weights == POOL_CELL_WEIGHTS && token.weight == 0.0f) continue;
+        const PoolToken token = pool_token_lane(read[i], values, c, positions[i]);
+        if (K::weights == POOL_CELL_WEIGHTS && token.weight == pool_no_weight<K>()) continue;
         totals.lane[c] = pool_include(reducers[c], totals.lane[c], token);
       }
+      if (K::weights != POOL_CELL_WEIGHTS) pool_share_weights(b.reducer, totals);
     }
   }
 }
@@ -79,7 +83,7 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunBuffers<K> b,
         const auto value = pool_token_values(p, b, run, position, 0, pool_part<1>(values[i], c));
         const PoolToken token =
             pool_token<K>(float(pool_get(value, 0)), float(pool_get(weights[i], c)), position);
-        if (K::weights == POOL_UNWEIGHTED || token.weight != 0.0f) {
+        if (K::weights == POOL_UNWEIGHTED || token.weight != pool_no_weight<K>()) {
           totals.lane[0] = pool_include(reducer, totals.lane[0], token);
         }
       }
@@ -102,7 +106,9 @@ POOL_FN PoolRunItem pool_run_item(thread const PoolRunParams& p, PoolRunBuffers<
   PoolRunItem item = {};
   if (K::partial) {
     const int first = pool_take_digit(number, p.by_blocks) * block;
-    const int next = K::bounds == POOL_PACKED ? pool_next_offset(p, b.bounds, first, 0) : 0;
+    const int next = K::packed    ? pool_next_offset(p, pool_offsets(p, b, number), first, 0)
+                     : K::windows ? pool_quotient(first, p.by_stride) + 1
+                                  : 0;
     item.run = pool_run_before(p, b, number, next);
     const PoolRange all = item.run.tokens;
     item.run.tokens = PoolRange{0, 0};
@@ -197,7 +203,7 @@ POOL_FN void pool_store_run(thread const PoolRunParams& p, PoolRunBuffers<K> b, 
 
 template <typename K>
 POOL_FN void pool_runs(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolThread t) {
-  constexpr bool UNEVEN = K::bounds == POOL_PACKED && !K::partial;
+  constexpr bool UNEVEN = K::packed && !K::partial;
   threadgroup int* waiting = (threadgroup int*)t.memory + t.group_size * K::lanes * K::state_words;
   pool_index group = t.group;
   int slot = t.index;

@@ -53,7 +53,7 @@ POOL_FN int pool_spread_tokens(thread const PoolRunParams& p, PoolRunBuffers<K> 
     PoolTokens<K, K::lanes> read[BATCH];
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
-      read[i] = pool_read_token<K::lanes>(p, b, run, token + i * step, channel);
+      read[i] = pool_read_token<K::lanes>(p, b, run, token + i * step, token + i * step, channel);
     }
     POOL_UNROLL
     for (int i = 0; i < BATCH; i++) {
@@ -64,7 +64,7 @@ POOL_FN int pool_spread_tokens(thread const PoolRunParams& p, PoolRunBuffers<K> 
       for (int c = 0; c < K::lanes; c++) {
         const PoolToken cell = pool_token_lane(read[i], values, c, token);
         const float gradient = K::Reducer::receive(shares.lane[c], cell);
-        pool_set(gradients, c, cell.weight != 0.0f ? gradient : 0.0f);
+        pool_set(gradients, c, cell.weight != pool_no_weight<K>() ? gradient : 0.0f);
       }
       pool_store_through<false>(b.store, pool_token_site(p, run, token, channel),
                                 b.target + pool_token_offset(p, run, token, channel), gradients);
@@ -85,7 +85,7 @@ POOL_FN void pool_spread_runs(thread const PoolRunParams& p, PoolRunBuffers<K> b
   const int end = pool_lesser(first + p.by_block.value, p.length);
   for (int token = first + lane, next = -1; token < end;) {
     PoolRange tokens = {token, end};
-    if (K::bounds == POOL_PACKED) {
+    if (K::packed) {
       next = pool_next_offset(p, b.bounds, token, next + 1);
       if (next <= p.by_segments.value) tokens.end = pool_lesser(end, b.bounds[next]);
     }
@@ -102,6 +102,38 @@ POOL_FN void pool_spread_runs(thread const PoolRunParams& p, PoolRunBuffers<K> b
       token = pool_spread_tokens<K::batch>(p, b, run, shares, tokens, channel);
     }
   }
+}
+
+// Where neighbouring tokens have other runs, or several: a thread takes one, and finds its runs.
+template <typename K>
+POOL_FN void pool_spread_each(thread const PoolRunParams& p, PoolRunBuffers<K> b, PoolThread t) {
+  pool_index row = pool_thread_item(t);
+  const int channel = pool_take_digit(row, p.by_adjacent) * K::lanes;
+  const int token = pool_take_digit(row, p.by_length), last = p.by_segments.value - 1;
+  if (row >= p.rows) return;
+  PoolRange segments = {token < p.window ? 0 : pool_quotient(token - p.window, p.by_stride) + 1,
+                        pool_lesser(pool_quotient(token, p.by_stride), last) + 1};
+  if (K::bounds == POOL_IDS) {
+    const int id = b.bounds[pool_quotient(row, p.by_rows) * p.length + token];
+    segments.begin = pool_clamp(id, 0, last);
+    segments.end = segments.begin + int(segments.begin == id);
+  }
+  PoolRun run = pool_run(p, b, row, pool_lesser(segments.begin, last));
+  const auto read = pool_read_token<K::lanes>(p, b, run, token, token, channel);
+  const auto values = pool_token_values(p, b, run, token, channel, read.values);
+  pool_vec<float, K::lanes> gradients = pool_splat<K::lanes>(0.0f);
+  POOL_ROLLED
+  for (int segment = segments.begin; segment < segments.end; segment++, run.number++) {
+    const auto shares = pool_run_shares<K::lanes>(p, b, run, channel);
+    POOL_UNROLL
+    for (int c = 0; c < K::lanes; c++) {
+      const PoolToken cell = pool_token_lane(read, values, c, token);
+      const float gradient = K::Reducer::receive(shares.lane[c], cell);
+      gradients.lane[c] += cell.weight != pool_no_weight<K>() ? gradient : 0.0f;
+    }
+  }
+  pool_store_through<false>(b.store, pool_token_site(p, run, token, channel),
+                            b.target + pool_token_offset(p, run, token, channel), gradients);
 }
 
 // Padded rows with one channel, in whole chunks of the array. If K::crosses, the chunks do not
@@ -152,8 +184,8 @@ POOL_FN void pool_spread_chunks(thread const PoolRunParams& p, PoolRunBuffers<K>
           pool_token<K>(float(pool_get(value, 0)), float(pool_get(weights, c)), position);
       const bool held = K::bounds == POOL_ALL || pool_holds(own.tokens, position);
       const float gradient = K::Reducer::receive((later ? next_share : share).lane[0], cell);
-      const auto result = pool_splat<1>(
-          held && (K::weights == POOL_UNWEIGHTED || cell.weight != 0.0f) ? gradient : 0.0f);
+      const bool weighs = K::weights == POOL_UNWEIGHTED || cell.weight != pool_no_weight<K>();
+      const auto result = pool_splat<1>(held && weighs ? gradient : 0.0f);
       pool_set_part(gradients, c,
                     K::Store::apply(b.store, pool_token_site(p, own, position, 0), result, result));
     }

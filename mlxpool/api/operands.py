@@ -85,6 +85,22 @@ def positions(
     return value.astype(mx.int32, stream=stream)
 
 
+def labels(name: str, value: Integers, count: int, stream: Any) -> mx.array:
+    """As int32. Any number that is not from 0 to `count - 1` stays so."""
+    if issubclass(later := type(value), Later):
+        return later.converted(cast(Later, value), partial(labels, name, count=count, stream=None))
+    if not isinstance(value, mx.array):
+        given = _numbers(list(value) if isinstance(value, range) else value)
+        if given is None or (given.size and given.dtype.kind not in "iu"):
+            raise BadType(f"{name} must be an array of integers, but got {value!r:.80}")
+        return mx.array(np.clip(given.astype(np.int64), -1, count).astype(np.int32))
+    if not mx.issubdtype(value.dtype, mx.integer):
+        raise BadType(f"{name} must have an integer type, but is {value.dtype}")
+    if value.dtype.size > 4:
+        value = mx.clip(value.astype(mx.int64, stream=stream), -1, count, stream=stream)
+    return value.astype(mx.int32, stream=stream)
+
+
 def weights(name: str, value: Weights, floats: mx.Dtype) -> mx.array:
     """Values on the host are checked, and become `floats` unless they are booleans."""
     if isinstance(value, mx.array):

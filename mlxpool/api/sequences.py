@@ -13,10 +13,11 @@ from mlxpool.core.errors import BadValue
 from mlxpool.core.problem import Arrays, Problem
 from mlxpool.core.streams import Placed, StreamOrDevice, resolved
 from mlxpool.core.windows.geometry import Shape
-from mlxpool.core.windows.runs import Bounds, Runs
+from mlxpool.core.windows.runs import Bounds, Runs, window_count
 from mlxpool.ops.runs.base import nan_unless_valid
 from mlxpool.ops.runs.generalized_mean import GeneralizedMean
 from mlxpool.ops.runs.sequences import TokenExtreme, TokenSum, integer_extremes
+from mlxpool.ops.runs.softmax import SoftmaxMean
 from mlxpool.ops.runs.statistics import Moments
 from mlxpool.runtime.dispatch import apply
 
@@ -86,29 +87,82 @@ def segment_pool(
     is -1 for an empty segment.
     """
     stream = resolved(stream)
-    operands.one_of("mode", mode, SEGMENT_MODES)
-    indices, extreme = arguments.flag("return_indices", return_indices), mode in ("max", "min")
-    if indices and not extreme:
-        raise BadValue(f"return_indices needs mode 'max' or 'min', but mode is {mode!r}")
-    whole = extreme and mx.issubdtype(operands.array("x", x).dtype, mx.integer)
-    shape = x.shape if whole else operands.floating("x", x).shape
-    dim = _axis(axis, layout, shape, batched=False)
-    bounds = operands.positions("offsets", offsets, shape[dim], stream, rising=True)
+    indices = checked_mode(x, mode, return_indices)
+    dim = _axis(axis, layout, x.shape, batched=False)
+    bounds = operands.positions("offsets", offsets, x.shape[dim], stream, rising=True)
     if not bounds.size:
         raise BadValue("offsets needs one more entry than there are segments, but is empty")
-    runs = _packed(shape, dim, bounds.size - 1)
+    return pool_segments(_packed(x.shape, dim, bounds.size - 1), x, bounds, mode, indices, stream)
 
+
+def checked_mode(x: mx.array, mode: str, return_indices: bool) -> bool:
+    """Whether indices are wanted. Only a maximum and a minimum have them, or take integers."""
+    extreme = operands.one_of("mode", mode, SEGMENT_MODES) in ("max", "min")
+    if (indices := arguments.flag("return_indices", return_indices)) and not extreme:
+        raise BadValue(f"return_indices needs mode 'max' or 'min', but mode is {mode!r}")
+    if not (extreme and mx.issubdtype(operands.array("x", x).dtype, mx.integer)):
+        operands.floating("x", x)
+    return indices
+
+
+def pool_segments(
+    runs: Runs, x: mx.array, bounds: mx.array, mode: str, indices: bool, stream: Any
+) -> Any:
     def run(problem: Problem, *arrays: mx.array) -> Arrays:
         return apply(problem, arrays, stream)
 
-    if whole and x.size and runs.segments:
+    if mx.issubdtype(x.dtype, mx.integer) and x.size and runs.segments:
         results = integer_extremes(runs, Placed(stream), run, x, bounds, mode == "max")
     else:
-        op = TokenExtreme(mode == "max", True, indices) if extreme else TokenSum(mode)
+        op = TokenExtreme(mode == "max", True, indices) if mode in ("max", "min") else TokenSum(mode)
         results = run(Problem(op, runs, x.dtype), x, bounds)
     if indices and not x.size:
         return results[0], mx.full(results[0].shape, -1, mx.int32, stream=stream)
     return results if indices else results[0]
+
+
+def softmax_pool(
+    x: mx.array,
+    logits: mx.array,
+    kernel_size: int | None = None,
+    stride: int | None = None,
+    *,
+    lengths: Integers | None = None,
+    axis: int = 1,
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """The mean of the tokens, weighted by the softmax of `logits`: (B, T, C) gives (B, C).
+
+    With `kernel_size`, each window has a softmax of its own and the result is (B, windows, C). A
+    partial last window counts. `logits` are (B, T) or have the shape of `x`. Tokens beyond `lengths`
+    are padding, as are those whose logit is -inf, and a window of nothing else gives zeros.
+    """
+    stream = resolved(stream)
+    dim = _axis(axis, None, operands.floating("x", x).shape, batched=True)
+    runs, arrays = _padded(x, lengths, dim, "right", stream)
+    runs = runs._replace(logits=True, weights="cell_weights", weight_dtype=_sum_dtype(x))
+    if operands.floating("logits", logits).shape != x.shape:
+        logits, runs = _per_token("logits", logits, x, dim, stream), runs._replace(weights="token_weights")
+    if logits.dtype == x.dtype:
+        runs = runs._replace(weight_dtype=x.dtype)
+    if kernel_size is not None:
+        runs = _in_windows(runs, dim, *_window(kernel_size, stride))
+    elif stride is not None:
+        raise BadValue(f"stride is {stride!r}, but there are no windows; give kernel_size too")
+    arrays.append(logits.astype(runs.weight_dtype, stream=stream))
+    return apply(Problem(SoftmaxMean(), runs, x.dtype), arrays, stream)[0]
+
+
+def _window(kernel_size: int, stride: int | None) -> tuple[int, int]:
+    size = arguments.sizes("kernel_size", kernel_size, 1)
+    return size[0], arguments.strides(stride, size)[0]
+
+
+def _in_windows(runs: Runs, dim: int, size: int, stride: int) -> Runs:
+    shape, count = runs.full_shape, window_count(runs.length, size, stride)
+    window = (min(size, runs.length), min(stride, runs.length))
+    pooled = (*shape[:dim], count, *shape[dim + 1 :])
+    return runs._replace(pooled_shape=pooled, segments=count, window=window)
 
 
 def stats_pool(
@@ -221,7 +275,7 @@ def _axis(axis: int | None, layout: str | None, shape: Shape, batched: bool) -> 
     return dim
 
 
-def _checked(runs: Runs) -> Runs:
+def checked_runs(runs: Runs) -> Runs:
     operands.within_limits("x has", runs.full_shape, runs.rows, *runs.sizes)
     operands.within_limits("the result has", runs.pooled_shape)
     return runs
@@ -230,14 +284,14 @@ def _checked(runs: Runs) -> Runs:
 @lru_cache(maxsize=1024)
 def _sequences(shape: Shape, dim: int, bounds: Bounds) -> Runs:
     sizes = (shape[0], math.prod(shape[1:dim]), shape[dim], math.prod(shape[dim + 1 :]))
-    return _checked(Runs(sizes, shape, (*shape[:dim], *shape[dim + 1 :]), bounds))
+    return checked_runs(Runs(sizes, shape, (*shape[:dim], *shape[dim + 1 :]), bounds))
 
 
 @lru_cache(maxsize=1024)
 def _packed(shape: Shape, dim: int, segments: int) -> Runs:
     sizes = (1, math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
     pooled = (*shape[:dim], segments, *shape[dim + 1 :])
-    return _checked(Runs(sizes, shape, pooled, "packed", segments))
+    return checked_runs(Runs(sizes, shape, pooled, "packed", segments))
 
 
 @lru_cache(maxsize=1024)
@@ -247,8 +301,8 @@ def _planes(shape: Shape, last: bool, keepdims: bool) -> Runs:
     spatial = resolution.checked_spatial(shape, len(shape) - 2, last)
     ones, cells = (1,) * len(spatial) * keepdims, math.prod(spatial)
     if last:
-        return _checked(Runs((shape[0], 1, cells, shape[-1]), shape, (shape[0], *ones, shape[-1])))
-    return _checked(Runs((shape[0], shape[1], cells, 1), shape, (*shape[:2], *ones)))
+        return checked_runs(Runs((shape[0], 1, cells, shape[-1]), shape, (shape[0], *ones, shape[-1])))
+    return checked_runs(Runs((shape[0], shape[1], cells, 1), shape, (*shape[:2], *ones)))
 
 
 def _padded(

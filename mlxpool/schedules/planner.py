@@ -13,8 +13,10 @@ from mlxpool.schedules.fused.chain import Chained
 from mlxpool.schedules.fused.convolved import Convolved
 from mlxpool.schedules.fused.rows import RowVectors
 from mlxpool.schedules.fused.sweep import Sweeping
+from mlxpool.schedules.points.gradient import FixedPoint, SortedBins
+from mlxpool.schedules.points.sample import PointTeams, SamplePoints
 from mlxpool.schedules.regions import RegionBins, RegionPatches, Transposition
-from mlxpool.schedules.runs import ReduceRuns, SpreadRuns
+from mlxpool.schedules.runs import ReduceRuns, SortedRuns, SpreadRuns
 from mlxpool.schedules.tables import Table
 from mlxpool.schedules.windows.cells import Cells
 from mlxpool.schedules.windows.direct import Direct
@@ -40,12 +42,17 @@ SCHEDULES: tuple[type[Choice], ...] = (
     Direct,
     Cells,
     ReduceRuns,
+    SortedRuns,
     SpreadRuns,
     BlurStrips,
     FractionalStrips,
     RegionBins,
     RegionPatches,
     Transposition,
+    SamplePoints,
+    PointTeams,
+    FixedPoint,
+    SortedBins,
     Sweeping,
     Chained,
     Convolved,

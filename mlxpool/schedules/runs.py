@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
@@ -10,6 +10,7 @@ from mlxpool.core.job import Job, Spec
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.runs import RunGradientJob, RunJob, Runs
+from mlxpool.schedules import sort
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import MOST_THREADS, SIMD_WIDTH, Choice
 from mlxpool.schedules.tables import Table
@@ -39,13 +40,19 @@ def _builder(job: Job[Runs], lanes: int, chunk: int, batch: int, *without: str) 
         has_tags=reducer.tags > 0,
         has_source="source" not in without,
         has_parameters=runs.parameters > 0,
+        logits=runs.logits,
+        windows=runs.window is not None,
+        packed=runs.bounds == "packed" or (runs.packed and not job.backward),
     )
     builder.field("rows", runs.rows)
     builder.field("length", runs.length)
     builder.field("channels", runs.channels, runs.channels == 1)
     builder.field("parameters", runs.parameters)
     builder.divisor("by_rows", runs.sizes[1])
-    builder.divisor("by_segments", runs.segments, not runs.packed)
+    builder.divisor("by_segments", runs.segments, not (runs.packed or runs.window))
+    if runs.window:
+        builder.field("window", runs.window[0])
+        builder.divisor("by_stride", runs.window[1])
     return builder
 
 
@@ -56,7 +63,12 @@ def _adjacent(vectors: int, threadgroup: int) -> int:
 
 def _lanes_and_chunk(job: Job[Runs], width: int) -> tuple[int, int]:
     channels = job.windows.channels
-    return (1, width) if channels == 1 else (math.gcd(width, channels), 1)
+    along = channels == 1 and job.windows.bounds != "ids"
+    return (1, width) if along else (math.gcd(width, channels), 1)
+
+
+def _overlap(runs: Runs) -> bool:
+    return runs.window is not None and runs.window[0] > runs.window[1]
 
 
 @dataclass(frozen=True)
@@ -69,16 +81,20 @@ class ReduceRuns(Choice):
     parts: int = 1  # blocks that a row is cut into, for a first launch
 
     @classmethod
+    def takes(cls, job: Job) -> bool:
+        return type(job) is RunJob and job.windows.bounds != "ids"
+
+    @classmethod
     def offers(cls, job: RunJob, table: Table) -> Iterator[Choice]:
         runs = job.windows
         # Fewer lanes leave room for more threads, which a reducer with a large state needs.
         widest = job.chunk if runs.channels == 1 else _STATE_BYTES // job.reducer.state_bytes
-        lanes, chunk = _lanes_and_chunk(job, min(job.chunk, widest))
+        lanes, chunk = _lanes_and_chunk(job, min(job.chunk, 1 << widest.bit_length() - 1))
         threadgroup, vectors = 2 * table.threadgroup, runs.channels // lanes
         adjacent = _adjacent(vectors, threadgroup)
         slots = threadgroup // adjacent
         loads, threads = ceil_div(runs.length, chunk), runs.rows * runs.segments * vectors
-        typical, team = loads / runs.segments, 1
+        typical, team = runs.window[0] / chunk if runs.window else loads / runs.segments, 1
         # Segments differ in length, and a pair evens that out.
         if runs.packed and typical >= 2 * _SHORTEST_WALK:
             team = 2
@@ -96,21 +112,22 @@ class ReduceRuns(Choice):
             slots = threadgroup // adjacent
         if runs.packed:  # the host cannot see how long the longest segment is
             parts = loads // (slots * _LONGEST_WALK)
-        elif 2 * threads * team < table.busy_threads:
-            wanted = 2 * table.busy_threads // (threads * slots)
+        elif 2 * threads * team < table.busy_threads and not _overlap(runs):
+            wanted = 2 * table.busy_threads * runs.segments // (threads * slots)
             parts = min(wanted, loads // (slots * 2 * _SHORTEST_WALK))
         else:
             parts = 1
         narrow = chunk == 1 and lanes < job.chunk
         batch = 8 if (runs.packed or narrow) and table.tile_registers >= _ROOMY_REGISTERS else 4
-        parts = min(parts, MOST_THREADS) if parts > 2 else 1
+        enough = 2 if runs.packed else 2 * runs.segments
+        parts = min(parts, MOST_THREADS) if min(parts, MOST_THREADS) > enough else 1
         yield cls(threadgroup, lanes * chunk, batch, team, parts)
 
     def details(self) -> list[str]:
         return [f"team {self.team}"] + [f"{self.parts} parts"] * (self.parts > 1)
 
     def launches(self, job: RunJob) -> list[Launch] | None:
-        if self.width > job.chunk or self.batch > 16:
+        if self.width > job.chunk or self.batch > 16 or (self.parts > 1 and _overlap(job.windows)):
             return None
         return [self._launch(job, partial) for partial in [True] * (self.parts > 1) + [False]]
 
@@ -119,6 +136,9 @@ class ReduceRuns(Choice):
         lanes, chunk = _lanes_and_chunk(job, self.width)
         builder = _builder(job, lanes, chunk, self.batch, *dict(job.writes) if partial else ())
         builder.trusted_lanes = lanes
+        if runs.bounds == "ids":
+            builder.read("order", job.buffers["bounds"])
+            builder.read("starts", Spec((runs.sizes[0], runs.segments + 1), mx.int32))
         merging = self.parts > 1 and not partial
         builder.constants(state_words=words, partial=partial, merging=merging)
 
@@ -148,6 +168,31 @@ class ReduceRuns(Choice):
 
 
 @dataclass(frozen=True)
+class SortedRuns(ReduceRuns):
+    """Tokens with ids are packed runs, once they are sorted."""
+
+    name = "sorted runs"
+
+    passes: int = 1  # of the sort
+    blocks: int = 1  # that it cuts a sequence into
+
+    @classmethod
+    def takes(cls, job: Job) -> bool:
+        return type(job) is RunJob and job.windows.bounds == "ids"
+
+    @classmethod
+    def offers(cls, job: RunJob, table: Table) -> Iterator[Choice]:
+        runs = job.windows
+        sorts = sort.usual(runs.sizes[0], runs.length, runs.segments, table)
+        return (replace(choice, **sorts) for choice in super().offers(job, table))
+
+    def launches(self, job: RunJob) -> list[Launch] | None:
+        ids, size = ("bounds", job.buffers["bounds"]), job.windows.segments
+        sorting, reducing = sort.launches(job, ids, size, self.passes, self.blocks), super().launches(job)
+        return sorting and reducing and [*sorting, *reducing]
+
+
+@dataclass(frozen=True)
 class SpreadRuns(Choice):
     name, variant, job_type = "spread runs", "gather", RunGradientJob
 
@@ -159,7 +204,7 @@ class SpreadRuns(Choice):
     def offers(cls, job: RunGradientJob, table: Table) -> Iterator[Choice]:
         runs = job.windows
         width = math.gcd(job.chunk, runs.channels)
-        if runs.channels == 1 and not runs.packed:
+        if runs.channels == 1 and not (runs.packed or runs.window):
             width = math.gcd(job.chunk, runs.rows * runs.length)
             yield cls(table.threadgroup, min(width, 1 << runs.length.bit_length() - 1), 4)
         else:
@@ -168,7 +213,7 @@ class SpreadRuns(Choice):
     def launches(self, job: RunGradientJob) -> list[Launch] | None:
         runs = job.windows
         lanes, chunk = _lanes_and_chunk(job, self.width)
-        chunked = runs.channels == 1 and not runs.packed
+        chunked = runs.channels == 1 and not (runs.packed or runs.window)
         uneven = chunk > runs.length or runs.rows * runs.length % chunk
         if self.width > job.chunk or self.batch > 16 or (chunked and uneven):
             return None
@@ -179,6 +224,11 @@ class SpreadRuns(Choice):
             builder.divisor("by_length", runs.length)
             entry, threads = "pool_spread_chunks", runs.rows * runs.length // chunk
             threads = ceil_div(threads, self.batch)
+        elif runs.window or runs.bounds == "ids":
+            builder.trusted_lanes = lanes
+            builder.divisor("by_adjacent", runs.channels // lanes, runs.channels == 1)
+            builder.divisor("by_length", runs.length)
+            entry, threads = "pool_spread_each", math.prod(runs.sizes) // lanes
         else:
             builder.trusted_lanes = lanes if job.reducer.rereads else 1
             vectors = runs.channels // lanes

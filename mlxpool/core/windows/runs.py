@@ -7,12 +7,18 @@ from typing import Literal, NamedTuple
 import mlx.core as mx
 
 from mlxpool.core.job import Job, Spec
+from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.geometry import Frame, Shape, channel_trait, magnitude
 from mlxpool.core.windows.planes import ENOUGH_SAMPLES
 
-Bounds = Literal["all", "leading", "trailing", "single", "packed"]
+Bounds = Literal["all", "leading", "trailing", "single", "packed", "ids"]
 # A mask weighs tokens too, but is taken to hold runs of zeros, which are worth not loading.
 Weights = Literal["unweighted", "mask", "token_weights", "cell_weights"]
+
+
+def window_count(length: int, size: int, stride: int) -> int:
+    """A partial last window counts, if it has a token that none before it has."""
+    return min(ceil_div(max(length - size, 0), stride) + 1, ceil_div(length, stride))
 
 
 class Runs(NamedTuple):
@@ -29,6 +35,8 @@ class Runs(NamedTuple):
     weights: Weights = "unweighted"
     weight_dtype: mx.Dtype = mx.float32
     parameters: int = 0
+    logits: bool = False  # whether the weights are logarithms, so that -inf marks padding
+    window: tuple[int, int] | None = None  # the size and stride of segments of a padded row
 
     @property
     def rows(self) -> int:
@@ -44,7 +52,8 @@ class Runs(NamedTuple):
 
     @property
     def packed(self) -> bool:
-        return self.bounds == "packed"
+        """Whether an operand says which tokens each segment has."""
+        return self.bounds in ("packed", "ids")
 
     @property
     def reduced_sizes(self) -> Shape:
@@ -54,13 +63,15 @@ class Runs(NamedTuple):
     def traits(self) -> str:
         length = f"length={math.gcd(self.length, 8)}n,{magnitude(self.length)}"
         segments = f"segments={magnitude(self.segments)}"
+        segments += f" window={self.window[0]}s{self.window[1]}" if self.window else ""
         return f"{self.bounds} {self.weights} {channel_trait(self.channels)} {length} {segments}"
 
     def operands(self, dtype: mx.Dtype) -> dict[str, Spec]:
         sequences = self.sizes[0]
         specs = {"source": Spec(self.full_shape, dtype)}
         if self.bounds != "all":
-            specs["bounds"] = Spec((self.segments + 1 if self.packed else sequences,), mx.int32)
+            shapes = {"packed": (self.segments + 1,), "ids": (sequences, self.length)}
+            specs["bounds"] = Spec(shapes.get(self.bounds, (sequences,)), mx.int32)
         if self.weights != "unweighted":
             shape = self.full_shape if self.weights == "cell_weights" else (sequences, self.length)
             specs["weights"] = Spec(shape, self.weight_dtype)
@@ -91,12 +102,16 @@ class Runs(NamedTuple):
         results = math.prod(self.pooled_shape) // math.prod(self.reduced_sizes)
         channels = min(self.channels, 8 + self.channels % 8)
         sizes = (4, 2, min(self.length, 40 + self.length % 8), channels)
-        segments = min(self.segments, 5)
+        segments, window = min(self.segments, 5), self.window
+        if window:
+            window = (min(window[0], 11), min(window[1], 11 if window[1] >= window[0] else 7))
+            segments = window_count(sizes[2], *window)
         yield self._replace(
             sizes=sizes,
             full_shape=sizes,
             pooled_shape=(4, results * 2, segments, channels),
             segments=segments,
+            window=window,
             parameters=2 * channels if self.parameters > 1 else self.parameters,
         )
 

@@ -22,16 +22,22 @@ def nan_unless_valid(on: Placed, weights: mx.array) -> mx.array:
 
 
 def segment_slots(runs: Runs, on: Placed, offsets: mx.array) -> mx.array:
-    """Each token's segment, counted from 1. The tokens at either end that have none get theirs."""
+    """Each token's segment, counted from 1, with `Tokens`' axes. Those in none get 0 or the last."""
+    if runs.bounds == "ids":
+        slots = on.add(on.clip(offsets, -1, runs.segments), 1)
+        return on.reshape(slots, (-1, 1, runs.length, 1))
     # mx.searchsorted would do, but cannot be mapped over the offsets.
     room, cuts = on.zeros(runs.length + 1, mx.int32), on.clip(offsets, 0, runs.length)
     slots = on.cumsum(on.add_along_axis(room, cuts, on.ones_like(cuts), 0))
-    return on.cut(slots, 0, 0, runs.length)
+    return on.reshape(on.cut(slots, 0, 0, runs.length), (1, 1, -1, 1))
 
 
 def spread(runs: Runs, on: Placed, slots: mx.array, pooled: mx.array) -> mx.array:
     """Each token's segment's value."""
-    return on.take(pooled, on.clip(on.subtract(on.flatten(slots), 1), 0, runs.segments - 1), 2)
+    segments = on.clip(on.subtract(slots, 1), 0, runs.segments - 1)
+    if len(segments) > 1:
+        return on.take_along_axis(pooled, segments, 2)
+    return on.take(pooled, on.flatten(segments), 2)
 
 
 class Tokens:
@@ -47,14 +53,15 @@ class Tokens:
         self.positions = on.reshape(on.arange(runs.length), (1, 1, -1, 1))
         self.real = self._within(on.stop_gradient(named.get("bounds", mx.array(0))))
         values, weights = on.astype(self.shaped(named["source"]), self.dtype), self.real
+        no_weight = -math.inf if runs.logits else 0
         if "weights" in named:
             weights = self.shaped(named["weights"])
-            self.real = on.logical_and(self.real, on.not_equal(weights, 0))
+            self.real = on.logical_and(self.real, on.not_equal(weights, no_weight))
         self.weighted, self.weights = weights.dtype != mx.bool_, on.astype(weights, self.dtype)
-        if self.weighted:
+        if self.weighted and not runs.logits:
             spoilt = nan_unless_valid(on, self.weights)
             values, self.weights = on.add(values, spoilt), on.add(self.weights, spoilt)
-        self.values, self.weights = self.kept(values), self.kept(self.weights)
+        self.values, self.weights = self.kept(values), self.kept(self.weights, no_weight)
         self.parameters = named.get("parameters")
 
     def shaped(self, x: mx.array) -> mx.array:
@@ -67,7 +74,7 @@ class Tokens:
     def _within(self, bounds: mx.array) -> mx.array:
         on, runs, positions = self.on, self.runs, self.positions
         if runs.packed:
-            self._slots = on.reshape(segment_slots(runs, on, bounds), positions.shape)
+            self._slots = segment_slots(runs, on, bounds)
             return on.equal(self._slots, on.clip(self._slots, 1, runs.segments))
         bounds = on.reshape(bounds, (-1, 1, 1, 1))
         if runs.bounds == "single":
@@ -95,9 +102,17 @@ class Tokens:
         on, values = self.on, self.on.stop_gradient(self.kept(values, lowest))
         if not self.runs.packed:
             return on.max(values, 2, keepdims=True)
-        slots, room = on.flatten(self._slots), on.moveaxis(self._room(values, lowest), 2, 0)
-        greatest = on.scattered(room, slots, "maximum", on.moveaxis(values, 2, 0))
-        return on.cut(on.moveaxis(greatest, 0, 2), 2, 1, self.runs.segments)
+        slots, room = self._slots, self._room(values, lowest)
+        # Sequences with slots of their own are laid end to end, and the others side by side.
+        own, count = len(slots), self.runs.segments + 2
+        slots = on.add(slots, on.reshape(on.arange(0, own * count, count), (-1, 1, 1, 1)))
+
+        def by_slot(x: mx.array) -> mx.array:
+            return on.flatten(on.moveaxis(on.unflatten(x, 0, (own, -1)), 3, 1), 0, 1)
+
+        greatest = on.scattered(by_slot(room), on.flatten(slots), "maximum", by_slot(values))
+        greatest = on.flatten(on.moveaxis(on.unflatten(greatest, 0, (own, count)), 1, 3), 0, 1)
+        return on.cut(greatest, 2, 1, self.runs.segments)
 
     def spread(self, pooled: mx.array) -> mx.array:
         """Each token's run's value."""
@@ -178,6 +193,10 @@ class TokenPool(Op[Runs]):
         runs = problem.windows
 
         def operand(name: str, shape: tuple[int, ...]) -> np.ndarray:
+            if name == "bounds" and runs.bounds == "ids":
+                return rng.integers(-1, runs.segments + 1, shape) * (rng.random(shape) < 0.7)
+            if name == "weights" and runs.logits:
+                return np.where(rng.random(shape) < 0.3, -np.inf, rng.integers(-16, 17, shape) / 8)
             if name == "bounds":
                 bounds = rng.integers(0, runs.length + 1, shape)
                 return np.sort(bounds) if runs.packed else bounds

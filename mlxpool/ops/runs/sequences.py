@@ -26,7 +26,8 @@ class TokenSum(TokenPool):
         return f"token {self.mode}"
 
     def reducer(self, problem: Problem[Runs]) -> Reducer:
-        counted = problem.windows.weights == "unweighted" and self.mode != "weighted_mean"
+        runs = problem.windows
+        counted = runs.weights == "unweighted" and runs.bounds != "ids" and self.mode != "weighted_mean"
         noted = int(self.training and self.mode != "sum" and not counted)
         struct = f"PoolTokenSum<POOL_{self.mode.upper()}, {noted}>"
         return Reducer(Part(struct, _FILES), 8, notes=noted, rereads=False)

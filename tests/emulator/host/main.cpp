@@ -166,6 +166,13 @@ unsigned emulator_shuffle(unsigned word, unsigned lane) {
   return threadgroup.shuffle(word, lane);
 }
 
+unsigned emulator_atomic(Address address, unsigned value, bool keeps_greater) {
+  if (!memory.check(address, sizeof value, true, true)) fail(here(), "an atomic on a local");
+  unsigned &word = *(unsigned*)address, before = word;
+  word = !keeps_greater ? before + value : before > value ? before : value;
+  return before;
+}
+
 // build.py has the compiler call these, in place of ASan's own, around every load and store.
 void __asan_loadN(Address, size_t);
 void __asan_storeN(Address, size_t);

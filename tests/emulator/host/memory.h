@@ -21,8 +21,8 @@ struct Region {
 // Who last touched a byte of threadgroup memory, and in which phase.
 struct Touches {
   static constexpr uint32_t kSeveral = ~0u;
-  uint64_t written_in, read_in;
-  uint32_t writer, reader;
+  uint64_t written_in, read_in, updated_in;  // An update is atomic.
+  uint32_t writer, reader, updater;
 };
 
 // A recent store to device memory.
@@ -83,7 +83,7 @@ class Memory {
   }
 
   // Returns false for an address outside every region: a local, which ASan judges.
-  bool check(uintptr_t address, size_t bytes, bool is_write) {
+  bool check(uintptr_t address, size_t bytes, bool is_write, bool is_atomic = false) {
     size_t index = (address - uintptr_t(arena_)) / kSpacing;
     if (index >= kMaxRegions) return false;
     if (reports_faults) check_region(index, address, bytes, is_write);
@@ -103,7 +103,7 @@ class Memory {
     if (at + bytes > region.reach) region.reach = at + bytes;
     if (!region.is_shared) check_order(address, is_write);
     for (size_t byte = 0; region.is_shared && byte < bytes; byte++) {
-      check_race(region.shared_from + at + byte, is_write);
+      check_race(region.shared_from + at + byte, is_write, is_atomic);
     }
   }
 
@@ -113,17 +113,22 @@ class Memory {
   }
 
  private:
-  void check_race(size_t byte, bool is_write) {
+  void check_race(size_t byte, bool is_write, bool is_atomic) {
     Touches& last = touches_[byte];
     bool other_wrote = last.written_in >= shared_fence_ && last.writer != running_thread;
     bool other_read = last.read_in >= shared_fence_ && last.reader != running_thread;
+    bool other_updated = last.updated_in >= shared_fence_ && last.updater != running_thread;
+    other_wrote |= other_updated && !is_atomic;
     if (other_wrote || (is_write && other_read)) {
       fail(here(),
            "a race: thread %u %s byte %zu of threadgroup memory, which another thread %s, with no "
            "mem_threadgroup barrier between",
            running_thread, is_write ? "writes" : "reads", byte, other_wrote ? "wrote" : "read");
     }
-    if (is_write) {
+    if (is_atomic) {
+      last.updated_in = phase_;
+      last.updater = other_updated ? Touches::kSeveral : running_thread;
+    } else if (is_write) {
       last.written_in = phase_;
       last.writer = running_thread;
     } else {

@@ -137,12 +137,17 @@ class Threadgroup {
   // What an inactive lane gives is undefined, so the reader gets poison.
   bool complete_shuffle(Worker* lanes, unsigned width) {
     const Site* site = nullptr;
+    unsigned every = 0;
+    for (Worker* lane = lanes; lane < lanes + width; lane++) {
+      if (lane->state == kAtShuffle) every |= lane->word;
+    }
     for (Worker* lane = lanes; lane < lanes + width; lane++) {
       if (lane->state != kAtShuffle) continue;
       if (site && lane->site != *site) fail(*site, "the lanes of a SIMD group diverge at a shuffle");
       site = &lane->site;
       bool is_active = lane->wanted_lane < width && lanes[lane->wanted_lane].state == kAtShuffle;
       lane->received = is_active ? lanes[lane->wanted_lane].word : poison * 0x01010101u;
+      if (lane->wanted_lane == emulator::kEveryLane) lane->received = every;
     }
     for (Worker* lane = lanes; lane < lanes + width; lane++) {
       if (lane->state == kAtShuffle) lane->state = kReady;

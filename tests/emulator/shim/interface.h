@@ -6,7 +6,7 @@ namespace emulator {
 // Addresses cross as integers, which can be cast to a pointer in any address space.
 typedef unsigned long Address;
 
-enum { kSimdWidth = 32, kOrdersDeviceMemory = 1, kOrdersThreadgroupMemory = 2 };
+enum { kSimdWidth = 32, kEveryLane = 1 << 16, kOrdersDeviceMemory = 1, kOrdersThreadgroupMemory = 2 };
 
 // One GPU thread. Members are named after Metal's attributes.
 struct Thread {
@@ -40,5 +40,8 @@ void emulator_set_wary(bool wary);
 bool emulator_is_wary();
 unsigned emulator_lane();
 // Offers `word` to the SIMD group, waits for its other lanes, and returns what `lane` offered.
+// For kEveryLane, that is the bits that any offered.
 unsigned emulator_shuffle(unsigned word, unsigned lane);
+// Adds to a word of threadgroup memory, or keeps the greater. Returns the word as it was.
+unsigned emulator_atomic(emulator::Address address, unsigned value, bool keeps_greater);
 }

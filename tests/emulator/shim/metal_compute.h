@@ -1,4 +1,4 @@
-// Barriers and SIMD-group shuffles (section 6.10).
+// Barriers and SIMD-group functions (section 6.10), and atomics in threadgroup memory.
 #pragma once
 
 namespace metal {
@@ -31,5 +31,26 @@ EMULATOR_SHUFFLES(int16_t, ushort)
 EMULATOR_SHUFFLES(uint16_t, ushort)
 EMULATOR_SHUFFLES(int8_t, uchar)
 EMULATOR_SHUFFLES(uint8_t, uchar)
+
+struct simd_vote {
+  typedef uint64_t vote_t;
+  vote_t emulator_votes;
+  explicit constexpr operator vote_t() const { return emulator_votes; }
+};
+inline simd_vote simd_ballot(bool vote) {
+  return simd_vote{emulator_shuffle(uint(vote) << emulator_lane(), emulator::kEveryLane)};
+}
+
+// Metal 3.1 has no other order. Kernels repeat their bits, so no atomic of floats is modelled.
+enum memory_order { memory_order_relaxed };
+struct atomic_uint {
+  uint emulator_word;
+};
+inline uint atomic_fetch_add_explicit(threadgroup atomic_uint* word, uint value, memory_order) {
+  return emulator_atomic(emulator::Address(word), value, false);
+}
+inline uint atomic_fetch_max_explicit(threadgroup atomic_uint* word, uint value, memory_order) {
+  return emulator_atomic(emulator::Address(word), value, true);
+}
 
 }  // namespace metal

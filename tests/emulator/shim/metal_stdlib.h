@@ -17,7 +17,7 @@ namespace metal {
 // Declared so that a kernel's own type of the same name is ambiguous, as it is on a Mac.
 struct access; struct address; struct array; struct array_ref; struct atomic; struct bias;
 struct component; struct coord; struct depth2d; struct extents; struct filter; struct level;
-struct matrix; struct memory_order; struct mesh; struct sampler; struct simd_vote; struct tensor;
+struct matrix; struct mesh; struct sampler; struct tensor;
 struct texture1d; struct texture2d; struct texture3d; struct thread_scope; struct uniform;
 }  // namespace metal
 

@@ -31,7 +31,14 @@ void emulator_barrier(int) {
   __builtin_amdgcn_s_barrier();
 }
 
+unsigned emulator_atomic(emulator::Address address, unsigned value, bool keeps_greater) {
+  threadgroup unsigned* word = (threadgroup unsigned*)address;
+  return keeps_greater ? __atomic_fetch_max(word, value, __ATOMIC_RELAXED)
+                       : __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
+}
+
 unsigned emulator_shuffle(unsigned word, unsigned lane) {
+  if (lane == emulator::kEveryLane) return __builtin_amdgcn_uicmp(word, 0, 33);  // not equal
   return __builtin_amdgcn_ds_bpermute(lane * 4, word);
 }
 }

@@ -28,7 +28,6 @@ REFUSALS = (
     "only tensors",
     "training_mode",
     "tf_crop_and_resize",
-    "GridSample node 'Y': mode='cubic'",
     "reduction='mean'",
     "Attention",
 )

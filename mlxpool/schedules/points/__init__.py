@@ -1,0 +1,1 @@
+"""Schedules for points in maps."""

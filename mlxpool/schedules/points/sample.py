@@ -1,0 +1,72 @@
+"""Reading maps at points, and the points' gradients. See metal/schedules/points/sample.metal."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlxpool.core.launch import Launch
+from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.points import PointGradientJob, SampleJob
+from mlxpool.schedules.choice import Choice
+from mlxpool.schedules.points.seats import MOST_SUMS, even_batch, point_builder, seat, widest
+from mlxpool.schedules.tables import Table
+
+_FILES = ["schedules/points/sample"]
+
+
+@dataclass(frozen=True)
+class SamplePoints(Choice):
+    name, variant, job_type = "points", "direct", SampleJob
+
+    width: int = 1
+    batch: int = 1  # vectors of channels that a thread takes
+    rows: int = 1  # queries that it takes
+    band: int = 1
+
+    @classmethod
+    def offers(cls, job: SampleJob, table: Table) -> Iterator[Choice]:
+        width = widest(job)
+        batch = even_batch(job.windows.channels // width, 8 // width)
+        yield cls(2 * table.threadgroup, width, batch, 2 if width*batch<4 else 1, 32)
+
+    def launches(self, job: SampleJob) -> list[Launch] | None:
+        points = job.windows
+        if self.width > widest(job) or self.width * self.batch * self.rows > MOST_SUMS:
+            return None
+        builder = point_builder(job, self.width, self.batch, rows=self.rows)
+        seats = seat(builder, job, points.queries, self.band, self.rows)
+        threads = seats * ceil_div(points.channels, self.width * self.batch)
+        groups = ceil_div(threads, self.threadgroup)
+        return [builder.launch("pool_sample_points", _FILES, groups, self.threadgroup)]
+
+
+@dataclass(frozen=True)
+class PointTeams(Choice):
+    name, variant, job_type = "point teams", "reduce", PointGradientJob
+
+    width: int = 1
+    batch: int = 1  # vectors of channels that a thread has in flight
+    team: int = 1  # threads to a point
+    band: int = 1
+
+    @classmethod
+    def offers(cls, job: PointGradientJob, table: Table) -> Iterator[Choice]:
+        width = widest(job)
+        vectors = job.windows.channels // width
+        batch = even_batch(vectors, 8 // width)
+        team = min(ceil_div(vectors, batch), 8) if job.windows.channels_last else 1
+        yield cls(2 * table.threadgroup, width, batch, team, 32)
+
+    def details(self) -> list[str]:
+        return [f"team {self.team}"]
+
+    def launches(self, job: PointGradientJob) -> list[Launch] | None:
+        points, items = job.windows, self.threadgroup // self.team
+        if self.width > widest(job) or self.width * self.batch > MOST_SUMS or not items:
+            return None
+        builder = point_builder(job, self.width, self.batch, self.team)
+        builder.constants(teams=self.team > 1)
+        builder.divisor("by_items", items)
+        seats = seat(builder, job, points.queries, self.band)
+        groups = ceil_div(seats * points.query_points, items)
+        shared = 4 * (points.rank + 1) * max(self.threadgroup, 256) * (self.team > 1)
+        return [builder.launch("pool_point_gradients", _FILES, groups, self.threadgroup, shared)]
