@@ -26,19 +26,20 @@ struct PoolPointParams {
 
 template <typename K>
 struct PoolPointBuffers {
-  const device typename K::Element* source;
+  const device typename K::Source* source;
   const device typename K::Coordinate* places;
   const device typename K::Weight* weights;
-  const device typename K::Element* cotangents;
+  const device typename K::Source* cotangents;
   const device int* keys;
   const device int* order;
   const device int* starts;
   const device float* parts;
-  device typename K::Element* target;
+  device typename K::Target* target;
   device typename K::Coordinate* place_gradients;
   device typename K::Weight* weight_gradients;
   device int* marks;
   device float* partial;
+  typename K::Store store;
 };
 
 // One head of one image.
@@ -296,21 +297,21 @@ struct PoolChannelSums {
 
 template <typename K>
 struct PoolChannels {
-  pool_vec<typename K::Element, K::lanes> vector[K::batch];
+  pool_vec<typename K::Source, K::lanes> vector[K::batch];
 };
 
 // An item that is not `real` reads as zeros. With K::ragged, the last thread of a team has fewer
 // vectors, and reads the last one again.
 template <typename K>
 POOL_FN PoolChannels<K> pool_read_channels(thread const PoolPointParams& p,
-                                           const device typename K::Element* array, PoolSample s,
+                                           const device typename K::Source* array, PoolSample s,
                                            int count, int item, bool real, int lane,
                                            int skipped = 0) {
   PoolChannels<K> read = {};
   if (!real) return read;
   const int own = skipped + pool_own_channel<K>(p, lane, 0), last = p.channels - K::lanes;
   const int first = K::ragged ? pool_lesser(own, last) : own;
-  const device typename K::Element* from = array + pool_item_offset<K>(p, s, count, item, first);
+  const device typename K::Source* from = array + pool_item_offset<K>(p, s, count, item, first);
   POOL_UNROLL
   for (int i = 0; i < K::batch; i++) {
     const int further = pool_own_channel<K>(p, 0, i);
@@ -349,17 +350,23 @@ POOL_FN void pool_add_channels(thread PoolChannelSums<K>& sums, PoolChannels<K> 
 }
 
 template <typename K, typename E>
-POOL_FN void pool_store_channels(thread const PoolPointParams& p, device E* array, PoolSample s,
-                                 int count, int item, int lane,
+POOL_FN void pool_store_channels(thread const PoolPointParams& p, PoolPointBuffers<K> b,
+                                 device E* array, PoolSeat seat, int count,
                                  thread const PoolChannelSums<K>& sums) {
+  const PoolSample s = seat.sample;
+  const int item = seat.row * p.columns + seat.column;
   POOL_UNROLL
   for (int i = 0; i < K::batch; i++) {
-    const int channel = pool_own_channel<K>(p, lane, i);
+    const int channel = pool_own_channel<K>(p, seat.lane, i);
     if (K::ragged && channel >= p.channels) continue;
     pool_vec<float, K::lanes> values;
     POOL_UNROLL
     for (int c = 0; c < K::lanes; c++) pool_set(values, c, sums.lane[i][c]);
-    pool_store(array + pool_item_offset<K>(p, s, count, item, channel),
-               pool_convert(values, E(0.0f)));
+    PoolSite site = {{s.image * p.channels + channel, 0, seat.row, seat.column, 0}, 1, p.rows, p.columns, 1};
+    if (K::channels_last) {
+      site.at.sample = s.image, site.at.channel = s.head * p.channels + channel;
+      site.channels = p.by_heads.value * p.channels;
+    }
+    pool_store_through<false>(b.store, site, array + pool_item_offset<K>(p, s, count, item, channel), values);
   }
 }

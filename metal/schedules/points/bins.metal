@@ -96,7 +96,7 @@ POOL_FN void pool_sum_crowds(thread const PoolPointParams& p, PoolPointBuffers<K
       pool_add_point(p, b, s, cell, b.order[row + at], lane, sums);
     }
   }
-  pool_store_channels(p, b.partial, s, p.by_items.value, item, lane, sums);
+  pool_store_channels(p, b, b.partial, PoolSeat{s, 0, item, lane, true}, p.by_items.value, sums);
 }
 
 template <typename K>
@@ -168,5 +168,5 @@ POOL_FN void pool_gather_bins(thread const PoolPointParams& p, PoolPointBuffers<
     const PoolRange points = pool_bin_behind(starts, cell, k);
     if (points.end - points.begin > p.block) pool_add_crowd(p, b, seat, points, k, sums);
   }
-  pool_store_channels(p, b.target, seat.sample, p.cells, number, seat.lane, sums);
+  pool_store_channels(p, b, b.target, seat, p.cells, sums);
 }

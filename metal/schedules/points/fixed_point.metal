@@ -190,6 +190,6 @@ POOL_FN void pool_fixed_tiles(thread const PoolPointParams& p, PoolPointBuffers<
     const int cell = i * K::chunk + t.index;
     if (cell >= tile.count) break;
     b.target[pool_item_offset<K>(p, tile.sample, p.cells, tile.first + cell, tile.channel)] =
-        typename K::Element(sums[i]);
+        typename K::Source(sums[i]);
   }
 }

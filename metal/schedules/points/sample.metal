@@ -7,7 +7,7 @@ template <typename K>
 POOL_FN void pool_sample_points(thread const PoolPointParams& p, PoolPointBuffers<K> b,
                                 PoolThread t) {
   constexpr int EACH = K::levels * K::points;
-  const PoolSeat seat = pool_seat<K>(p, pool_thread_item(t));
+  PoolSeat seat = pool_seat<K>(p, pool_thread_item(t));
   if (!seat.real) return;
   PoolChannelSums<K> sums[K::rows] = {};
   for (int own = 0; own < EACH; own++) {
@@ -32,10 +32,8 @@ POOL_FN void pool_sample_points(thread const PoolPointParams& p, PoolPointBuffer
     }
   }
   POOL_UNROLL
-  for (int r = 0; r < K::rows; r++) {
-    if (r && seat.row + r >= p.rows) continue;
-    const int query = (seat.row + r) * p.columns + seat.column;
-    pool_store_channels(p, b.target, seat.sample, p.queries, query, seat.lane, sums[r]);
+  for (int r = 0; r < K::rows; r++, seat.row++) {
+    if (!r || seat.row < p.rows) pool_store_channels(p, b, b.target, seat, p.queries, sums[r]);
   }
 }
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import mlx.core as mx
 
 from mlxpool.core.job import Job, Spec
-from mlxpool.core.windows.geometry import Shape, channel_trait, magnitude
+from mlxpool.core.windows.geometry import Frame, Shape, channel_trait, magnitude
 
 MOST_LEVELS = 8
 MOST_POINTS = 64  # of a query in one map
@@ -120,7 +120,14 @@ class Points(NamedTuple):
 
 
 class SampleJob(Job[Points]):
-    pass
+    @property
+    def frames(self) -> tuple[None, Frame]:
+        """It takes no load, which would be worked out again for every point that reads a cell."""
+        points = self.windows
+        items, channels = (math.prod(points.queries[:-1]), points.queries[-1]), points.heads * points.channels
+        if points.channels_last:
+            return None, Frame((points.images, *items, channels), 1, True)
+        return None, Frame((points.images, channels, *items), 2, False)
 
 
 class PointGradientJob(Job[Points]):
@@ -132,4 +139,4 @@ class PointGradientJob(Job[Points]):
 
 
 class MapGradientJob(Job[Points]):
-    pass
+    """Its source is the cotangent."""

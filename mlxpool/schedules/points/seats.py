@@ -33,7 +33,7 @@ def point_builder(
     builder = Builder(job, "Point", without)
     builder.trusted_lanes = lanes
     weight = points.weight_dtype or job.source
-    builder.types(Element=job.source, Coordinate=points.place_dtype, Weight=weight)
+    builder.types(Coordinate=points.place_dtype, Weight=weight)
     builder.constants(
         rank=points.rank,
         taps=points.taps,

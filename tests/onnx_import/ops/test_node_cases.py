@@ -40,7 +40,7 @@ ONNX_VERSION = tuple(map(int, onnx.__version__.split(".")[:2]))
 
 # Each release of onnx adds cases. Other releases, and a GPU, which refuses float64, get a floor.
 COUNTED_WITH = (1, 24)
-POOLING_PASSED, PASSED, REFUSED = 62, 1464, 256
+POOLING_PASSED, PASSED, REFUSED = 62, 1471, 253
 
 # onnx 1.24 corrected the expected values of these cases.
 CORRECTED = (
