@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any
 
 import mlx.core as mx
@@ -12,14 +12,18 @@ from mlxpool.api import operands
 from mlxpool.core import arguments, limits
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.problem import Problem
-from mlxpool.core.streams import Placed, StreamOrDevice, resolved
+from mlxpool.core.streams import StreamOrDevice, resolved
+from mlxpool.core.windows.axes import Adaptive
 from mlxpool.core.windows.geometry import Shape
+from mlxpool.core.windows.planes import Windows
 from mlxpool.core.windows.points import MOST_IN_IMAGE, MOST_LEVELS, MOST_POINTS, Points
+from mlxpool.ops.points.affine import AffineGrid
 from mlxpool.ops.points.sample import Sample
 from mlxpool.runtime.dispatch import apply
 
 TAPS = {"bilinear": 2, "nearest": 1, "bicubic": 4}
 PADDING_MODES = ("zeros", "border", "reflection")
+_MARGIN = 4
 
 
 def grid_sample(
@@ -77,7 +81,6 @@ def affine_grid(
     `size` is the sampled result's shape: (N, C, H, W) as in PyTorch, unless `layout` says that it
     is channels last. It may also be only (H, W) or (D, H, W).
     """
-    on, aligned = Placed(stream), _aligned(align_corners)
     if operands.floating("theta", theta).shape[1:] not in ((2, 3), (3, 4)):
         raise BadValue(f"theta must be (N, 2, 3) or (N, 3, 4), but has shape {theta.shape}")
     (count, rank, _), last = theta.shape, arguments.channels_last(layout)
@@ -89,16 +92,10 @@ def affine_grid(
             f"size must be a shape of {count} samples with channels and {rank} spatial axes, or "
             f"those axes alone, for theta {theta.shape}, but is {size!r}"
         )
+    arguments.integer("each spatial size", max(sizes), 0, limits.MAX_WINDOW)
     operands.within_limits("the grid has", (count, *sizes, rank))
-    dtype = mx.float64 if theta.dtype == mx.float64 else mx.float32
-    columns = on.split(on.reshape(on.astype(theta, dtype), (count, *[1] * rank, rank, rank + 1)), rank + 1, -1)
-    *slopes, shift = (on.squeeze(column, -1) for column in columns)
-    # A matrix product would be rounded to TF32 on CUDA.
-    terms = [
-        on.multiply(slope, on.reshape(_centres(on, cells, aligned, dtype), (cells, *[1] * axis)))
-        for axis, (slope, cells) in enumerate(zip(slopes, reversed(sizes), strict=True), 1)
-    ]
-    return on.astype(reduce(on.add, terms, shift), theta.dtype)
+    windows = Windows(tuple(Adaptive(cells, cells) for cells in sizes), (count,), rank, True)
+    return apply(Problem(AffineGrid(_aligned(align_corners)), windows, theta.dtype), [theta], stream)[0]
 
 
 def deformable_attention(
@@ -134,12 +131,6 @@ def _no_wider(name: str, given: mx.array, x: mx.array, stream: Any) -> mx.array:
     return given.astype(mx.float32, stream=mx.cpu) if wider else given
 
 
-def _centres(on: Placed, cells: int, aligned: bool, dtype: mx.Dtype) -> mx.array:
-    """From -1 to 1. A single cell lies at 0."""
-    steps = on.astype(on.arange(1 - cells, cells, 2), dtype)
-    return on.divide(steps, max(cells - aligned, 1))
-
-
 def _integers(name: str, value: Any) -> Shape:
     if not isinstance(value, tuple | list | np.ndarray) or getattr(value, "ndim", 1) != 1:
         raise BadType(f"{name} must be a sequence of integers, but got {value!r:.80}")
@@ -168,7 +159,9 @@ def _checked(points: Points, dtype: mx.Dtype) -> Problem:
             f"each axis of a map needs from 1 to {limits.MAX_WINDOW:,} cells, but the sizes are "
             + " and ".join(map(str, points.maps))
         )
-    if max(points.cells, points.sample_points, points.heads * points.channels) > MOST_IN_IMAGE:
+    # Kernels number the cells around a map too, though they never read them.
+    surrounded = sum(math.prod(size + 2 * _MARGIN for size in sizes) for sizes in points.maps)
+    if max(surrounded // 2, points.cells, points.sample_points, points.heads * points.channels) > MOST_IN_IMAGE:
         raise BadValue(
             f"a sample has {points.cells:,} cells of {points.heads * points.channels:,} channels and "
             f"{points.sample_points:,} points, but may have {MOST_IN_IMAGE:,} of each"

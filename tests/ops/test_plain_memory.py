@@ -59,7 +59,8 @@ def cut(monkeypatch):
     return counts
 
 
-@each_record([name for name in PUBLIC if "roi" not in name])  # boxes are cut into pieces instead
+# Boxes and points are cut into pieces instead.
+@each_record([name for name in PUBLIC if not any(x in name for x in ("roi", "grid", "attention"))])
 def test_slabs_match_the_reference(cut, record):
     for seed in range(8):
         assert_right(drawn(record, seed, dtype_name="float32"))

@@ -117,6 +117,12 @@ class MapGradient(Op[Points]):
         sampled = call.apply(Sample(), *cotangents, *located)
         return *sampled, *_point_gradients(call, *cotangents, *located, given)
 
+    def jvp(self, call: Call[Points], tangents: Arrays) -> Gradients:
+        """MLX's scatter has none, so this transposes the `vjp`, which is linear."""
+        zeros = call.on.zeros(*call.problem.full)
+        moved = list(tangents[: 1 if call.problem.windows.taps == 1 else None])
+        return tuple(mx.vjp(lambda given: self.vjp(call, (), (given,)), [zeros], moved)[1])
+
     def example(self, problem: Problem[Points], on: Placed, rng: np.random.Generator) -> Arrays:
         return draw(problem.pooled, on, rng), *_example_points(problem.windows, on, rng)
 
