@@ -54,7 +54,9 @@ def _like(array: mx.array, values: torch.Tensor | None = None) -> torch.Tensor:
     return values.detach().to(getattr(torch, dtype_name(array.dtype))).requires_grad_()
 
 
-def _passes(name: str, function: Function, arrays: Sequence[mx.array], wrap: Function = lambda f: f) -> Result:
+def _passes(
+    name: str, function: Function, arrays: Sequence[mx.array], wrap: Function = lambda f: f
+) -> Result:
     cotangent = mx.random.normal(function(*arrays).shape).astype(arrays[0].dtype)
     mx.eval(arrays, cotangent)
     forward = wrap(function)
@@ -71,7 +73,9 @@ def _torch_passes(name: str, function: Function, tensors: Sequence[torch.Tensor]
         name: lambda: function(*fixed),
         f"{name} training": lambda: torch.autograd.grad(function(*tensors), tensors, cotangent),
     }
-    return {key: 1000 * measure(call, _SECONDS, PYTORCH.queue).median for key, call in calls.items()}
+    return {
+        key: 1000 * measure(call, _SECONDS, PYTORCH.queue).median for key, call in calls.items()
+    }
 
 
 def _judged(ours: Function, peer: Function, arrays: Sequence[mx.array], last: int = 1) -> Result:
@@ -112,7 +116,9 @@ def _grid_row(shape: Sequence[int], last: bool, dtype: mx.Dtype, options: dict[s
         y = F.grid_sample(x.movedim(-1, 1) if last else x, grid, **options)
         return y.movedim(1, -1) if last else y
 
-    flow = _tensor(_identity(sizes)) + torch.randn(grid.shape, device=PYTORCH.device) * 4 / max(sizes)
+    flow = _tensor(_identity(sizes)) + torch.randn(grid.shape, device=PYTORCH.device) * 4 / max(
+        sizes
+    )
     floor = (2 * x.nbytes + grid.nbytes) / _bytes_per_millisecond()
     return {
         "row": f"{'x'.join(map(str, shape))} {layout} {dtype_name(dtype)} {options['padding_mode']}",
@@ -127,7 +133,9 @@ def _grid_row(shape: Sequence[int], last: bool, dtype: mx.Dtype, options: dict[s
 def grids(seed: int) -> Iterator[Row]:
     for row in resampling_rows(seed):
         if row["kind"] == "grid":
-            yield partial(_grid_row, row["shape"], row["last"], getattr(mx, row["dtype"]), row["options"])
+            yield partial(
+                _grid_row, row["shape"], row["last"], getattr(mx, row["dtype"]), row["options"]
+            )
 
 
 def _crowd_row(shape: Sequence[int], layout: str) -> Result:
@@ -144,7 +152,9 @@ def _crowd_row(shape: Sequence[int], layout: str) -> Result:
 def crowds() -> Iterator[Row]:
     shapes = [(1, 3, 512, 512), (1, 64, 256, 256), (1600, 1, 200, 200), (80, 3, 518, 518)]
     shapes += [(80, 21, 200, 200), (16, 256, 128, 128)]
-    return (partial(_crowd_row, *each) for each in product(shapes, ("channels_last", "channels_first")))
+    return (
+        partial(_crowd_row, *each) for each in product(shapes, ("channels_last", "channels_first"))
+    )
 
 
 def _attention_in_mlx(value: mx.array, locations: mx.array, weights: mx.array) -> mx.array:
@@ -168,22 +178,37 @@ def _attention_in_mlx(value: mx.array, locations: mx.array, weights: mx.array) -
     return total.transpose(0, 2, 1, 3).reshape(batch, queries, heads * width)
 
 
-def _attention_in_torch(value: torch.Tensor, locations: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def _attention_in_torch(
+    value: torch.Tensor, locations: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
     batch, _, heads, width = value.shape
-    maps, points = value.split([h * w for h, w in RT_DETR], 1), (2 * locations - 1).transpose(1, 2).flatten(0, 1)
+    maps, points = (
+        value.split([h * w for h, w in RT_DETR], 1),
+        (2 * locations - 1).transpose(1, 2).flatten(0, 1),
+    )
     sampled = [
-        F.grid_sample(cells.permute(0, 2, 3, 1).reshape(-1, width, *sizes), points[:, :, level], align_corners=False)
+        F.grid_sample(
+            cells.permute(0, 2, 3, 1).reshape(-1, width, *sizes),
+            points[:, :, level],
+            align_corners=False,
+        )
         for level, (cells, sizes) in enumerate(zip(maps, RT_DETR, strict=True))
     ]
     shares = weights.transpose(1, 2).flatten(0, 1).flatten(-2)[:, None]
-    return (torch.cat(sampled, -1) * shares).sum(-1).reshape(batch, heads * width, -1).transpose(1, 2)
+    return (
+        (torch.cat(sampled, -1) * shares).sum(-1).reshape(batch, heads * width, -1).transpose(1, 2)
+    )
 
 
 def _attention_row(batch: int, dtype: mx.Dtype) -> Result:
     points = (batch, 300, 8, len(RT_DETR), 4)
     value = mx.random.normal((batch, sum(map(math.prod, RT_DETR)), 8, 32))
-    locations = mx.random.uniform(shape=(batch, 300, 1, 1, 1, 2)) + mx.random.normal((*points, 2)) / 20
-    arrays = [each.astype(dtype) for each in (value, locations, mx.random.uniform(shape=points) / 6)]
+    locations = (
+        mx.random.uniform(shape=(batch, 300, 1, 1, 1, 2)) + mx.random.normal((*points, 2)) / 20
+    )
+    arrays = [
+        each.astype(dtype) for each in (value, locations, mx.random.uniform(shape=points) / 6)
+    ]
     tensors = [_like(arrays[0]), *(_like(each, _tensor(each)) for each in arrays[1:])]
 
     def ours(value: mx.array, *points: mx.array) -> mx.array:
@@ -196,7 +221,9 @@ def _attention_row(batch: int, dtype: mx.Dtype) -> Result:
         **_passes("ours", ours, arrays),
         **_passes("ours compiled", ours, arrays, mx.compile),
         **_passes("mx.compile", _attention_in_mlx, arrays, mx.compile),
-        **_torch_passes("torch.compile", torch.compile(_attention_in_torch, dynamic=False), tensors),
+        **_torch_passes(
+            "torch.compile", torch.compile(_attention_in_torch, dynamic=False), tensors
+        ),
     }
 
 
@@ -206,7 +233,11 @@ def attention() -> Iterator[Row]:
 
 def _scatter_row(tokens: int, channels: int, size: int, skewed: bool) -> Result:
     rng = np.random.default_rng(0)
-    ids = rng.permutation(size)[(rng.zipf(1.3, tokens) - 1) % size] if skewed else rng.integers(0, size, tokens)
+    ids = (
+        rng.permutation(size)[(rng.zipf(1.3, tokens) - 1) % size]
+        if skewed
+        else rng.integers(0, size, tokens)
+    )
     x, ids = mx.random.normal((tokens, channels)), mx.array(ids.astype(np.int32))
     index, source = _tensor(ids)[:, None].expand(x.shape), _like(x).detach()
 
@@ -240,7 +271,9 @@ def scatter() -> Iterator[Row]:
         yield partial(_scatter_row, *shape, size, skewed)
 
 
-def _softmax_row(shape: Sequence[int], window: int | None, by_channel: bool, dtype: mx.Dtype) -> Result:
+def _softmax_row(
+    shape: Sequence[int], window: int | None, by_channel: bool, dtype: mx.Dtype
+) -> Result:
     x = mx.random.normal(shape).astype(dtype)
     logits = mx.random.normal(shape if by_channel else (*shape[:2], 1)).astype(dtype)
     ours = partial(mlxpool.softmax_pool, kernel_size=window)
@@ -305,7 +338,11 @@ def main(names: tuple[str, ...], seeds: tuple[int, ...], path: Path | None) -> N
                 PYTORCH.release()
                 if path:
                     path.write_text(json.dumps({"device": torch.cuda.get_device_name(), **tables}))
-            click.echo("\n".join([title, tabulate(results, "keys", floatfmt=".3f"), *_summary(results), ""]))
+            click.echo(
+                "\n".join(
+                    [title, tabulate(results, "keys", floatfmt=".3f"), *_summary(results), ""]
+                )
+            )
 
 
 if __name__ == "__main__":

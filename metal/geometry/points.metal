@@ -1,8 +1,9 @@
 // Points in maps, and the cells that each one reads.
 //
-// An image holds the cells of K::levels maps, one after the other, for each of its heads. Each query
-// of a head has K::points points in each map, and its result is their sum. A grid has one head, one
-// map, and a point to a query. Axes are in the order of a point's coordinates: across comes first.
+// An image holds the cells of K::levels maps, one after the other, for each of its heads. Each
+// query of a head has K::points points in each map, and its result is their sum. A grid has one
+// head, one map, and a point to a query. Axes are in the order of a point's coordinates: across
+// comes first.
 #pragma once
 #include "common/threads.metal"
 #include "common/vectors.metal"
@@ -271,7 +272,8 @@ struct PoolSeat {
 
 // A team shares an item's channels. Its threads are neighbours if the channels are.
 template <typename K>
-POOL_FN PoolSeat pool_seat(thread const PoolPointParams& p, pool_index number, bool has_lane = true) {
+POOL_FN PoolSeat pool_seat(thread const PoolPointParams& p, pool_index number,
+                           bool has_lane = true) {
   PoolSeat seat = {};
   if (has_lane && K::channels_last) seat.lane = pool_take_digit(number, p.by_team);
   seat.sample.head = pool_take_digit(number, p.by_heads);
@@ -335,17 +337,20 @@ POOL_FN PoolCorners<K> pool_read_corners(thread const PoolPointParams& p, PoolPo
   POOL_UNROLL
   for (int k = 0; k < K::corners; k++) {
     const PoolCorner at = pool_corner(f, k);
-    read.corner[k] = pool_read_channels<K>(p, b.source, s, p.cells, at.cell, at.real, lane, skipped);
+    read.corner[k] =
+        pool_read_channels<K>(p, b.source, s, p.cells, at.cell, at.real, lane, skipped);
   }
   return read;
 }
 
 template <typename K>
-POOL_FN void pool_add_channels(thread PoolChannelSums<K>& sums, PoolChannels<K> read, float weight) {
+POOL_FN void pool_add_channels(thread PoolChannelSums<K>& sums, PoolChannels<K> read,
+                               float weight) {
   POOL_UNROLL
   for (int i = 0; i < K::batch; i++) {
     POOL_UNROLL
-    for (int c = 0; c < K::lanes; c++) sums.lane[i][c] += weight * float(pool_get(read.vector[i], c));
+    for (int c = 0; c < K::lanes; c++)
+      sums.lane[i][c] += weight * float(pool_get(read.vector[i], c));
   }
 }
 
@@ -362,11 +367,13 @@ POOL_FN void pool_store_channels(thread const PoolPointParams& p, PoolPointBuffe
     pool_vec<float, K::lanes> values;
     POOL_UNROLL
     for (int c = 0; c < K::lanes; c++) pool_set(values, c, sums.lane[i][c]);
-    PoolSite site = {{s.image * p.channels + channel, 0, seat.row, seat.column, 0}, 1, p.rows, p.columns, 1};
+    PoolSite site = {
+        {s.image * p.channels + channel, 0, seat.row, seat.column, 0}, 1, p.rows, p.columns, 1};
     if (K::channels_last) {
       site.at.sample = s.image, site.at.channel = s.head * p.channels + channel;
       site.channels = p.by_heads.value * p.channels;
     }
-    pool_store_through<false>(b.store, site, array + pool_item_offset<K>(p, s, count, item, channel), values);
+    pool_store_through<false>(b.store, site,
+                              array + pool_item_offset<K>(p, s, count, item, channel), values);
   }
 }

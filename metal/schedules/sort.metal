@@ -51,8 +51,8 @@ POOL_FN int pool_sort_digit(thread const PoolSortParams& p, int key) {
 
 // Fills the counters, which are (stretch, digit).
 template <typename K>
-POOL_FN void pool_count_stretches(thread const PoolSortParams& p, PoolSortBuffers<K> b, PoolThread t,
-                                  PoolStretch own) {
+POOL_FN void pool_count_stretches(thread const PoolSortParams& p, PoolSortBuffers<K> b,
+                                  PoolThread t, PoolStretch own) {
   threadgroup uint* counters = (threadgroup uint*)t.memory;
   POOL_ROLLED
   for (int i = t.index; i < K::stretches << p.bits; i += K::threads) counters[i] = 0;
@@ -79,7 +79,8 @@ template <typename K>
 POOL_FN int pool_digit_count(thread const PoolSortParams& p, PoolThread t, int digit) {
   int count = 0;
   POOL_UNROLL
-  for (int i = 0; i < K::stretches; i++) count += ((threadgroup int*)t.memory)[(i << p.bits) + digit];
+  for (int i = 0; i < K::stretches; i++)
+    count += ((threadgroup int*)t.memory)[(i << p.bits) + digit];
   return count;
 }
 
@@ -119,8 +120,8 @@ POOL_FN int pool_sum_before(PoolThread t, threadgroup int* room, int value) {
 
 // Turns each counter into the place of the first entry that it counted.
 template <typename K>
-POOL_FN void pool_start_stretches(thread const PoolSortParams& p, PoolSortBuffers<K> b, PoolThread t,
-                                  PoolStretch own) {
+POOL_FN void pool_start_stretches(thread const PoolSortParams& p, PoolSortBuffers<K> b,
+                                  PoolThread t, PoolStretch own) {
   constexpr int EACH = (1 << K::most_bits) / K::threads;
   threadgroup int* counters = (threadgroup int*)t.memory;
   const int blocks = p.by_blocks.value, first = t.index * EACH, digits = 1 << p.bits;
@@ -172,14 +173,16 @@ POOL_FN int pool_take_place(threadgroup uint* counters, int digit, int lane, boo
 }
 
 template <typename K>
-POOL_FN void pool_sort_by_digit(thread const PoolSortParams& p, PoolSortBuffers<K> b, PoolThread t) {
+POOL_FN void pool_sort_by_digit(thread const PoolSortParams& p, PoolSortBuffers<K> b,
+                                PoolThread t) {
   const PoolStretch own = pool_stretch<K>(p, t);
   if (own.row >= p.rows) return;
   pool_count_stretches<K>(p, b, t, own);
   pool_start_stretches<K>(p, b, t, own);
   const pool_index row = own.row * p.length;
   POOL_ROLLED
-  for (int first = own.entries.begin; first < own.entries.end; first += K::moves * pool_simd_width) {
+  for (int first = own.entries.begin; first < own.entries.end;
+       first += K::moves * pool_simd_width) {
     int keys[K::moves], origins[K::moves];
     POOL_UNROLL
     for (int i = 0; i < K::moves; i++) {

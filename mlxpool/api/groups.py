@@ -57,7 +57,9 @@ def scatter_softmax(
     return apply(Problem(GroupSoftmax(), runs, x.dtype), [x, given], stream)[0]
 
 
-def _grouped(x: mx.array, ids: Integers, size: int, axis: int, stream: Any) -> tuple[Runs, mx.array]:
+def _grouped(
+    x: mx.array, ids: Integers, size: int, axis: int, stream: Any
+) -> tuple[Runs, mx.array]:
     if not x.ndim:
         raise BadValue("x needs a token axis, but has shape ()")
     dim = arguments.integer("axis", axis, -x.ndim, x.ndim - 1) % x.ndim

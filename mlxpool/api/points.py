@@ -95,7 +95,9 @@ def affine_grid(
     arguments.integer("each spatial size", max(sizes), 0, limits.MAX_WINDOW)
     operands.within_limits("the grid has", (count, *sizes, rank))
     windows = Windows(tuple(Adaptive(cells, cells) for cells in sizes), (count,), rank, True)
-    return apply(Problem(AffineGrid(_aligned(align_corners)), windows, theta.dtype), [theta], stream)[0]
+    return apply(
+        Problem(AffineGrid(_aligned(align_corners)), windows, theta.dtype), [theta], stream
+    )[0]
 
 
 def deformable_attention(
@@ -161,7 +163,10 @@ def _checked(points: Points, dtype: mx.Dtype) -> Problem:
         )
     # Kernels number the cells around a map too, though they never read them.
     surrounded = sum(math.prod(size + 2 * _MARGIN for size in sizes) for sizes in points.maps)
-    if max(surrounded // 2, points.cells, points.sample_points, points.heads * points.channels) > MOST_IN_IMAGE:
+    if (
+        max(surrounded // 2, points.cells, points.sample_points, points.heads * points.channels)
+        > MOST_IN_IMAGE
+    ):
         raise BadValue(
             f"a sample has {points.cells:,} cells of {points.heads * points.channels:,} channels and "
             f"{points.sample_points:,} points, but may have {MOST_IN_IMAGE:,} of each"
@@ -221,4 +226,6 @@ def _attention_problem(
             f"sampling_locations has {places[4]} points to a level, but needs 1 to {MOST_POINTS}"
         )
     points = Points((batch,), maps, places[1:2], width, True, place_dtype, range="fractions")
-    return _checked(points._replace(heads=heads, points=places[4], weight_dtype=weight_dtype), dtype)
+    return _checked(
+        points._replace(heads=heads, points=places[4], weight_dtype=weight_dtype), dtype
+    )

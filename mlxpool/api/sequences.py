@@ -114,7 +114,9 @@ def pool_segments(
     if mx.issubdtype(x.dtype, mx.integer) and x.size and runs.segments:
         results = integer_extremes(runs, Placed(stream), run, x, bounds, mode == "max")
     else:
-        op = TokenExtreme(mode == "max", True, indices) if mode in ("max", "min") else TokenSum(mode)
+        op = (
+            TokenExtreme(mode == "max", True, indices) if mode in ("max", "min") else TokenSum(mode)
+        )
         results = run(Problem(op, runs, x.dtype), x, bounds)
     if indices and not x.size:
         return results[0], mx.full(results[0].shape, -1, mx.int32, stream=stream)
@@ -142,7 +144,10 @@ def softmax_pool(
     runs, arrays = _padded(x, lengths, dim, "right", stream)
     runs = runs._replace(logits=True, weights="cell_weights", weight_dtype=_sum_dtype(x))
     if operands.floating("logits", logits).shape != x.shape:
-        logits, runs = _per_token("logits", logits, x, dim, stream), runs._replace(weights="token_weights")
+        logits, runs = (
+            _per_token("logits", logits, x, dim, stream),
+            runs._replace(weights="token_weights"),
+        )
     if logits.dtype == x.dtype:
         runs = runs._replace(weight_dtype=x.dtype)
     if kernel_size is not None:
@@ -301,7 +306,9 @@ def _planes(shape: Shape, last: bool, keepdims: bool) -> Runs:
     spatial = resolution.checked_spatial(shape, len(shape) - 2, last)
     ones, cells = (1,) * len(spatial) * keepdims, math.prod(spatial)
     if last:
-        return checked_runs(Runs((shape[0], 1, cells, shape[-1]), shape, (shape[0], *ones, shape[-1])))
+        return checked_runs(
+            Runs((shape[0], 1, cells, shape[-1]), shape, (shape[0], *ones, shape[-1]))
+        )
     return checked_runs(Runs((shape[0], shape[1], cells, 1), shape, (*shape[:2], *ones)))
 
 

@@ -25,7 +25,9 @@ def scatter_pool(
     rows = _tokens_after(x, ids, axis)
     lead = np.ndim(ids) - 1
     whole = mode in ("max", "min") and rows.dtype.kind in "iu"
-    pooled = np.zeros((*rows.shape[:lead], size, *rows.shape[lead + 1 :]), rows.dtype if whole else float)
+    pooled = np.zeros(
+        (*rows.shape[:lead], size, *rows.shape[lead + 1 :]), rows.dtype if whole else float
+    )
     indices, steps = np.full(pooled.shape, -1, np.int32), []
     for sample, group, members in _groups(ids, size):
         tokens = rows[sample][members]
@@ -96,7 +98,9 @@ def softmax_pool(
             gradient[:, window] += _softmax(scores[:, window], 1) * received[:, number, None]
         return np.moveaxis(np.where(scores == -np.inf, 0, gradient), 1, axis)
 
-    return Linearized(pooled[:, 0] if kernel_size is None else np.moveaxis(pooled, 1, axis), pullback)
+    return Linearized(
+        pooled[:, 0] if kernel_size is None else np.moveaxis(pooled, 1, axis), pullback
+    )
 
 
 def _windows(length: int, size: int, stride: int | None) -> list[slice]:

@@ -35,7 +35,9 @@ def grid_sample(
     for taps in product(*axes):
         cells, weights = np.array([cell for cell, _ in taps]), [weight for _, weight in taps]
         inside = (cells >= 0).all(axis=0)
-        corners.append((inside, (images[inside], *cells[:, inside]), np.prod(weights, 0)[inside, None]))
+        corners.append(
+            (inside, (images[inside], *cells[:, inside]), np.prod(weights, 0)[inside, None])
+        )
     sampled = np.zeros((*grid.shape[:-1], maps.shape[-1]))
     for inside, index, weight in corners:
         sampled[inside] += weight * maps[index]

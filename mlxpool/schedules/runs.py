@@ -188,7 +188,10 @@ class SortedRuns(ReduceRuns):
 
     def launches(self, job: RunJob) -> list[Launch] | None:
         ids, size = ("bounds", job.buffers["bounds"]), job.windows.segments
-        sorting, reducing = sort.launches(job, ids, size, self.passes, self.blocks), super().launches(job)
+        sorting, reducing = (
+            sort.launches(job, ids, size, self.passes, self.blocks),
+            super().launches(job),
+        )
         return sorting and reducing and [*sorting, *reducing]
 
 

@@ -12,7 +12,9 @@ from tests.comparing import assert_close, assert_matches_reference, normal, valu
 
 def test_a_maximum_of_negative_values_is_negative_and_has_a_position(backend):
     x = mx.broadcast_to(mx.array([-3.0, -1, -5, -1, 7, 9])[:, None], (6, 3))
-    y, places = mlxpool.scatter_pool(x, mx.array([2, 0, 2, 0, -1, 3]), 3, "max", return_indices=True)
+    y, places = mlxpool.scatter_pool(
+        x, mx.array([2, 0, 2, 0, -1, 3]), 3, "max", return_indices=True
+    )
     assert y[:, 0].tolist() == [-1, 0, -3] and places[:, 0].tolist() == [1, -1, 0]
 
 
@@ -32,7 +34,11 @@ def test_padding_never_reaches_a_result_or_a_gradient(mode):
     ids = mx.array([0, -1, 0, 2, 2**32, -(2**32)], mx.int64)
 
     def pool(x):
-        return mlxpool.scatter_softmax(x, ids, 2) if mode == "softmax" else mlxpool.scatter_pool(x, ids, 2, mode)
+        return (
+            mlxpool.scatter_softmax(x, ids, 2)
+            if mode == "softmax"
+            else mlxpool.scatter_pool(x, ids, 2, mode)
+        )
 
     y, gradient = value_and_gradient(pool, x, mx.ones_like(pool(x)))
     assert mx.isfinite(y).all() and mx.isfinite(gradient).all()
@@ -72,7 +78,9 @@ def test_a_window_of_padding_gives_zero_and_a_partial_one_counts(backend, by_cha
     x = mx.broadcast_to(mx.array([1.0, 3, mx.nan, mx.inf, 5, mx.nan, 8])[None, :, None], (1, 7, 4))
     logits = mx.array([[500.0, 500, -mx.inf, -mx.inf, -500, -mx.inf, 0]])
     logits = mx.broadcast_to(logits[..., None], x.shape) if by_channel else logits
-    (y,), gradients = mx.vjp(lambda *given: mlxpool.softmax_pool(*given, 2), [x, logits], [mx.ones((1, 4, 4))])
+    (y,), gradients = mx.vjp(
+        lambda *given: mlxpool.softmax_pool(*given, 2), [x, logits], [mx.ones((1, 4, 4))]
+    )
     assert y[0, :, 0].tolist() == [2, 0, 5, 8]
     assert gradients[0][0, :, 0].tolist() == [0.5, 0.5, 0, 0, 1, 0, 1]
     assert mx.isfinite(gradients[1]).all() and not gradients[1][:, 2:].any()
@@ -108,7 +116,10 @@ X = mx.zeros((2, 5, 3))
 @pytest.mark.parametrize(
     "call, message",
     [
-        (lambda: mlxpool.scatter_pool(X, mx.zeros((2, 5), mx.int32), 3), "axis is that of the tokens"),
+        (
+            lambda: mlxpool.scatter_pool(X, mx.zeros((2, 5), mx.int32), 3),
+            "axis is that of the tokens",
+        ),
         (lambda: mlxpool.scatter_pool(X, mx.zeros(2), 3), "ids must have an integer type"),
         (lambda: mlxpool.scatter_pool(X, [0.5, 1], 3), "ids must be an array of integers"),
         (lambda: mlxpool.scatter_pool(X, [0, 1], -1), "size must be from 0"),

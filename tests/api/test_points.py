@@ -38,7 +38,10 @@ def test_nearest_rounds_halves_to_even(backend):
 
 
 def test_a_nan_in_the_map_stays_away_from_points_outside_it(backend):
-    x, grid = mx.full((1, 3, 4, 4), mx.nan), mx.array([[[[-1.6, 0], [0, 1.3], *([far, far] for far in FAR)]]])
+    x, grid = (
+        mx.full((1, 3, 4, 4), mx.nan),
+        mx.array([[[[-1.6, 0], [0, 1.3], *([far, far] for far in FAR)]]]),
+    )
     (y,), gradients = mx.vjp(sample, [x, grid], [mx.ones((1, 3, 1, 10))])
     assert not any(each.any() for each in (y, *gradients))
 
@@ -74,7 +77,9 @@ def test_an_identity_theta_gives_the_image_back():
         assert_close(mlxpool.grid_sample(x, grid, align_corners=aligned), x, 1e-5)
 
 
-@pytest.mark.parametrize("shape, queries", [((0, 4, 4, 2), (3, 3)), ((2, 4, 4, 0), (3, 3)), ((2, 4, 4, 2), (0, 3))])
+@pytest.mark.parametrize(
+    "shape, queries", [((0, 4, 4, 2), (3, 3)), ((2, 4, 4, 0), (3, 3)), ((2, 4, 4, 2), (0, 3))]
+)
 def test_empty_arrays(shape, queries):
     x, grid = mx.ones(shape), mx.zeros((shape[0], *queries, 2))
     gradients = mx.grad(lambda *given: mlxpool.grid_sample(*given).sum(), (0, 1))(x, grid)
@@ -88,7 +93,10 @@ def attend(value, locations, weights):
 
 @pytest.mark.parametrize(
     "function, shapes",
-    [(sample, [(2, 3, 6, 7), (2, 4, 5, 2)]), (attend, [(2, 26, 2, 8), (2, 7, 2, 2, 2, 2), (2, 7, 2, 2, 2)])],
+    [
+        (sample, [(2, 3, 6, 7), (2, 4, 5, 2)]),
+        (attend, [(2, 26, 2, 8), (2, 7, 2, 2, 2, 2), (2, 7, 2, 2, 2)]),
+    ],
     ids=["grid", "attention"],
 )
 def test_every_operand_under_every_transform(backend, function, shapes):
@@ -100,7 +108,12 @@ def test_every_operand_under_every_transform(backend, function, shapes):
     def differences(f):
         with mx.stream(mx.cpu), mlxpool.use_backend("mlx"):
             moved = [
-                f(*(x.astype(mx.float64) + h * s.astype(mx.float64) for x, s in zip(given, steps, strict=True)))
+                f(
+                    *(
+                        x.astype(mx.float64) + h * s.astype(mx.float64)
+                        for x, s in zip(given, steps, strict=True)
+                    )
+                )
                 for h in (1e-7, -1e-7)
             ]
             return [((a - b) / 2e-7).astype(mx.float32) for a, b in zip(*moved, strict=True)]
@@ -112,7 +125,9 @@ def test_every_operand_under_every_transform(backend, function, shapes):
     for second in (mx.grad(along, every)(*given), mx.jvp(gradients, given, steps)[1]):
         for actual, expected in zip(second, differences(gradients), strict=True):
             assert_close(actual, expected, 1e-3)
-    mapped = mx.vmap(gradients, (None, 0, None)[: len(given)])(given[0], mx.stack([steps[1], given[1]]), *given[2:])
+    mapped = mx.vmap(gradients, (None, 0, None)[: len(given)])(
+        given[0], mx.stack([steps[1], given[1]]), *given[2:]
+    )
     for actual, expected in zip(mapped, gradients(*given), strict=True):
         assert_close(actual[1], expected)
 
@@ -126,7 +141,9 @@ def test_plain_forms_in_pieces_match_the_reference(monkeypatch, record):
             assert_right(drawn(record, seed, dtype_name="float32"))
 
 
-@pytest.mark.parametrize("shape, mode", [((1, 1024, 1024, 1), "bilinear"), ((1, 128, 128, 64), "bicubic")])
+@pytest.mark.parametrize(
+    "shape, mode", [((1, 1024, 1024, 1), "bilinear"), ((1, 128, 128, 64), "bicubic")]
+)
 def test_the_plain_form_peaks_below_ten_times_the_operands(shape, mode):
     with mx.stream(mx.cpu):
         mx.eval(x := mx.ones(shape), grid := mx.random.uniform(-1, 1, (*shape[:3], 2)))
@@ -136,7 +153,11 @@ def test_the_plain_form_peaks_below_ten_times_the_operands(shape, mode):
 
 
 IMAGE, GRID, THETA = mx.zeros((2, 4, 5, 3)), mx.zeros((2, 3, 3, 2)), mx.zeros((2, 2, 3))
-VALUE, PLACES, WEIGHTS = mx.zeros((2, 26, 2, 8)), mx.zeros((2, 7, 2, 2, 3, 2)), mx.zeros((2, 7, 2, 2, 3))
+VALUE, PLACES, WEIGHTS = (
+    mx.zeros((2, 26, 2, 8)),
+    mx.zeros((2, 7, 2, 2, 3, 2)),
+    mx.zeros((2, 7, 2, 2, 3)),
+)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +179,10 @@ VALUE, PLACES, WEIGHTS = mx.zeros((2, 26, 2, 8)), mx.zeros((2, 7, 2, 2, 3, 2)), 
         (lambda: attend(VALUE, PLACES[:, :, :1], WEIGHTS), "sampling_locations must be"),
         (lambda: attend(VALUE, PLACES, WEIGHTS[..., :2]), "attention_weights must be"),
         (lambda: mlxpool.deformable_attention(VALUE, [26], PLACES, WEIGHTS), "spatial_shapes"),
-        (lambda: mlxpool.deformable_attention(VALUE, mx.array([[2, 13]]), PLACES, WEIGHTS), "tolist"),
+        (
+            lambda: mlxpool.deformable_attention(VALUE, mx.array([[2, 13]]), PLACES, WEIGHTS),
+            "tolist",
+        ),
     ],
 )
 def test_bad_arguments_are_named(call, message):

@@ -20,10 +20,14 @@ def assert_as_in_pytorch(name, peer, operands, call):
     tensors = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in operands]
     wanted = peer(*tensors)
     cotangent = np.random.default_rng(9).standard_normal(wanted.shape).astype(np.float32)
-    slopes = [x.numpy() for x in torch.autograd.grad(wanted, tensors, torch.tensor(cotangent).double())]
+    slopes = [
+        x.numpy() for x in torch.autograd.grad(wanted, tensors, torch.tensor(cotangent).double())
+    ]
     judge = getattr(reference, name)
     assert_close(call(judge, *operands), wanted.detach(), 1e-10)
-    pulled = call(lambda x, *args, **options: reference.vjp(judge, x, cotangent, *args, **options), *operands)
+    pulled = call(
+        lambda x, *args, **options: reference.vjp(judge, x, cotangent, *args, **options), *operands
+    )
     assert_close(pulled, slopes[0], 1e-10)
 
     def ours(*args, **options):
@@ -43,7 +47,11 @@ def test_grid_sample(mode, padding, aligned):
         rank = len(shape) - 2
         # Sixteenths land on centres, edges and halves, where the rules for ties show.
         places = (shape[0], *[7] * rank, rank)
-        grid = np.where(rng.random(places) < 0.3, rng.integers(-8, 9, places) / 8, rng.uniform(-3.5, 3.5, places))
+        grid = np.where(
+            rng.random(places) < 0.3,
+            rng.integers(-8, 9, places) / 8,
+            rng.uniform(-3.5, 3.5, places),
+        )
         assert_as_in_pytorch(
             "grid_sample",
             lambda x, grid: F.grid_sample(x, grid, mode, padding, aligned),
@@ -53,7 +61,9 @@ def test_grid_sample(mode, padding, aligned):
 
 
 @pytest.mark.filterwarnings("ignore:Since version 1.3.0")
-@pytest.mark.parametrize("size, aligned", [*product([(2, 3, 4, 5), (1, 1, 1, 3), (2, 1, 3, 1, 4)], [False, True])])
+@pytest.mark.parametrize(
+    "size, aligned", [*product([(2, 3, 4, 5), (1, 1, 1, 3), (2, 1, 3, 1, 4)], [False, True])]
+)
 def test_affine_grid(size, aligned):
     theta = np.random.default_rng(0).standard_normal((size[0], len(size) - 2, len(size) - 1))
     last = (size[0], *size[2:], size[1])
@@ -84,10 +94,14 @@ def test_deformable_attention(maps, heads, width, points):
     rng, each = np.random.default_rng(0), (2, 5, heads, len(maps), points)
     value = rng.standard_normal((2, sum(h * w for h, w in maps), heads, width))
     operands = [value, rng.uniform(-0.2, 1.2, (*each, 2)), rng.random(each)]
-    assert_as_in_pytorch("deformable_attention", peer, operands, lambda f, v, *more: f(v, maps, *more))
+    assert_as_in_pytorch(
+        "deformable_attention", peer, operands, lambda f, v, *more: f(v, maps, *more)
+    )
 
 
-@pytest.mark.parametrize("mode, own", [*product(["sum", "mean", "max", "min", "softmax"], [False, True])])
+@pytest.mark.parametrize(
+    "mode, own", [*product(["sum", "mean", "max", "min", "softmax"], [False, True])]
+)
 def test_pools_by_id(mode, own):
     rng, size = np.random.default_rng(0), 9
     x, ids = rng.integers(1, 9, (3, 40, 2)) - 4.5, rng.integers(-2, size + 2, (3, 40)[1 - own :])
@@ -107,7 +121,9 @@ def test_pools_by_id(mode, own):
 
 
 @pytest.mark.parametrize("by_channel", [False, True])
-@pytest.mark.parametrize("window, count", [((), 0), ((4,), 6), ((7, 2), 9), ((13, 1), 11), ((3, 5), 5), ((99,), 1)])
+@pytest.mark.parametrize(
+    "window, count", [((), 0), ((4,), 6), ((7, 2), 9), ((13, 1), 11), ((3, 5), 5), ((99,), 1)]
+)
 def test_softmax_pool(window, count, by_channel):
     rng = np.random.default_rng(0)
     x, logits = rng.standard_normal((2, 23, 3)), rng.standard_normal((2, 23, 3)[: 2 + by_channel])
@@ -117,6 +133,10 @@ def test_softmax_pool(window, count, by_channel):
             return (logits.reshape(2, 23, -1)[:, tokens].softmax(1) * x[:, tokens]).sum(1)
 
         starts = [window[-1] * i for i in range(count)]
-        return torch.stack([mean(slice(s, s + window[0])) for s in starts], 1) if window else mean(slice(None))
+        return (
+            torch.stack([mean(slice(s, s + window[0])) for s in starts], 1)
+            if window
+            else mean(slice(None))
+        )
 
     assert_as_in_pytorch("softmax_pool", peer, [x, logits], lambda f, *given: f(*given, *window))

@@ -12,6 +12,7 @@ import pytest
 
 import mlxpool
 from mlxpool import reference
+from mlxpool.runtime import internals
 from mlxpool.schedules import tables
 from mlxpool.schedules.planner import variants
 from mlxpool.schedules.points.gradient import FixedPoint, SortedBins
@@ -39,7 +40,9 @@ def map_gradient(kernels, way, shape, grid, cotangent):
         ]
         assert len({np.array(each).tobytes() for each in runs}) == 1
     assert ran["mapgradient"] == way
-    return np.array(runs[0]), reference.vjp(reference.grid_sample, x, cotangent, grid, layout="channels_first")
+    return np.array(runs[0]), reference.vjp(
+        reference.grid_sample, x, cotangent, grid, layout="channels_first"
+    )
 
 
 def places(rng, *shape):
@@ -59,7 +62,10 @@ def test_a_small_gradient_keeps_its_digits_beside_huge_and_spoilt_ones(kernels, 
     rng = np.random.default_rng(0)
     grid, scales = places(rng, 1, 6, 8), 10.0 ** rng.integers(-30, 36, (1, 3, 6, 8))
     cotangent = (rng.uniform(1, 2, scales.shape) * scales).astype(np.float32)
-    cotangent[0, 0, 0, :5], cotangent[0, 1] = [np.nan, np.inf, -np.inf, np.inf, -np.inf], -cotangent[0, 1]
+    cotangent[0, 0, 0, :5], cotangent[0, 1] = (
+        [np.nan, np.inf, -np.inf, np.inf, -np.inf],
+        -cotangent[0, 1],
+    )
     grid[0, 0, :5] = [(0.25, 0.25), (0.5, 0.5), (0.5, 0.5), (-0.5, 0.25), (-0.25, -0.75)]
     actual, expected = map_gradient(kernels, way, (1, 3, 13, 14), grid, cotangent)
     assert np.isnan(expected).any() and np.isposinf(expected).any() and np.isneginf(expected).any()
@@ -81,7 +87,9 @@ def test_the_sort_is_stable_through_passes_and_blocks(kernels):
     x = rng.integers(0, 2, (2, 1100, 3)).astype(np.float32)
     ids = (rng.zipf(1.3, (2, 1100)) * 77 % 703 - 1).astype(np.int32)
     options = {"axis": 1, "return_indices": True}
-    pool = Application(partial(mlxpool.scatter_pool, size=700, mode="max", **options), [mx.array(x), mx.array(ids)])
+    pool = Application(
+        partial(mlxpool.scatter_pool, size=700, mode="max", **options), [mx.array(x), mx.array(ids)]
+    )
     (job,) = pool.jobs(kernels.table)
     choice = replace(variants(job, kernels.table)[0], passes=3, blocks=3, parts=5)
     with launches(kernels, {job: choice}) as ran:
@@ -92,7 +100,9 @@ def test_the_sort_is_stable_through_passes_and_blocks(kernels):
 def test_a_few_long_windows_are_cut_into_blocks(kernels):
     rng = np.random.default_rng(0)
     x, logits = normal(rng, (2, 230, 4)), normal(rng, (2, 230, 4))
-    pool = Application(partial(mlxpool.softmax_pool, kernel_size=90, stride=100), [mx.array(x), mx.array(logits)])
+    pool = Application(
+        partial(mlxpool.softmax_pool, kernel_size=90, stride=100), [mx.array(x), mx.array(logits)]
+    )
     (job,) = pool.jobs(kernels.table)
     choice = replace(variants(job, kernels.table)[0], parts=9)
     with launches(kernels, {job: choice}) as ran:
@@ -101,7 +111,9 @@ def test_a_few_long_windows_are_cut_into_blocks(kernels):
 
 
 def _grid(channels, layout, n, height, width):
-    shape = (n, height, width, channels) if layout == "channels_last" else (n, channels, height, width)
+    shape = (
+        (n, height, width, channels) if layout == "channels_last" else (n, channels, height, width)
+    )
     return partial(mlxpool.grid_sample, layout=layout), [shape, (n, width, height, 2)]
 
 
@@ -122,11 +134,16 @@ def _groups(n, height, width):
     [partial(_grid, 3, "channels_last"), partial(_grid, 21, "channels_first"), _attention, _groups],
     ids=["images", "features", "attention", "groups"],
 )
-def test_new_sizes_share_a_dozen_kernels_in_training(table, make):
+def test_new_sizes_share_a_dozen_kernels_in_training(monkeypatch, table, make):
+    monkeypatch.setattr(internals, "differentiating", lambda: True)
     rng, kernels = np.random.default_rng(0), set()
     for _ in range(25):
-        function, shapes = make(int(rng.choice([1, 2, 9])), *(2 ** rng.uniform(0, 9, 2)).astype(int).tolist())
-        call = Application(function, [mx.zeros(shape) for shape in shapes], tuple(range(len(shapes))))
+        function, shapes = make(
+            int(rng.choice([1, 2, 9])), *(2 ** rng.uniform(0, 9, 2)).astype(int).tolist()
+        )
+        call = Application(
+            function, [mx.zeros(shape) for shape in shapes], tuple(range(len(shapes)))
+        )
         for job in call.jobs(table, training=True):
             kernels |= {launch.kernel for launch in variants(job, table)[0].plan(job).launches}
     assert len(kernels) <= 12

@@ -6,7 +6,9 @@
 #include "geometry/runs.metal"
 
 // Of a number that is not positive. NaN stays.
-POOL_FN float pool_decay(float x) { return pool_quick_exp2(1.44269504f * (x < -100.0f ? -100.0f : x)); }
+POOL_FN float pool_decay(float x) {
+  return pool_quick_exp2(1.44269504f * (x < -100.0f ? -100.0f : x));
+}
 
 enum { POOL_TO_VALUES, POOL_TO_LOGITS };
 
@@ -27,10 +29,13 @@ struct PoolSoftmaxMean {
     const float ratio = pool_decay(-pool_abs(b.peak - a.peak));
     const bool rises = b.peak > a.peak;
     const float of_a = rises ? ratio : 1.0f, of_b = rises ? 1.0f : ratio;
-    return State{rises ? b.peak : a.peak, a.mass * of_a + b.mass * of_b, a.sum * of_a + b.sum * of_b};
+    return State{rises ? b.peak : a.peak, a.mass * of_a + b.mass * of_b,
+                 a.sum * of_a + b.sum * of_b};
   }
   static POOL_FN PoolOutcome finish(PoolSoftmaxMean, State s) {
-    const float scale = s.peak == INFINITY ? NAN : s.mass == 0.0f ? 0.0f : pool_quick_divide(1.0f, s.mass);
+    const float scale = s.peak == INFINITY ? NAN
+                        : s.mass == 0.0f   ? 0.0f
+                                           : pool_quick_divide(1.0f, s.mass);
     return PoolOutcome{{s.sum * scale}, {s.peak, scale, s.sum * scale}, 0};
   }
   static POOL_FN Share share(PoolSoftmaxMean, PoolOutcome outcome, int) {

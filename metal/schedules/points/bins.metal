@@ -48,7 +48,8 @@ POOL_FN void pool_add_point(thread const PoolPointParams& p, PoolPointBuffers<K>
                             thread const PoolMapCell<K>& cell, int number, int lane,
                             thread PoolChannelSums<K>& sums) {
   const PoolPoint<K> point = pool_read_point(p, b, s, number);
-  const auto read = pool_read_channels<K>(p, b.cotangents, s, p.queries, pool_query_of<K>(number), true, lane);
+  const auto read =
+      pool_read_channels<K>(p, b.cotangents, s, p.queries, pool_query_of<K>(number), true, lane);
   const PoolFootprint<K> f = pool_footprint(point, cell.map);
   float weight = point.weight;
   bool real = true;
@@ -133,7 +134,8 @@ POOL_FN PoolRange pool_bin_behind(const device int* starts, thread const PoolMap
 }
 
 template <typename K>
-POOL_FN void pool_gather_bins(thread const PoolPointParams& p, PoolPointBuffers<K> b, PoolThread t) {
+POOL_FN void pool_gather_bins(thread const PoolPointParams& p, PoolPointBuffers<K> b,
+                              PoolThread t) {
   const PoolSeat seat = pool_seat<K>(p, pool_thread_item(t));
   if (!seat.real) return;
   const int number = seat.row * p.columns + seat.column;

@@ -35,7 +35,8 @@ POOL_FN float pool_weighted_cotangent(thread const PoolPointParams& p, PoolPoint
 
 // Each SIMD group marks a chunk, for all channels.
 template <typename K>
-POOL_FN void pool_mark_chunks(thread const PoolPointParams& p, PoolPointBuffers<K> b, PoolThread t) {
+POOL_FN void pool_mark_chunks(thread const PoolPointParams& p, PoolPointBuffers<K> b,
+                              PoolThread t) {
   const int lane = t.index % 32, last = p.queries * K::levels * K::points - 1;
   const pool_index chunk = pool_thread_item(t) / 32;
   pool_index sample = chunk;
@@ -92,7 +93,7 @@ struct PoolFixedTile {
 // Returns the largest magnitude that this thread left for a later pass.
 template <int BATCH, bool FINITE, typename K>
 POOL_FN int pool_add_fixed(thread const PoolPointParams& p, PoolPointBuffers<K> b, PoolThread t,
-                              PoolFixedTile tile, PoolFixedPass pass) {
+                           PoolFixedTile tile, PoolFixedPass pass) {
   const int points = p.queries * K::levels * K::points;
   int left = 0;
   POOL_ROLLED
@@ -133,14 +134,16 @@ POOL_FN int pool_add_fixed(thread const PoolPointParams& p, PoolPointBuffers<K> 
 }
 
 POOL_FN float pool_fixed_value(uint low, uint high, PoolFixedPass pass) {
-  if (pass.most >= pool_infinite_magnitude) return (low ? INFINITY : 0.0f) - (high ? INFINITY : 0.0f);
+  if (pass.most >= pool_infinite_magnitude)
+    return (low ? INFINITY : 0.0f) - (high ? INFINITY : 0.0f);
   const pool_long whole = pool_long(uint64_t(high) << 32 | uint64_t(low));
   return pool_times_power_of_two(float(whole), -pass.exponent);
 }
 
 // A group's number is (sample, tile, channel), and it has a thread for each point of a chunk.
 template <typename K>
-POOL_FN void pool_fixed_tiles(thread const PoolPointParams& p, PoolPointBuffers<K> b, PoolThread t) {
+POOL_FN void pool_fixed_tiles(thread const PoolPointParams& p, PoolPointBuffers<K> b,
+                              PoolThread t) {
   constexpr int CELLS = K::each * K::chunk;
   threadgroup uint* words = (threadgroup uint*)t.memory;
   threadgroup uint* chunks = words + 2 * CELLS;
@@ -166,10 +169,11 @@ POOL_FN void pool_fixed_tiles(thread const PoolPointParams& p, PoolPointBuffers<
   float sums[K::each] = {};
   for (;;) {
     POOL_ROLLED
-    for (int cell = t.index; cell < tile.count; cell += K::chunk) tile.low[cell] = tile.high[cell] = 0;
+    for (int cell = t.index; cell < tile.count; cell += K::chunk)
+      tile.low[cell] = tile.high[cell] = 0;
     pool_barrier();
     tile.chunks = int(*chunks);
-    const PoolFixedPass pass = pool_fixed_pass<K>(int(*most), tile.chunks * K::chunk);
+    const PoolFixedPass pass = pool_fixed_pass<K>(int(*most), tile.chunks* K::chunk);
     if (!pass.most) break;
     const int left = pass.most < pool_infinite_magnitude
                          ? pool_add_fixed<K::batch, true>(p, b, t, tile, pass)

@@ -52,7 +52,8 @@ POOL_FN PoolPointSlopes<K> pool_point_slopes(thread const PoolPointParams& p, Po
   float products[K::corners] = {};
   POOL_ROLLED
   for (int skipped = 0; skipped < p.channels; skipped += step) {
-    const auto cotangents = pool_read_channels<K>(p, b.cotangents, s, p.queries, query, true, lane, skipped);
+    const auto cotangents =
+        pool_read_channels<K>(p, b.cotangents, s, p.queries, query, true, lane, skipped);
     const PoolCorners<K> read = pool_read_corners(p, b, s, f, lane, skipped);
     POOL_UNROLL
     for (int k = 0; k < K::corners; k++) {

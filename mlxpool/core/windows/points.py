@@ -124,7 +124,10 @@ class SampleJob(Job[Points]):
     def frames(self) -> tuple[None, Frame]:
         """It takes no load, which would be worked out again for every point that reads a cell."""
         points = self.windows
-        items, channels = (math.prod(points.queries[:-1]), points.queries[-1]), points.heads * points.channels
+        items, channels = (
+            (math.prod(points.queries[:-1]), points.queries[-1]),
+            points.heads * points.channels,
+        )
         if points.channels_last:
             return None, Frame((points.images, *items, channels), 1, True)
         return None, Frame((points.images, channels, *items), 2, False)

@@ -25,7 +25,9 @@ class AffineGrid(Linear[Windows]):
         """A matrix product would be rounded to TF32 on CUDA."""
         axes, dtype = problem.windows.axes, problem.sum_dtype
         theta = on.reshape(on.astype(theta, dtype), (-1, *[1] * len(axes), *theta.shape[-2:]))
-        *slopes, total = (on.squeeze(on.cut(theta, theta.ndim - 1, i, 1), -1) for i in range(len(axes) + 1))
+        *slopes, total = (
+            on.squeeze(on.cut(theta, theta.ndim - 1, i, 1), -1) for i in range(len(axes) + 1)
+        )
         for behind, (slope, axis) in enumerate(zip(slopes, reversed(axes), strict=True), 1):
             steps = on.astype(on.arange(1 - axis.out, axis.out, 2), dtype)
             centres = on.divide(steps, max(axis.out - self.aligned, 1))
@@ -34,7 +36,9 @@ class AffineGrid(Linear[Windows]):
 
     def job(self, problem: Windowed) -> CellJob:
         rank, aligned = len(problem.windows.axes), int(self.aligned)
-        rule = Part(f"PoolAffine<{type_name(problem.dtype)}, {rank}, {aligned}>", ("reducers/affine",))
+        rule = Part(
+            f"PoolAffine<{type_name(problem.dtype)}, {rank}, {aligned}>", ("reducers/affine",)
+        )
         return self.pose(CellJob, "affine grid", problem, Reducer(rule), ["rule.theta"])
 
     def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:

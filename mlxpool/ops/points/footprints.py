@@ -32,17 +32,17 @@ class Piece(NamedTuple):
     problem: Problem[Points]
     on: Placed
     first: int
-    count: int
+    length: int
 
     def of(self, array: mx.array) -> mx.array:
         """Its part of an array whose first axis is the queries."""
-        return self.on.cut(array, 0, self.first, self.count)
+        return self.on.cut(array, 0, self.first, self.length)
 
     def corners(self, places: mx.array, *weights: mx.array) -> list[Tap]:
         """Their cells number the rows of `map_rows`."""
         on, points, dtype = self.on, self.problem.windows, self.problem.sum_dtype
         index = mx.int64 if points.samples * points.cells > limits.MAX_AXIS else mx.int32
-        queries = on.arange(self.first, self.first + self.count, dtype=mx.int64)
+        queries = on.arange(self.first, self.first + self.length, dtype=mx.int64)
         images = on.astype(on.floor_divide(queries, math.prod(points.queries)), index)
         starts = mx.array([[start] for start in points.starts[:-1]], index)
         start = on.add(on.reshape(on.multiply(images, points.cells), (-1, 1, 1, 1)), starts)
@@ -51,11 +51,15 @@ class Piece(NamedTuple):
         axes = []
         for axis in range(points.rank):
             sizes = mx.array([[shape[-1 - axis]] for shape in points.maps], dtype)
-            steps = [[points.heads * math.prod(shape[len(shape) - axis :])] for shape in points.maps]
+            steps = [
+                [points.heads * math.prod(shape[len(shape) - axis :])] for shape in points.maps
+            ]
             coordinates = on.astype(on.squeeze(on.cut(places, 4, axis, 1), 4), dtype)
             axes.append(
                 [
-                    tap._replace(cell=on.multiply(on.astype(tap.cell, index), mx.array(steps, index)))
+                    tap._replace(
+                        cell=on.multiply(on.astype(tap.cell, index), mx.array(steps, index))
+                    )
                     for tap in _axis_taps(points, on, coordinates, sizes)
                 ]
             )
@@ -83,7 +87,9 @@ def pieces(problem: Problem[Points], on: Placed) -> Iterator[Piece]:
 def by_query(points: Points, on: Placed, arrays: Arrays) -> list[mx.array]:
     """The coordinates and any weights, with a `Piece`'s axes."""
     shape = (-1, points.heads, len(points.maps), points.points)
-    return [on.reshape(x, to) for x, to in zip(arrays, [(*shape, points.rank), shape], strict=False)]
+    return [
+        on.reshape(x, to) for x, to in zip(arrays, [(*shape, points.rank), shape], strict=False)
+    ]
 
 
 def map_rows(points: Points, on: Placed, x: mx.array) -> mx.array:
@@ -151,5 +157,8 @@ def _padded(points: Points, on: Placed, at: mx.array, last: mx.array) -> mx.arra
 
 def _cubic(on: Placed, distance: mx.array, inner: bool) -> mx.array:
     a = _CUBIC
-    first, *others = (a + 2, -a - 3, 0, 1) if inner else (a, -5 * a, 8 * a, -4 * a)
-    return reduce(lambda sum, term: on.add(on.multiply(sum, distance), term), others, first)
+    highest, *others = (a + 2, -a - 3, 0, 1) if inner else (a, -5 * a, 8 * a, -4 * a)
+    weight = mx.array(highest, distance.dtype)
+    for coefficient in others:
+        weight = on.add(on.multiply(weight, distance), coefficient)
+    return weight

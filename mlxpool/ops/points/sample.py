@@ -55,7 +55,9 @@ class Sample(Op[Points]):
     def operands(self, problem: Problem[Points]) -> tuple[Spec, ...]:
         return problem.full, *problem.windows.point_specs.values()
 
-    def plain(self, problem: Problem[Points], on: Placed, x: mx.array, *located: mx.array) -> Arrays:
+    def plain(
+        self, problem: Problem[Points], on: Placed, x: mx.array, *located: mx.array
+    ) -> Arrays:
         points, parts = problem.windows, list[mx.array]()
         rows, given = map_rows(points, on, x), by_query(points, on, located)
         for piece in pieces(problem, on):
@@ -95,7 +97,9 @@ class MapGradient(Op[Points]):
     def operands(self, problem: Problem[Points]) -> tuple[Spec, ...]:
         return problem.pooled, *problem.windows.point_specs.values()
 
-    def plain(self, problem: Problem[Points], on: Placed, cotangent: mx.array, *located: mx.array) -> Arrays:
+    def plain(
+        self, problem: Problem[Points], on: Placed, cotangent: mx.array, *located: mx.array
+    ) -> Arrays:
         points = problem.windows
         count = points.samples * points.cells
         given = [_cotangents(problem, on, cotangent), *by_query(points, on, located)]

@@ -27,7 +27,9 @@ class TokenSum(TokenPool):
 
     def reducer(self, problem: Problem[Runs]) -> Reducer:
         runs = problem.windows
-        counted = runs.weights == "unweighted" and runs.bounds != "ids" and self.mode != "weighted_mean"
+        counted = (
+            runs.weights == "unweighted" and runs.bounds != "ids" and self.mode != "weighted_mean"
+        )
         noted = int(self.training and self.mode != "sum" and not counted)
         struct = f"PoolTokenSum<POOL_{self.mode.upper()}, {noted}>"
         return Reducer(Part(struct, _FILES), 8, notes=noted, rereads=False)

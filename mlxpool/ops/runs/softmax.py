@@ -39,7 +39,9 @@ def _weighted(on: Placed, values: mx.array, logits: mx.array) -> _Weighted:
     """Of arrays whose stretches lie along axis 2, and their tokens along axis 3."""
     peak = _floored(on, on.max(on.stop_gradient(logits), 3, keepdims=True))
     weights = on.exp(on.subtract(logits, peak))
-    return _Weighted(on.squeeze(peak, 3), on.sum(weights, 3), on.sum(on.multiply(weights, values), 3))
+    return _Weighted(
+        on.squeeze(peak, 3), on.sum(weights, 3), on.sum(on.multiply(weights, values), 3)
+    )
 
 
 def _joined(on: Placed, a: _Weighted, b: _Weighted) -> _Weighted:

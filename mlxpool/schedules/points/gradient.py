@@ -91,7 +91,10 @@ class FixedPoint(Choice):
 
     def launches(self, job: MapGradientJob) -> list[Launch] | None:
         points, size, files = job.windows, self.threadgroup, ["schedules/points/fixed_point"]
-        chunks, tiles = ceil_div(points.sample_points, size), ceil_div(points.cells, self.each * size)
+        chunks, tiles = (
+            ceil_div(points.sample_points, size),
+            ceil_div(points.cells, self.each * size),
+        )
         if size % SIMD_WIDTH or chunks > _MOST_CHUNKS or self.batch > 8:
             return None
         marker, adder = point_builder(job, without=["target"]), point_builder(job)

@@ -26,7 +26,7 @@ class SamplePoints(Choice):
     def offers(cls, job: SampleJob, table: Table) -> Iterator[Choice]:
         width = widest(job)
         batch = even_batch(job.windows.channels // width, 8 // width)
-        yield cls(2 * table.threadgroup, width, batch, 2 if width*batch<4 else 1, 32)
+        yield cls(2 * table.threadgroup, width, batch, 2 if width * batch < 4 else 1, 32)
 
     def launches(self, job: SampleJob) -> list[Launch] | None:
         points = job.windows

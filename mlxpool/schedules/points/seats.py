@@ -24,7 +24,12 @@ def even_batch(vectors: int, most: int) -> int:
 
 
 def point_builder(
-    job: Job[Points], lanes: int = 1, batch: int = 1, team: int = 0, rows: int = 1, without: Collection[str] = ()
+    job: Job[Points],
+    lanes: int = 1,
+    batch: int = 1,
+    team: int = 0,
+    rows: int = 1,
+    without: Collection[str] = (),
 ) -> Builder:
     """Without `team`, a team has enough threads to take all of an item's channels at once."""
     points = job.windows

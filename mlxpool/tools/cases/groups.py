@@ -20,11 +20,21 @@ def _logits(noise: mx.array) -> mx.array:
 
 def _grouped(dice: Dice) -> tuple[tuple[int, ...], np.ndarray, int, int]:
     """The shape of x, ids of which some are padding, the number of groups, and the axis."""
-    length, size = dice.pick(1, 70, 900, real=(2520, 2**18)), dice.pick(1, 9, 600, real=(10, 280, 10**5))
+    length, size = (
+        dice.pick(1, 70, 900, real=(2520, 2**18)),
+        dice.pick(1, 9, 600, real=(10, 280, 10**5)),
+    )
     batch, channels = dice.pick(1, 3), dice.pick(1, 3, 8, 40, real=(1, 10, 128))
     shape = dice.pick((length,), (batch, length))
-    ids = dice.pick(dice.rng.integers(-1, size + 1, shape), dice.rng.zipf(1.5, shape) % (size + 2) - 1)
-    return laid_out(dice.layout, batch, channels, length), ids, size, 1 if dice.layout == LAST else 2
+    ids = dice.pick(
+        dice.rng.integers(-1, size + 1, shape), dice.rng.zipf(1.5, shape) % (size + 2) - 1
+    )
+    return (
+        laid_out(dice.layout, batch, channels, length),
+        ids,
+        size,
+        1 if dice.layout == LAST else 2,
+    )
 
 
 def _draw_pool(dice: Dice) -> Case:

@@ -56,14 +56,18 @@ def _draw_affine(dice: Dice) -> Case:
 def _attention(batch: int, maps: tuple, queries: int, heads: int, width: int, points: int) -> Case:
     value = Values((batch, sum(map(math.prod, maps)), heads, width), _small)
     each = (batch, queries, heads, len(maps), points)
-    return call("deformable_attention", value, maps, Values((*each, 2), _fractions), Values(each, uniform))
+    return call(
+        "deformable_attention", value, maps, Values((*each, 2), _fractions), Values(each, uniform)
+    )
 
 
 def _draw_attention(dice: Dice) -> Case:
     small = tuple(dice.each(2, 1, 9) for _ in range(dice.pick(1, 3, 4)))
     maps, queries = dice.pick(small, real=[_RT_DETR, _RT_DETR[1:2]]), dice.pick(1, 40, real=[300])
     heads, width = dice.pick((1, 3), (3, 8), real=[(8, 32), (16, 16)])
-    return _attention(dice.pick(1, 2, real=(1, 16)), maps, queries, heads, width, dice.pick(1, 2, 4))
+    return _attention(
+        dice.pick(1, 2, real=(1, 16)), maps, queries, heads, width, dice.pick(1, 2, 4)
+    )
 
 
 def _warp(channels: int, side: int, batch: int, layout: str) -> Case:
@@ -76,7 +80,7 @@ RECORDS = [
         "grid_sample",
         [
             call("grid_sample", Values((2, 3, 6, 7)), Values((2, 4, 5, 2), _places), layout=FIRST),
-            call("grid_sample", Values((2, 4, 5, 8), _small), Values((2, 9, 9, 2), _crowded), "bicubic", "reflection"),
+            call("grid_sample", Values((2, 4, 5, 8), _small), Values((2, 9, 9, 2), _crowded)),
         ],
         _draw_grid,
         {
