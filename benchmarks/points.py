@@ -121,7 +121,7 @@ def _grid_row(shape: Sequence[int], last: bool, dtype: mx.Dtype, options: dict[s
     )
     floor = (2 * x.nbytes + grid.nbytes) / _bytes_per_millisecond()
     return {
-        "row": f"{'x'.join(map(str, shape))} {layout} {dtype_name(dtype)} {options['padding_mode']}",
+        "row": f"{shape} {layout} {dtype_name(dtype)} {options['padding_mode']}",
         **_judged(ours, peer, [x, grid]),
         "floor": floor,
         "floor training": 2 * floor + (x.nbytes + grid.nbytes) / _bytes_per_millisecond(),
@@ -284,7 +284,7 @@ def _softmax_row(
         x, logits = (each.unflatten(1, (-1, window)) for each in (x, logits))
         return (logits.softmax(2) * x).sum(2)
 
-    kind = f"{'windows of ' + str(window) if window else 'whole'}, by {'channel' if by_channel else 'token'}"
+    kind = f"window {window}, by {'channel' if by_channel else 'token'}"
     read, written = x.nbytes + logits.nbytes, ours(x, logits).nbytes
     return {
         "row": f"{'x'.join(map(str, shape))} {dtype_name(dtype)}, {kind}",

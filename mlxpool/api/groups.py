@@ -33,8 +33,8 @@ def scatter_pool(
 ) -> Any:
     """One row for each of `size` groups: that of the tokens whose id is its number.
 
-    `ids` has an entry for each token along `axis`, in any order. It may have the leading axes of `x`
-    too, as (B, T) does for `axis=1`. An id that is negative, or `size` or more, marks padding.
+    `ids` has an entry for each token along `axis`, in any order. It may have the leading axes of
+    `x` too, as (B, T) does for `axis=1`. An id that is negative, or `size` or more, marks padding.
     `mode`, `return_indices` and empty groups are as in `segment_pool`.
     """
     stream = resolved(stream)

@@ -38,9 +38,9 @@ def grid_sample(
 ) -> mx.array:
     """Images or volumes, read at the points of `grid`, as `torch.nn.functional.grid_sample`.
 
-    `grid` is (N, H, W, 2) or (N, D, H, W, 3) in either layout. Its last axis is (x, y) or (x, y, z),
-    the reverse of the array's axes, from -1 to 1. `mode` is "bilinear", "nearest" or, for images,
-    "bicubic". `padding_mode` is "zeros", "border" or "reflection".
+    `grid` is (N, H, W, 2) or (N, D, H, W, 3) in either layout. Its last axis is (x, y) or
+    (x, y, z), the reverse of the array's axes, from -1 to 1. `mode` is "bilinear", "nearest" or,
+    for images, "bicubic". `padding_mode` is "zeros", "border" or "reflection".
     """
     taps = TAPS[operands.one_of("mode", mode, tuple(TAPS))]
     if operands.floating("x", x).ndim not in (4, 5):
@@ -112,7 +112,7 @@ def deformable_attention(
 
     `value` is (B, cells of all levels, heads, width), and `spatial_shapes` each level's (H, W).
     `sampling_locations` is (B, queries, heads, levels, points, 2), as (x, y) from 0 to 1, and
-    `attention_weights` (B, queries, heads, levels, points). Sampling is bilinear, with zeros outside.
+    `attention_weights` (B, queries, heads, levels, points). It is bilinear, with zeros outside.
     """
     stream = resolved(stream)
     operands.floating("value", value)
@@ -168,8 +168,8 @@ def _checked(points: Points, dtype: mx.Dtype) -> Problem:
         > MOST_IN_IMAGE
     ):
         raise BadValue(
-            f"a sample has {points.cells:,} cells of {points.heads * points.channels:,} channels and "
-            f"{points.sample_points:,} points, but may have {MOST_IN_IMAGE:,} of each"
+            f"a sample has {points.cells:,} cells of {points.heads * points.channels:,} channels "
+            f"and {points.sample_points:,} points, but may have {MOST_IN_IMAGE:,} of each"
         )
     operands.within_limits("the maps have", points.full_shape, points.samples)
     operands.within_limits("the result has", points.pooled_shape)

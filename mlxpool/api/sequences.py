@@ -136,8 +136,8 @@ def softmax_pool(
     """The mean of the tokens, weighted by the softmax of `logits`: (B, T, C) gives (B, C).
 
     With `kernel_size`, each window has a softmax of its own and the result is (B, windows, C). A
-    partial last window counts. `logits` are (B, T) or have the shape of `x`. Tokens beyond `lengths`
-    are padding, as are those whose logit is -inf, and a window of nothing else gives zeros.
+    partial last window counts. `logits` are (B, T) or have the shape of `x`. Tokens beyond
+    `lengths` are padding, as are those whose logit is -inf. A window of nothing else gives zeros.
     """
     stream = resolved(stream)
     dim = _axis(axis, None, operands.floating("x", x).shape, batched=True)

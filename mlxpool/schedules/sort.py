@@ -17,7 +17,7 @@ _SHORTEST_BLOCK = 4096
 
 
 def usual(rows: int, length: int, size: int, table: Table) -> dict[str, int]:
-    """A choice's fields. Every block of a row reads the counts of all the others, so they are few."""
+    """A choice's fields. Blocks are few, since each reads the counts of all the others."""
     wanted = table.busy_threads // (_THREADS * rows)
     blocks = min(wanted, length // _SHORTEST_BLOCK, math.isqrt(length) // 8, MOST_THREADS)
     return {"passes": ceil_div(size.bit_length(), _MOST_BITS), "blocks": max(blocks, 1)}

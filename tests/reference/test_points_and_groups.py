@@ -1,4 +1,4 @@
-"""The pools at points and by id against PyTorch: the reference, and every gradient of the plain forms."""
+"""The pools at points and by id against PyTorch: the reference, and the plain forms' gradients."""
 
 from itertools import product
 

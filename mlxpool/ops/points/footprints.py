@@ -75,7 +75,7 @@ class Piece(NamedTuple):
 
 
 def pieces(problem: Problem[Points], on: Placed) -> Iterator[Piece]:
-    """MLX holds dozens of intermediate arrays at once, so a large problem goes a piece at a time."""
+    """MLX holds dozens of intermediate arrays at once, so a large problem goes in pieces."""
     points = problem.windows
     queries = points.images * math.prod(points.queries)
     elements = points.samples * points.sample_points * max(points.channels, 2)

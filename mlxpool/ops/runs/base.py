@@ -22,7 +22,7 @@ def nan_unless_valid(on: Placed, weights: mx.array) -> mx.array:
 
 
 def segment_slots(runs: Runs, on: Placed, offsets: mx.array) -> mx.array:
-    """Each token's segment, counted from 1, with `Tokens`' axes. Those in none get 0 or the last."""
+    """Each token's segment, counted from 1, with `Tokens`' axes. The ends stand for none."""
     if runs.bounds == "ids":
         slots = on.add(on.clip(offsets, -1, runs.segments), 1)
         return on.reshape(slots, (-1, 1, runs.length, 1))

@@ -16,6 +16,8 @@ from mlxpool.schedules.points.seats import MOST_SUMS, even_batch, point_builder,
 from mlxpool.schedules.tables import Table
 
 _SMALLEST_BLOCK = 64
+_FEW_CHANNELS = 4  # beyond them, a sort that all channels share pays
+_FEW_POINTS = 2**13
 _MOST_CHUNKS = 2048  # of a sample's points, that a tile can list
 
 
@@ -86,8 +88,12 @@ class FixedPoint(Choice):
 
     @classmethod
     def offers(cls, job: MapGradientJob, table: Table) -> Iterator[Choice]:
-        if job.windows.channels <= 4:
-            yield cls(256, 13, 2)
+        points = job.windows
+        # If all of a plane's points fall in one tile, a single group takes them.
+        planes = points.samples * points.channels
+        spread = planes >= table.busy_threads // 2048 or points.sample_points <= _FEW_POINTS
+        if points.channels <= _FEW_CHANNELS and spread:
+            yield cls(256, 13 if table.stages_tiles else 7, 2)
 
     def launches(self, job: MapGradientJob) -> list[Launch] | None:
         points, size, files = job.windows, self.threadgroup, ["schedules/points/fixed_point"]
@@ -101,8 +107,8 @@ class FixedPoint(Choice):
         for builder in (marker, adder):
             builder.constants(chunk=size, each=self.each, batch=self.batch)
             builder.constants(digits=24 if job.source == mx.float32 else 16)
-            builder.field("channels", points.channels, points.channels <= 4)
-            builder.divisor("by_team", points.channels, points.channels <= 4)
+            builder.field("channels", points.channels, points.channels <= _FEW_CHANNELS)
+            builder.divisor("by_team", points.channels, points.channels <= _FEW_CHANNELS)
             builder.divisor("by_items", chunks)
         marks = Spec((points.samples, chunks, 3), mx.int32)
         marker.write("marks", marks)
