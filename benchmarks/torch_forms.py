@@ -40,6 +40,12 @@ def fractional_max_pool2d(
     return functional.fractional_max_pool2d(x, *sizes, _random_samples=_random_samples.to(x.dtype))
 
 
+def grid_sample(x: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+    """Channels last, the grid's coordinates arrive as axis 1 too."""
+    grid = grid if grid.shape[-1] == 2 else grid.movedim(1, -1)
+    return functional.grid_sample(x, grid.to(x.dtype), align_corners=False)
+
+
 def roi_align(
     x: torch.Tensor, boxes: torch.Tensor, *arguments: int, **options: int
 ) -> torch.Tensor:

@@ -90,8 +90,8 @@ POOL_FN void pool_point_gradients(thread const PoolPointParams& p, PoolPointBuff
   constexpr int EACH = K::levels * K::points, SUMS = K::rank + K::weighted;
   const int team = p.by_team.value, items = p.by_items.value;
   int slow = t.index;
-  const int fast = pool_take_digit(slow, K::channels_last ? p.by_team : p.by_items);
-  const int lane = K::channels_last ? fast : slow, item = K::channels_last ? slow : fast;
+  const int quick = pool_take_digit(slow, K::channels_last ? p.by_team : p.by_items);
+  const int lane = K::channels_last ? quick : slow, item = K::channels_last ? slow : quick;
   const pool_index place = t.group * items + item;
   const PoolSeat seat = pool_seat<K>(p, place / EACH, false);
   const int number = (seat.row * p.columns + seat.column) * EACH + int(place % EACH);

@@ -72,7 +72,7 @@ def _draw_attention(dice: Dice) -> Case:
 
 def _warp(channels: int, side: int, batch: int, layout: str) -> Case:
     x, grid = laid_out(layout, batch, channels, side, side), (batch, side, side, 2)
-    return call("grid_sample", Values(x, normal), Values(grid, _flow), layout=layout)
+    return call("grid_sample", Values(x, normal), Values(grid, _flow, fixed=True), layout=layout)
 
 
 RECORDS = [
