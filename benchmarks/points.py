@@ -24,7 +24,7 @@ from tabulate import tabulate
 
 import mlxpool
 from benchmarks.pytorch import Torch
-from benchmarks.resampling_rows import rows as resampling_rows
+from benchmarks.resampling import rows as resampling_rows
 from mlxpool.core.dtypes import dtype_name
 from mlxpool.tools.bench.timing import measure
 
@@ -132,9 +132,9 @@ def _grid_row(shape: Sequence[int], last: bool, dtype: mx.Dtype, options: dict[s
 
 def grids(seed: int) -> Iterator[Row]:
     for row in resampling_rows(seed):
-        if row["kind"] == "grid":
+        if row.kind == "grid":
             yield partial(
-                _grid_row, row["shape"], row["last"], getattr(mx, row["dtype"]), row["options"]
+                _grid_row, row.shape, row.channels_last, getattr(mx, row.dtype), row.options
             )
 
 

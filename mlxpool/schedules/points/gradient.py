@@ -12,7 +12,14 @@ from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.points import MapGradientJob
 from mlxpool.schedules import sort
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
-from mlxpool.schedules.points.seats import MOST_SUMS, even_batch, point_builder, seat, widest
+from mlxpool.schedules.points.seats import (
+    MOST_SUMS,
+    even_batch,
+    point_builder,
+    seat,
+    usual_band,
+    widest,
+)
 from mlxpool.schedules.tables import Table
 
 _SMALLEST_BLOCK = 64
@@ -36,9 +43,9 @@ class SortedBins(Choice):
     @classmethod
     def offers(cls, job: MapGradientJob, table: Table) -> Iterator[Choice]:
         points, width = job.windows, widest(job)
-        batch = even_batch(points.channels // width, 16 // width)
+        batch = even_batch(points.channels // width, (8 if points.corners > 8 else 16) // width)
         sorts = sort.usual(points.samples, points.sample_points, points.cells, table)
-        yield cls(table.threadgroup, width, batch, 32, **sorts)
+        yield cls(table.threadgroup, width, batch, usual_band(job), **sorts)
 
     def launches(self, job: MapGradientJob) -> list[Launch] | None:
         points, size, files = job.windows, self.threadgroup, ["schedules/points/bins"]

@@ -1,5 +1,6 @@
 """Reading maps at points, and the points' gradients. See metal/schedules/points/sample.metal."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,7 +8,15 @@ from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.points import PointGradientJob, SampleJob
 from mlxpool.schedules.choice import Choice
-from mlxpool.schedules.points.seats import MOST_SUMS, even_batch, point_builder, seat, widest
+from mlxpool.schedules.points.seats import (
+    MOST_SUMS,
+    even_batch,
+    point_builder,
+    room,
+    seat,
+    usual_band,
+    widest,
+)
 from mlxpool.schedules.tables import Table
 
 _FILES = ["schedules/points/sample"]
@@ -24,9 +33,11 @@ class SamplePoints(Choice):
 
     @classmethod
     def offers(cls, job: SampleJob, table: Table) -> Iterator[Choice]:
-        width = widest(job)
-        batch = even_batch(job.windows.channels // width, 8 // width)
-        yield cls(2 * table.threadgroup, width, batch, 2 if width * batch < 4 else 1, 32)
+        points, width = job.windows, widest(job)
+        batch = even_batch(points.channels // width, room(job))
+        # With few channels, more rows share the cost of finding a thread's place.
+        rows = min(room(job) // batch, 4) if math.prod(points.queries[:-1]) >= 4 else 1
+        yield cls(2 * table.threadgroup, width, batch, rows, usual_band(job))
 
     def launches(self, job: SampleJob) -> list[Launch] | None:
         points = job.windows
@@ -52,9 +63,11 @@ class PointTeams(Choice):
     def offers(cls, job: PointGradientJob, table: Table) -> Iterator[Choice]:
         width = widest(job)
         vectors = job.windows.channels // width
-        batch = even_batch(vectors, 8 // width)
-        team = min(ceil_div(vectors, batch), 8) if job.windows.channels_last else 1
-        yield cls(2 * table.threadgroup, width, batch, team, 32)
+        batch = even_batch(vectors, room(job))
+        # Channels first, a team only serves to keep the GPU busy.
+        most = 8 if job.windows.channels_last or vectors >= 16 * batch else 1
+        team = even_batch(ceil_div(vectors, batch), most)
+        yield cls(2 * table.threadgroup, width, batch, team, usual_band(job))
 
     def details(self) -> list[str]:
         return [f"team {self.team}"]

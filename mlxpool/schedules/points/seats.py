@@ -10,6 +10,7 @@ from mlxpool.core.windows.points import Points
 from mlxpool.schedules.builder import Builder
 
 MOST_SUMS = 64  # that a thread holds
+_WORDS_IN_FLIGHT = 32
 
 
 def widest(job: Job[Points]) -> int:
@@ -21,6 +22,17 @@ def widest(job: Job[Points]) -> int:
 def even_batch(vectors: int, most: int) -> int:
     """Vectors to a thread, such that the last of a team is left few or none to spare."""
     return ceil_div(vectors, ceil_div(vectors, max(most, 1)))
+
+
+def room(job: Job[Points]) -> int:
+    """How many of the widest vectors a thread may have in flight from each cell of a point."""
+    words = ceil_div(widest(job) * job.source.size, 4)
+    return max(_WORDS_IN_FLIGHT // (max(job.windows.corners, 4) * words), 1)
+
+
+def usual_band(job: Job[Points]) -> int:
+    """A SIMD group should cover a line of the cache along a row, and a threadgroup a patch."""
+    return 16 if job.windows.channels_last and job.windows.channels > 4 else 32
 
 
 def point_builder(

@@ -80,18 +80,23 @@ def _weighted_by_hand(x: mx.array, logits: mx.array, kernel_size: int | None = N
     return (mx.softmax(logits, -2, precise=True) * x).sum(-2)
 
 
+_POOLS = [
+    call("scatter_pool", Values((45, 2, 4)), _IDS[0], 5),
+    call("scatter_pool", Values((2, 45, 3)), _IDS, 5, "max", axis=1),
+]
+# So many that the sort takes two passes, each over several blocks.
+_MANY = call("scatter_pool", Values((8200, 8)), np.arange(8200, dtype=np.int32) ** 2 % 601, 600)
+
 RECORDS = [
     Record(
         "scatter_pool",
-        [
-            call("scatter_pool", Values((45, 2, 4)), _IDS[0], 5),
-            call("scatter_pool", Values((2, 45, 3)), _IDS, 5, "max", axis=1),
-        ],
+        _POOLS,
         _draw_pool,
         {
             "scatter-mean": Workload(partial(_nodes, "mean"), 2**20),
             "scatter-max": Workload(partial(_nodes, "max"), 2**20),
         },
+        grid=lambda: [*_POOLS, _MANY],
     ),
     Record(
         "scatter_softmax",

@@ -75,18 +75,38 @@ def _warp(channels: int, side: int, batch: int, layout: str) -> Case:
     return call("grid_sample", Values(x, normal), Values(grid, _flow, fixed=True), layout=layout)
 
 
+_GRIDS = [
+    call("grid_sample", Values((2, 3, 6, 7)), Values((2, 4, 5, 2), _places), layout=FIRST),
+    call("grid_sample", Values((2, 4, 5, 8), _small), Values((2, 9, 9, 2), _crowded)),
+]
+_OTHER_MODES = [
+    call(
+        "grid_sample",
+        Values((2, 4, 5, 6), _small),
+        Values((2, 3, 4, 2), _places),
+        "bicubic",
+        "reflection",
+    ),
+    call(
+        "grid_sample",
+        Values((1, 3, 4, 5, 2)),
+        Values((1, 2, 3, 4, 3), _places),
+        "nearest",
+        "border",
+        True,
+    ),
+]
+
 RECORDS = [
     Record(
         "grid_sample",
-        [
-            call("grid_sample", Values((2, 3, 6, 7)), Values((2, 4, 5, 2), _places), layout=FIRST),
-            call("grid_sample", Values((2, 4, 5, 8), _small), Values((2, 9, 9, 2), _crowded)),
-        ],
+        _GRIDS,
         _draw_grid,
         {
             "warp-images": Workload(partial(_warp, 3, 512), 85),
             "warp-features": Workload(partial(_warp, 64, 128), 64),
         },
+        grid=lambda: [*_GRIDS, *_OTHER_MODES],
         gradient_reads="input",
     ),
     Record("affine_grid", [call("affine_grid", Values((2, 2, 3)), (2, 1, 4, 5))], _draw_affine),
