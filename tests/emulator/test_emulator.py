@@ -23,6 +23,7 @@ pytestmark = pytest.mark.emulated
 FLOATS = [mx.float32, mx.float16, mx.bfloat16]
 INTEGERS = [mx.int8, mx.uint8, mx.int16, mx.uint16, mx.int32, mx.uint32, mx.int64, mx.uint64]
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
+COUNT = "atomic_fetch_add_explicit((threadgroup atomic_uint*)s, 1, memory_order_relaxed)"
 LANES = "template <typename E, int N> struct lanes { E lane[N]; };"
 
 
@@ -479,6 +480,16 @@ def test_compile_faults(body, cause, options):
         ),
         case("local array", "T a[4]; a[i] = 0;", "index 4 out of bounds"),
         case("local pointer", "T a[4]; thread T* p = a; p[i] = 0;", "stack-buffer-overflow"),
+        case(
+            "read beside an atomic",
+            f"threadgroup uint s[1]; if (i == 0) s[0] = 0; {BARRIER} {COUNT}; y[i] = s[0];",
+            "a race",
+        ),
+        case(
+            "order of atomics",
+            f"threadgroup uint s[1]; if (i == 0) s[0] = 0; {BARRIER} y[i] = {COUNT};",
+            "changed with the thread order",
+        ),
         case(
             "local copy",
             "struct S { char c[3]; }; S a[4], b = {}; thread S* p = a; p[i] = b;",

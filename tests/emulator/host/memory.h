@@ -86,13 +86,13 @@ class Memory {
   bool check(uintptr_t address, size_t bytes, bool is_write, bool is_atomic = false) {
     size_t index = (address - uintptr_t(arena_)) / kSpacing;
     if (index >= kMaxRegions) return false;
-    if (reports_faults) check_region(index, address, bytes, is_write);
+    if (reports_faults) check_region(index, address, bytes, is_write, is_atomic);
     return true;
   }
 
   // Out of line, because nearly every access of an unoptimised kernel is to a local.
   __attribute__((noinline)) void check_region(size_t index, uintptr_t address, size_t bytes,
-                                              bool is_write) {
+                                              bool is_write, bool is_atomic) {
     if (index >= count_) fail(here(), "access through a wild pointer");
     Region& region = regions_[index];
     ptrdiff_t at = (char*)address - region.start;
