@@ -23,7 +23,9 @@ pytestmark = pytest.mark.emulated
 FLOATS = [mx.float32, mx.float16, mx.bfloat16]
 INTEGERS = [mx.int8, mx.uint8, mx.int16, mx.uint16, mx.int32, mx.uint32, mx.int64, mx.uint64]
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
-COUNT = "atomic_fetch_add_explicit((threadgroup atomic_uint*)s, 1, memory_order_relaxed)"
+COUNT = (
+    "atomic_fetch_add_explicit((threadgroup metal::atomic_uint*)s, 1, metal::memory_order_relaxed)"
+)
 LANES = "template <typename E, int N> struct lanes { E lane[N]; };"
 
 
