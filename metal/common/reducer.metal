@@ -9,7 +9,8 @@
 //   };
 //
 // A window's cells weigh true, and its padding false. `finish` is also told which window it has.
-// Schedules call the functions below, which a reducer may overload.
+// Schedules call the functions below, which a reducer may overload. One that cannot combine states
+// is holistic: see schedules/windows/tile_holistic.metal.
 #pragma once
 #include "common/vectors.metal"
 

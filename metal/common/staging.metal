@@ -45,7 +45,8 @@ POOL_FN PoolRange pool_clipped(int begin, int end, int size) {
 }
 
 // The source cells that a range of target cells depends on.
-POOL_FN PoolRange pool_reach(PoolForward, thread const PoolAxis& a, PoolRange targets) {
+template <typename Forward>
+POOL_FN PoolRange pool_reach(Forward, thread const PoolAxis& a, PoolRange targets) {
   const int last = pool_lesser(targets.end, a.out) - 1;
   return pool_clipped(pool_first_tap(a, targets.begin), pool_taps(a, last).end, a.size);
 }

@@ -122,6 +122,12 @@ POOL_FN PoolPlace pool_tapped(thread const PoolParams& p, PoolPlace window, I ta
   return cell;
 }
 
+template <int MODE>
+POOL_FN PoolPlace pool_standing_cell(thread const PoolParams& p, PoolPlace at) {
+  return pool_moved(at, at.d, pool_standing<MODE>(at.h, p.h.size),
+                    pool_standing<MODE>(at.w, p.w.size));
+}
+
 // The cell that has this position in the same plane.
 POOL_FN PoolPlace pool_positioned(thread const PoolParams& p, PoolPlace at, pool_index position) {
   at.w = p.rank > 1 ? pool_take_digit(position, p.w.by_size) : int(position);

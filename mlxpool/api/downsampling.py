@@ -22,7 +22,6 @@ from mlxpool.runtime.dispatch import apply
 
 Ratio = float | Sequence[float]
 
-PAD_MODES = ("reflect", "replicate", "constant")
 _LARGEST_FILTER = 15  # and stride; both are unrolled
 _LARGEST_FRACTIONAL_WINDOW = 64
 
@@ -44,18 +43,8 @@ def _blur_pool(
     "constant" (zeros). The default `padding` gives ceil(size / stride) outputs for any filter.
     """
     window = blur_window(rank, filt_size, stride, padding)
-    window = window._replace(pad_mode=operands.one_of("pad_mode", pad_mode, PAD_MODES))
+    window = window._replace(pad_mode=arguments.pad_mode(pad_mode), named="filt_size")
     shape, last = operands.array("x", x).shape, arguments.channels_last(layout)
-    spatial = resolution.checked_spatial(shape, rank, last)
-    for size, taps, pads in zip(spatial, window.kernel, window.padding, strict=True):
-        before, after = map(int, pads)
-        if before + size + after < taps:
-            raise BadValue(f"filt_size {window.kernel} does not fit x {shape} with padding {pads}")
-        if pad_mode == "reflect" and max(before, after) >= size:
-            raise BadValue(
-                f"filt_size {window.kernel} reflects {max(before, after)} cells, which needs "
-                f"longer axes than the {spatial} of x {shape}; use pad_mode='replicate'"
-            )
     return apply(resolution.sliding(Blur(), window, shape, x.dtype, last), [x], stream)[0]
 
 

@@ -54,12 +54,6 @@ def number(name: str, value: Any, lowest: float, highest: float = LARGEST_FLOAT)
     return float(given)
 
 
-def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise BadValue(f"{name} must be one of {choices}, but got {value!r}")
-    return value
-
-
 class Later:
     """Stands in a trace for a list of integers, which is checked and converted at each call."""
 

@@ -45,7 +45,7 @@ def roi_align(
     cell. A bin has `sampling_ratio` samples a side or, if that is not positive, about one a cell.
     `mode="max"` takes the largest sample. Boxes get no gradient.
     """
-    kind = AlignedAverage if operands.one_of("mode", mode, ALIGN_MODES) == "avg" else AlignedMax
+    kind = AlignedAverage if arguments.one_of("mode", mode, ALIGN_MODES) == "avg" else AlignedMax
     op = kind(samples(sampling_ratio), arguments.flag("aligned", aligned))
     return pool_boxes(op, x, boxes, output_size, spatial_scale, layout, stream)
 

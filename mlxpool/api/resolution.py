@@ -26,6 +26,11 @@ class Window(NamedTuple):
     padding: tuple[AxisPadding, ...]
     ceil_mode: bool
     pad_mode: str | None = None
+    named: str = "kernel_size"  # the argument that gave the kernel
+
+    def __str__(self) -> str:
+        dilated = f" with dilation {self.dilation}" if max(self.dilation) > 1 else ""
+        return f"{self.named} {self.kernel}{dilated}"
 
     def over(self, spatial: Shape) -> tuple[Sliding, ...]:
         per_axis = zip(spatial, self.kernel, self.stride, self.dilation, self.padding, strict=True)
@@ -91,14 +96,11 @@ def sliding(
     spatial = checked_spatial(shape, rank, channels_last)
     axes = window.over(spatial)
     if any(axis.span > limits.MAX_WINDOW for axis in axes):
-        raise BadValue(
-            f"kernel_size {window.kernel} with dilation {window.dilation} spans more than the "
-            f"limit of {limits.MAX_WINDOW:,} cells"
-        )
+        raise BadValue(f"{window} spans more than the limit of {limits.MAX_WINDOW:,} cells")
     if any(max(axis.before, axis.after) > limits.MAX_PADDING for axis in axes):
         raise BadValue(
-            f"padding {window.padding[0]!r} for kernel_size {window.kernel} with dilation "
-            f"{window.dilation} is more than the limit of {limits.MAX_PADDING:,} cells a side"
+            f"padding {window.padding[0]!r} for {window} is more than the limit of "
+            f"{limits.MAX_PADDING:,} cells a side"
         )
     if any(axis.out < 1 for axis in axes):
         other = window.over(_spatial(shape, rank, not channels_last))
@@ -108,8 +110,13 @@ def sliding(
             else "use a smaller window or more padding"
         )
         raise BadValue(
-            f"kernel_size {window.kernel} with dilation {window.dilation} and padding "
-            f"{window.padding} does not fit the spatial sizes {spatial} of x {shape}; {fix}"
+            f"{window} does not fit the spatial sizes {spatial} of x {shape} with padding "
+            f"{window.padding}; {fix}"
+        )
+    if window.pad_mode == "reflect" and any(max(a.before, a.after) >= a.size for a in axes):
+        raise BadValue(
+            f"{window} reflects the padding {window.padding}, which needs longer axes than the "
+            f"{spatial} of x {shape}; use pad_mode='replicate'"
         )
     # Padding that stands for cells is never dropped.
     kept = axes if window.pad_mode else [axis.clipped() for axis in axes]

@@ -51,7 +51,7 @@ def masked_pool(
     error, except in an `mx.array`, where its sequence gives NaN.
     """
     stream = resolved(stream)
-    mode = _SAME_MODES.get(operands.one_of("mode", mode, MASKED_MODES), mode)
+    mode = _SAME_MODES.get(arguments.one_of("mode", mode, MASKED_MODES), mode)
     if mask is not None and lengths is not None:
         raise BadValue("give mask or lengths, but not both")
     dim = _axis(axis, layout, operands.floating("x", x).shape, batched=True)
@@ -86,7 +86,7 @@ def segment_pool(
     is -1 for an empty segment.
     """
     stream = resolved(stream)
-    operands.one_of("mode", mode, SEGMENT_MODES)
+    arguments.one_of("mode", mode, SEGMENT_MODES)
     indices, extreme = arguments.flag("return_indices", return_indices), mode in ("max", "min")
     if indices and not extreme:
         raise BadValue(f"return_indices needs mode 'max' or 'min', but mode is {mode!r}")
@@ -255,7 +255,7 @@ def _padded(
     x: mx.array, lengths: Integers | None, dim: int, padding_side: str, stream: StreamOrDevice
 ) -> tuple[Runs, list[mx.array]]:
     shape = x.shape
-    left = operands.one_of("padding_side", padding_side, PADDING_SIDES) == "left"
+    left = arguments.one_of("padding_side", padding_side, PADDING_SIDES) == "left"
     if lengths is None:
         return _sequences(shape, dim, "all"), [x]
     bounds = operands.positions("lengths", lengths, shape[dim], stream)

@@ -133,10 +133,18 @@ def layout_name(channels_last: bool) -> str:
     return "channels_last" if channels_last else "channels_first"
 
 
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise BadValue(f"{name} must be one of {choices}, but got {value!r}")
+    return value
+
+
+def pad_mode(mode: str) -> str:
+    return one_of("pad_mode", mode, ("reflect", "replicate", "constant"))
+
+
 def splits_ties(ties: str) -> bool:
-    if not isinstance(ties, str) or ties not in ("first", "split"):
-        raise BadValue(f"ties must be 'first' or 'split', but got {ties!r}")
-    return ties == "split"
+    return one_of("ties", ties, ("first", "split")) == "split"
 
 
 def divisor_override(value: int | None) -> int | None:

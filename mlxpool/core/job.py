@@ -59,6 +59,7 @@ class Reducer(NamedTuple):
     part: Part
     state_bytes: int = 4  # going backward, what one cell of a tile holds in registers
     idempotent: bool = False  # seeing a cell twice changes nothing
+    holistic: bool = False  # it cannot combine states, and takes each window whole
     uniform: bool = False  # going backward: every cell of a window gets the same share
     detour: str = ""  # a function that may do the whole job in place of the schedule
     effort: Effort = Effort()

@@ -25,6 +25,7 @@ def _option_checks(rank: int) -> Checks:
         "output_size": partial(arguments.output_size, rank=rank),
         "divisor_override": arguments.divisor_override,
         "norm_type": arguments.norm_type,
+        "pad_mode": arguments.pad_mode,
         "ties": arguments.splits_ties,
         "layout": arguments.channels_last,
         **{name: partial(arguments.flag, name) for name in flags},

@@ -33,7 +33,6 @@ class _BlurPool(Layer):
             "filt_size": lambda value: window(value, 1, None),
             "stride": lambda value: window(1, value, None),
             "padding": lambda value: window(1, 1, value),
-            "pad_mode": partial(operands.one_of, "pad_mode", choices=downsampling.PAD_MODES),
         }
 
     def __call__(self, x: mx.array) -> mx.array:

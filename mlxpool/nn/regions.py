@@ -28,7 +28,7 @@ class _RegionLayer(Layer):
             "spatial_scale": regions.scale,
             "sampling_ratio": regions.samples,
             "aligned": partial(arguments.flag, "aligned"),
-            "mode": partial(operands.one_of, "mode", choices=regions.ALIGN_MODES),
+            "mode": partial(arguments.one_of, "mode", choices=regions.ALIGN_MODES),
             "featmap_names": _names,
             "canonical_scale": partial(regions.canonical, canonical_level=0),
             "canonical_level": partial(regions.canonical, 1),

@@ -14,7 +14,7 @@ from mlxpool.nn.base import Checks, Layer, layers_of
 _TOKEN_CHECKS: Checks = {
     "axis": lambda axis: axis is None or arguments.integer("axis", axis, -64, 64),
     "layout": lambda layout: layout is None or arguments.channels_last(layout),
-    "padding_side": partial(operands.one_of, "padding_side", choices=sequences.PADDING_SIDES),
+    "padding_side": partial(arguments.one_of, "padding_side", choices=sequences.PADDING_SIDES),
     "return_indices": partial(arguments.flag, "return_indices"),
     **{
         name: partial(operands.number, name, lowest=0)
@@ -41,7 +41,7 @@ class MaskedPool(Layer):
     def _checks(self) -> Checks:
         return {
             **_TOKEN_CHECKS,
-            "mode": partial(operands.one_of, "mode", choices=sequences.MASKED_MODES),
+            "mode": partial(arguments.one_of, "mode", choices=sequences.MASKED_MODES),
         }
 
     def __call__(
@@ -68,7 +68,7 @@ class SegmentPool(Layer):
     def _checks(self) -> Checks:
         return {
             **_TOKEN_CHECKS,
-            "mode": partial(operands.one_of, "mode", choices=sequences.SEGMENT_MODES),
+            "mode": partial(arguments.one_of, "mode", choices=sequences.SEGMENT_MODES),
         }
 
     def __call__(self, x: mx.array, offsets: Integers) -> Any:

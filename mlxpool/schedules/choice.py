@@ -32,13 +32,14 @@ class Choice(ABC):
     name: ClassVar[str]  # in a tuning file
     variant: ClassVar[str]  # in an explanation; related schedules share one
     job_type: ClassVar[type[Job]] = WindowJob
+    holds_windows: ClassVar[bool] = False  # whether a thread can hand a reducer whole windows
     caution: ClassVar[float] = 1  # scales its estimates, if they run low where it seems to win
 
     threadgroup: int
 
     @classmethod
     def takes(cls, job: Job) -> bool:
-        return type(job) is cls.job_type
+        return type(job) is cls.job_type and (cls.holds_windows or not job.reducer.holistic)
 
     @classmethod
     @abstractmethod

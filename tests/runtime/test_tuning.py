@@ -12,11 +12,16 @@ import pytest
 import mlxpool
 from mlxpool.api.explanation import problem_of, problems_of
 from mlxpool.runtime import tuning
+from mlxpool.runtime.gpu import GpuBackend
+from mlxpool.schedules import tables
+from mlxpool.schedules.planner import candidates
 from mlxpool.schedules.windows.direct import Direct
 from mlxpool.schedules.windows.gather import Bands, Gather
 from mlxpool.schedules.windows.reduce import Reduce, StagedReduce, Strips
 from mlxpool.schedules.windows.tiles import Chunked, Staged, Vector
 from tests.cases import Case
+from tests.catalogue import posed
+from tests.records import each_record
 from tests.spy import launches
 
 CASE = Case("max_pool2d", (2, 8, 9, 9), {"kernel_size": 3, "stride": 2})
@@ -112,6 +117,19 @@ def test_a_saved_choice_is_used_and_calls_write_nothing(kernels, file):
         CASE.check_values()
         assert "tuned" in mlxpool.explain(CASE, CASE.input()).notes
     assert ran["pool"] == CHOICE
+
+
+@each_record()
+def test_every_job_of_every_pool_takes_a_saved_choice(record):
+    planner = GpuBackend("metal", lambda launch, device: None, tables.APPLE)
+    function, operands, _ = record.examples[0].applied(mx.float32)
+    problems = posed(function, *operands)
+    assert problems
+    for problem in problems:
+        job = problem.op.job(problem)
+        default, other, *_ = candidates(job, tables.APPLE)
+        tuning.save(planner.device_name, {job.tuning_class: other})
+        assert planner.selection(problem, 0).choice == other != default
 
 
 def test_a_choice_that_cannot_run_its_class_warns(kernels):

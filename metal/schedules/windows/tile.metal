@@ -15,7 +15,7 @@
 template <typename K, typename E>
 using PoolTileRow = pool_vec<E, K::Across::tile * K::lanes>;
 
-// One row of a patch. Cells outside the array read as `fill`.
+// One row of a patch. Cells outside the array read as `fill` or, if K::clamped, as cells inside it.
 template <typename K, typename Rows, typename E>
 struct PoolLine {
   // A chunked patch starts this far into a chunk, because its step is a whole number of chunks.
@@ -32,8 +32,29 @@ struct PoolLine {
   pool_vec<E, K::read_width> chunk[chunks];
 };
 
-POOL_FN int pool_nearest(int position, int size) {
-  return pool_clamp(position, 0, size - 1);
+// The cell that is read for cell `i` of a patch, which lies at `position`. A reflection stops at the
+// padding's end, so that it stays among the cells that a group has staged.
+template <typename K, typename Axis>
+POOL_FN int pool_clamped(int position, int i, int size) {
+  if (!K::clamped) return position;
+  if (K::pad_mode != POOL_PAD_REFLECT) return pool_clamp(position, 0, size - 1);
+  const int mirrored = 2 * (size - 1) - position, least = size - 1 - Axis::after;
+  const int own = i < Axis::before && position < 0 ? -position : position;
+  return pool_lesser(own, mirrored > least ? mirrored : least);
+}
+
+// Whether a window that is stored can have padding at cell `j` of a chunked patch. A row's last tile
+// ends with one of its stores.
+template <typename K>
+POOL_FN bool pool_may_be_padding(int j) {
+  typedef typename K::Across Across;
+  bool may = j < Across::before;
+  POOL_UNROLL
+  for (int last = 0; last < Across::tile; last++) {
+    const bool ends = (last + 1) * K::lanes % K::write_width == 0;
+    may |= ends && pool_within(last * Across::stride + Across::taps - 1 - j, Across::after);
+  }
+  return may;
 }
 
 template <typename Axis>
@@ -62,13 +83,13 @@ POOL_FN PoolLine<K, Rows, E> pool_line(thread const PoolParams& p, Rows rows, Po
   const int h = pool_patch_cell<typename K::Down>(tile.h, p.shift_h, r);
   const int w = pool_patch_cell<typename K::Across>(tile.w, p.shift_w, 0);
   Line line;
-  line.first = pool_moved(tile, d, K::clamped ? pool_nearest(h, p.h.source) : h, w);
+  line.first = pool_moved(tile, d, pool_clamped<K, typename K::Down>(h, r, p.h.source), w);
   line.width = p.w.source;
   line.channels = p.channels;
   line.real = K::clamped || K::skips_rows || pool_within(h, p.h.source);
   line.rows = rows;
   line.fill = fill;
-  const int column = K::clamped ? pool_nearest(w, line.width) : w;
+  const int column = K::chunked ? w : pool_clamped<K, typename K::Across>(w, 0, line.width);
   const pool_index element = pool_index(column) * p.channels + tile.channel;
   line.index = pool_row_index(rows, pool_source_row(p, tile.sample, d, line.first.h), element);
   if (K::clamped) line.rows.data += line.index;
@@ -96,13 +117,16 @@ POOL_FN bool pool_is_real(thread const PoolLine<K, Rows, E>& line, int j) {
 
 template <typename K, typename Rows, typename E>
 POOL_FN PoolPlace pool_line_place(thread const PoolLine<K, Rows, E>& line, int j) {
-  return pool_moved(line.first, line.first.d, line.first.h, line.first.w + j * K::Across::spacing);
+  const int w = line.first.w + j * K::Across::spacing;
+  const bool reflects = K::pad_mode == POOL_PAD_REFLECT;
+  return pool_moved(line.first, line.first.d, line.first.h,
+                    reflects ? pool_clamped<K, typename K::Across>(w, j, line.width) : w);
 }
 
 template <typename K, typename Rows, typename E>
 POOL_FN pool_vec<E, K::lanes> pool_line_cell(thread const PoolLine<K, Rows, E>& line, int j) {
   typedef typename Rows::Index Index;
-  if (K::chunked) {
+  if (K::chunked && !(K::clamped && pool_may_be_padding<K>(j))) {
     pool_vec<E, K::lanes> cell;
     POOL_UNROLL
     for (int i = 0; i < K::lanes; i++) {
@@ -112,9 +136,9 @@ POOL_FN pool_vec<E, K::lanes> pool_line_cell(thread const PoolLine<K, Rows, E>& 
     return cell;
   }
   if (K::clamped) {
-    // A window that overhangs the edge also holds the edge cell, and an idempotent reducer does not
-    // mind seeing that twice. It saves a test and a select on every load.
-    const int w = line.first.w, ahead = pool_nearest(w + j, line.width) - pool_nearest(w, line.width);
+    typedef typename K::Across Across;
+    const int w = line.first.w, first = K::chunked ? w : pool_clamped<K, Across>(w, 0, line.width);
+    const int ahead = pool_clamped<K, Across>(w + j, j, line.width) - first;
     return pool_read<K::lanes>(line.rows, Index(ahead) * line.channels);
   }
   const Index index = line.index + Index(j * K::Across::spacing) * line.channels;

@@ -14,6 +14,10 @@ from mlxpool.schedules.builder import Builder
 AXIS_NAMES = "dhw"
 
 
+def direction(job: WindowJob) -> str:
+    return "backward" if job.backward else "holistic" if job.reducer.holistic else "forward"
+
+
 class GeometryBuilder(Builder):
     """With `fixed_window` or `fixed_channels`, those are compiled in. Other sizes never are."""
 
@@ -81,7 +85,7 @@ class WindowBuilder(GeometryBuilder):
         super().__init__(job, axes or job.axes, lanes, **options)
         self.trusted_lanes, streams = lanes, job.streams
         self.types(
-            Direction="PoolBackward" if job.backward else "PoolForward",
+            Direction=f"Pool{direction(job).capitalize()}",
             Key=streams.get("key", mx.int32),
             Twin=streams.get("twin", job.target),
             Tag=streams.get("tags", mx.int32),

@@ -35,7 +35,7 @@ class _Zone(NamedTuple):
 @dataclass(frozen=True)
 class Separable(Tiles):
     name = variant = "separable"
-    caution = 1.12
+    holds_windows, caution = False, 1.12
 
     width: int
     stage: int

@@ -150,6 +150,8 @@ def _staged(job: WindowJob) -> Sides:
         return 1, 10 if width.overlap > 4 and "tags" not in job.streams else 6
     if job.backward or (job.keyed and _is_dense(job)):
         return 4, 4
+    if job.reducer.holistic and job.reducer.state_bytes == 2:
+        return 5, 6  # its lanes pair up along the row
     if not _is_dense(job):
         return 3, 3
     if max(height.overlap, width.overlap) <= 5:

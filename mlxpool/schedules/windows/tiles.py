@@ -13,7 +13,7 @@ from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, SHORTEST_DIRECT_ROW, Table
 from mlxpool.schedules.windows import tile_shapes, tile_work
-from mlxpool.schedules.windows.geometry import WindowBuilder
+from mlxpool.schedules.windows.geometry import WindowBuilder, direction
 from mlxpool.schedules.windows.staging import Extent, Staging, Zone
 from mlxpool.schedules.windows.tile_work import Tile
 from mlxpool.schedules.windows.tiling import LONGEST_UNROLLED_ROW, Tiling, interleaving, tiling
@@ -22,10 +22,12 @@ _MOST_UNROLLED_STEPS = 600
 _MOST_CHUNKED_CHANNELS = 4
 _LONGEST_CHUNKED_STEP = 48  # bytes between neighbouring threads' loads
 _MOST_TILE_LANES = 256
+_MOST_HOLISTIC_BULK = 400  # all of such a tile is unrolled, on any GPU
 
 
 @dataclass(frozen=True)
 class Tiles(Choice):
+    holds_windows = True
     interleaves: ClassVar[tuple[bool, bool]] = False, False  # down, and across
 
     tile_h: int
@@ -74,11 +76,14 @@ class Tiles(Choice):
         return self._work(tile) if tile else None
 
     def within(self, job: WindowJob, table: Table) -> Choice | None:
-        tile = self._tile(job) if table.most_bulk < math.inf else None
-        if tile is None or tile.bulk() <= table.most_bulk:
+        most = min(table.most_bulk, _MOST_HOLISTIC_BULK if job.reducer.holistic else math.inf)
+        tile = self._tile(job) if most < math.inf else None
+        if tile is None or tile.bulk() <= most:
             return self
-        lighter = next((each for each in self._lighter(job) if each != self), None)
-        return lighter.within(job, table) if lighter else None
+        if lighter := next((each for each in self._lighter(job) if each != self), None):
+            return lighter.within(job, table)
+        # No other schedule serves a holistic reducer.
+        return self if job.reducer.holistic and self._held() * self._lanes(job) == 1 else None
 
     def _lighter(self, job: WindowJob) -> Iterator[Choice]:
         """With one side halved, the longer first. Going backward a side is whole strides."""
@@ -258,7 +263,9 @@ class Staged(Tiles):
         return [*super().details(), stage_detail(self.stage)]
 
     def _applies(self, job: WindowJob, across: Tiling) -> bool:
-        return self.threadgroup % SIMD_WIDTH == 0
+        # A cell that stands for padding is staged only if it is within the same window.
+        near = all(2 * max(axis.before, axis.after) < axis.kernel for axis in job.sliding_dhw)
+        return self.threadgroup % SIMD_WIDTH == 0 and (near or not _repeats_cells(job))
 
     def _zones(self, job: WindowJob, down: Tiling, across: Tiling) -> tuple[Staging, Zone | None]:
         deep, source_slices = self._deep(job), _depth_cells(job, job.sliding_dhw[0])
@@ -290,10 +297,7 @@ def _lacks_wide_loads(job: WindowJob) -> bool:
 
 
 def _files(job: WindowJob, entry: str) -> list[str]:
-    return [
-        f"schedules/windows/tile_{'backward' if job.backward else 'forward'}",
-        f"schedules/windows/{entry}",
-    ]
+    return [f"schedules/windows/tile_{direction(job)}", f"schedules/windows/{entry}"]
 
 
 def _chunk_widths(job: WindowJob, tile_w: int) -> tuple[int, int]:
@@ -303,8 +307,15 @@ def _chunk_widths(job: WindowJob, tile_w: int) -> tuple[int, int]:
     return math.gcd(job.chunk, step * channels), math.gcd(job.chunk, tile_w * channels)
 
 
+def _repeats_cells(job: WindowJob) -> bool:
+    return job.windows.pad_mode in ("reflect", "replicate")
+
+
 def _can_clamp(job: WindowJob) -> bool:
-    """Whether the edge cell may stand in for cells beyond it: every window holds a real cell."""
+    """Whether the edge cell may stand in for cells beyond it, which saves a test on every load.
+
+    A window that overhangs the edge must hold that cell, and the reducer not mind seeing it twice.
+    """
     return job.reducer.idempotent and all(
         axis.dilation == 1
         and axis.before < axis.kernel
@@ -322,6 +333,8 @@ def _depth_cells(job: WindowJob, axis: Sliding) -> Callable[[int], int]:
 def _unrolling(job: WindowJob, down: Tiling, across: Tiling, lanes: int) -> tuple[int, int]:
     """How many taps to unroll down and across."""
     _, height, width = job.sliding_dhw
+    if job.reducer.holistic:
+        return down.span, across.span
     if job.backward:
         row_steps = across.tile * width.overlap * lanes
         short = down.span * row_steps <= _MOST_UNROLLED_STEPS and down.span <= LONGEST_UNROLLED_ROW
@@ -357,12 +370,14 @@ def describe_tile(
             dilation=axis.dilation // tiles.spacing,
             spacing=tiles.spacing,
             unroll=unroll,
+            before=axis.before * _repeats_cells(job),
+            after=axis.after * _repeats_cells(job),
         )
     builder.field("shift_h", down.shift, fixed=len(job.axes) == 1)
     builder.field("shift_w", across.shift, fixed=chunked)
     read, write = _chunk_widths(job, across.tile) if chunked else (lanes, lanes)
     builder.trusted_lanes = max(read, write)
-    clamped = not chunked and _can_clamp(job)
+    clamped = _repeats_cells(job) or (not chunked and _can_clamp(job))
     # A branch for each row keeps its loads from starting early, which only costly rows can afford.
     long_rows = not chunked and min(down.span, across.span) >= (8 if job.keyed else 16)
     builder.constants(
@@ -371,6 +386,7 @@ def describe_tile(
         write_width=write,
         lead=-across.shift * lanes % read if chunked else 0,
         clamped=clamped,
-        skips_rows=long_rows and not clamped,
+        pad_mode=f"POOL_PAD_{job.windows.pad_mode or 'constant'}".upper(),
+        skips_rows=long_rows and not (clamped or job.reducer.holistic),
         deep=len(job.axes) == 3,
     )
