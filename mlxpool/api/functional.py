@@ -18,6 +18,7 @@ max_pool1d, max_pool2d, max_pool3d = ranks.each("max_pool", pooling.max_pool, *_
 min_pool1d, min_pool2d, min_pool3d = ranks.each("min_pool", pooling.min_pool, *_ALL)
 avg_pool1d, avg_pool2d, avg_pool3d = ranks.each("avg_pool", pooling.avg_pool, *_ALL)
 lp_pool1d, lp_pool2d, lp_pool3d = ranks.each("lp_pool", pooling.lp_pool, *_ALL)
+median_pool1d, median_pool2d = ranks.each("median_pool", pooling.median_pool, 1, 2)
 max_unpool1d, max_unpool2d, max_unpool3d = ranks.each("max_unpool", pooling.max_unpool, *_ALL)
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = ranks.each(
     "adaptive_avg_pool", pooling.adaptive_avg_pool, *_ALL

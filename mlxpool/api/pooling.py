@@ -17,6 +17,7 @@ from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.average import Average, Divisor
 from mlxpool.ops.extreme import Extreme, Winners
 from mlxpool.ops.lp import Lp
+from mlxpool.ops.median import MOST_CELLS, Median
 from mlxpool.ops.orders import GREATEST, LEAST, Order
 from mlxpool.ops.unpool import Unpool
 from mlxpool.runtime.dispatch import apply
@@ -82,7 +83,7 @@ def average(fixed_divisor: int | None = None, counts_padding: bool = False) -> O
     return Average(Divisor(fixed_divisor, counts_padding and not fixed_divisor))
 
 
-MEAN, MAXIMUM = average(), extreme(GREATEST)
+MEAN, MAXIMUM, MEDIAN = average(), extreme(GREATEST), Median()
 
 
 def extreme_pool(
@@ -188,6 +189,31 @@ def _power_pool(
         op, window, operands.array("x", x).shape, x.dtype, arguments.channels_last(layout)
     )
     return _slide(MAXIMUM, window, Placed(stream).abs(x), layout, stream)
+
+
+def median_pool(
+    rank: int,
+    x: mx.array,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Padding = 0,
+    pad_mode: str = "reflect",
+    *,
+    layout: str = "channels_last",
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """The median of each window of {shapes}.
+
+    A window has at most 81 cells, and an even count gives the lower middle value. `pad_mode` is
+    "reflect", "replicate" or "constant" (zeros). NaN propagates. The gradient goes to the cell that
+    `torch.median` names on a CPU.
+    """
+    window = _window(rank, kernel_size, stride, padding, 1, False)
+    if math.prod(window.kernel) > MOST_CELLS:
+        raise BadValue(f"kernel_size must have at most {MOST_CELLS} cells, but is {window.kernel}")
+    if any(max(pair) > MOST_CELLS for pair in window.padding if isinstance(pair, tuple)):
+        raise BadValue(f"padding must be at most {MOST_CELLS} cells a side, but is {padding!r}")
+    return _slide(MEDIAN, window._replace(pad_mode=arguments.pad_mode(pad_mode)), x, layout, stream)
 
 
 def _adapt(

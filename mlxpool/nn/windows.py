@@ -54,6 +54,19 @@ class _LPPool(UnaryLayer):
         super().__init__(**locals())
 
 
+class _MedianPool(UnaryLayer):
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Padding = 0,
+        pad_mode: str = "reflect",
+        *,
+        layout: str = "channels_last",
+    ) -> None:
+        super().__init__(**locals())
+
+
 class _AdaptiveAvgPool(UnaryLayer):
     def __init__(self, output_size: OutputSize, *, layout: str = "channels_last") -> None:
         super().__init__(**locals())
@@ -161,6 +174,18 @@ class LPPool3d(_LPPool):
     """Power-average pooling of (N, D, H, W, C). See `mlxpool.lp_pool3d`."""
 
     _function, _rank = functional.lp_pool3d, 3
+
+
+class MedianPool1d(_MedianPool):
+    """Median pooling of (N, L, C). See `mlxpool.median_pool1d`."""
+
+    _function, _rank = functional.median_pool1d, 1
+
+
+class MedianPool2d(_MedianPool):
+    """Median pooling of (N, H, W, C). See `mlxpool.median_pool2d`."""
+
+    _function, _rank = functional.median_pool2d, 2
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):

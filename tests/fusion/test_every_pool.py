@@ -33,6 +33,7 @@ POOLS = {
     "gem": (lambda x: mlxpool.gem_pool(x, mx.full(8, 2.5)), "gem", IMAGES, LAST_AXIS),
     "blur": (mlxpool.blur_pool2d, "blur", IMAGES, (9, 8, 1)),
     "blur along rows": (lambda x: mlxpool.blur_pool1d(x, **FIRST), "blur", (2, 3, 16), (3, 16)),
+    "median": (lambda x: mlxpool.median_pool2d(x, 3, 1, 1), "median", IMAGES, (9, 8, 1)),
     "fractional": (
         lambda x: mlxpool.fractional_max_pool2d(x, 3, (5, 4), _random_samples=SHIFTS, **FIRST),
         *("fractional max", PLANES, (8, 9, 8)),
@@ -66,9 +67,11 @@ def test_the_kernel_of_the_gradient_takes_elementwise_work_too(name):
     pool, kind, shape, _ = POOLS[name]
     fused = mlxpool.fuse(lambda x: pool(nn.relu(x)))
     posed = problems_of(mx.grad(lambda x: fused(x).sum()), mx.zeros(shape))
-    jobs = {job.name: job for each in posed if (job := each.op.job(each))}
-    assert jobs.keys() - {"sweep"} == {f"{kind} pool", f"{kind} spread"}
-    assert jobs[f"{kind} pool"].load and jobs[f"{kind} spread"].store
+    jobs = {job.name: job for each in posed if (job := each.op.job(each)) and job.name != "sweep"}
+    forward, backward = sorted(jobs.values(), key=lambda job: job.backward)
+    assert forward.name.startswith(kind)
+    assert backward.backward
+    assert forward.load and backward.store
 
 
 @pytest.mark.usefixtures("saving")
