@@ -23,9 +23,8 @@ struct PoolCell {
 
 POOL_FN PoolCell pool_cell_of(thread const PoolParams& p, PoolPlace window, PoolPlace at) {
   const PoolPlace corner = pool_corner(p, window);
-  const PoolCell cell = {pool_tap(p, at.d - corner.d, at.h - corner.h, at.w - corner.w),
-                         pool_position(p, at.d, at.h, at.w)};
-  return cell;
+  return PoolCell{pool_tap(p, at.d - corner.d, at.h - corner.h, at.w - corner.w),
+                  pool_position(p, at.d, at.h, at.w)};
 }
 
 template <typename K, int N>

@@ -23,8 +23,7 @@ struct PoolStagedRows {
 
 template <typename E>
 POOL_FN PoolDeviceRows<E> pool_device_rows(device E* data, int width, int channels) {
-  const PoolDeviceRows<E> rows = {data, 0, 0, pool_index(width) * channels};
-  return rows;
+  return PoolDeviceRows<E>{data, 0, 0, pool_index(width) * channels};
 }
 
 template <typename Rows>

@@ -40,8 +40,7 @@ POOL_FN PoolPlace pool_place_in_zone(thread const PoolParams& p, PoolZone zone, 
 }
 
 POOL_FN PoolRange pool_clipped(int begin, int end, int size) {
-  const PoolRange range = {pool_clamp(begin, 0, size), pool_clamp(end, 0, size)};
-  return range;
+  return PoolRange{pool_clamp(begin, 0, size), pool_clamp(end, 0, size)};
 }
 
 // The source cells that a range of target cells depends on.
@@ -54,6 +53,12 @@ POOL_FN PoolRange pool_reach(Forward, thread const PoolAxis& a, PoolRange target
 POOL_FN PoolRange pool_reach(PoolBackward, thread const PoolAxis& a, PoolRange targets) {
   const int last = pool_lesser(targets.end, a.size) - 1;
   return pool_clipped(pool_windows(a, targets.begin).begin, pool_windows(a, last).end, a.out);
+}
+
+template <typename Direction>
+POOL_FN PoolZone pool_zone_reach(Direction to, thread const PoolParams& p, PoolZone targets) {
+  return PoolZone{targets.samples, pool_reach(to, p.d, targets.d), pool_reach(to, p.h, targets.h),
+                  pool_reach(to, p.w, targets.w)};
 }
 
 // `depth`, `height` and `width` are the array's. A `pitch` of 0 asks for whole rows.
@@ -94,9 +99,8 @@ POOL_FN PoolCopy pool_target_copy(thread const PoolParams& p, const device E* ar
 // Room for the copy, `slot` 16-byte chunks into the group's memory.
 template <typename E>
 POOL_FN PoolStagedRows<E> pool_stage(PoolThread t, int slot, PoolCopy copy) {
-  const PoolStagedRows<E> rows = {(threadgroup E*)(t.memory + slot), copy.first_row,
-                                  copy.lead - copy.skipped, copy.pitch};
-  return rows;
+  return PoolStagedRows<E>{(threadgroup E*)(t.memory + slot), copy.first_row,
+                           copy.lead - copy.skipped, copy.pitch};
 }
 
 // Several pieces are shared out among teams of 32 threads; a single piece has the whole group.
@@ -161,9 +165,7 @@ POOL_FN void pool_stage_out(PoolThread t, device E* array, const threadgroup Sta
 template <typename E>
 POOL_FN PoolStagedRows<E> pool_stage_windows(thread const PoolParams& p, PoolThread t,
                                              const device E* source, PoolZone windows) {
-  const PoolForward forward = {};
-  const PoolZone cells = {windows.samples, pool_reach(forward, p.d, windows.d),
-                         pool_reach(forward, p.h, windows.h), pool_reach(forward, p.w, windows.w)};
+  const PoolZone cells = pool_zone_reach(PoolForward(), p, windows);
   const PoolStagedRows<E> rows = pool_stage_in(t, 0, source, pool_source_copy(p, source, cells));
   pool_barrier();
   return rows;

@@ -1,6 +1,7 @@
 // Merges the states of a team: the threads that share one window, run or item.
 #pragma once
 #include "common/reducer.metal"
+#include "common/threads.metal"
 
 // The launcher defines this for a GPU that lacks shuffles, whose threads then each count as a group.
 #ifdef POOL_NO_SHUFFLES
@@ -21,6 +22,19 @@ POOL_FN T pool_shuffle_down(T value, int delta) {
   POOL_UNROLL
   for (int i = 0; i < WORDS; i++) both.words[i] = pool_shuffle_word(both.words[i], delta);
   return both.value;
+}
+
+// A thread's index is (item, lane in the team, adjacent item), the last running fastest: adjacent
+// items are neighbouring channels, so their loads coalesce.
+struct PoolTeamMember {
+  int item, lane;
+};
+
+template <typename Params>
+POOL_FN PoolTeamMember pool_team_member(thread const Params& p, PoolThread t) {
+  int rest = t.index;
+  const int adjacent = pool_take_digit(rest, p.by_adjacent), lane = pool_take_digit(rest, p.by_team);
+  return PoolTeamMember{rest * p.by_adjacent.value + adjacent, lane};
 }
 
 // A thread whose lane is past the team's size neither gives nor takes.

@@ -41,6 +41,10 @@ POOL_FN bool pool_within(int position, int size) {
   return uint(position) < uint(size);
 }
 
+POOL_FN bool pool_holds(PoolRange range, int position) {
+  return pool_within(position - range.begin, range.end - range.begin);
+}
+
 POOL_FN int pool_quotient(int n, PoolDivisor by) {
   return int((pool_mulhi(uint(n), uint(by.multiplier)) + uint(n)) >> by.shift);
 }

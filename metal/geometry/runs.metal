@@ -110,10 +110,6 @@ POOL_FN PoolRun pool_run_before(thread const PoolRunParams& p, PoolRunBuffers<K>
   return run;
 }
 
-POOL_FN bool pool_holds(PoolRange tokens, int token) {
-  return pool_within(token - tokens.begin, tokens.end - tokens.begin);
-}
-
 POOL_FN pool_index pool_token_offset(thread const PoolRunParams& p, PoolRun run, int token,
                                      int channel) {
   return (run.row * p.length + token) * p.channels + channel;

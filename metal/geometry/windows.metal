@@ -95,9 +95,8 @@ POOL_FN pool_index pool_tap(thread const PoolParams& p, int d, int h, int w) {
 // Share `i` of `whole` things cut into `parts`, rounded outwards.
 POOL_FN PoolRange pool_share(int i, int whole, PoolDivisor parts) {
   const pool_index begin = pool_index(i) * whole;
-  const PoolRange share = {int(pool_quotient(begin, parts)),
-                           int(pool_quotient(begin + whole + parts.value - 1, parts))};
-  return share;
+  return PoolRange{int(pool_quotient(begin, parts)),
+                   int(pool_quotient(begin + whole + parts.value - 1, parts))};
 }
 
 // Where window `o` starts, which may be in the padding.

@@ -54,18 +54,13 @@ struct PoolFilter {
   }
 };
 
-struct PoolStrip {
-  pool_index sample;
-  int row, column, channel;
-};
-
 // In the pooled array or else the full one. If K::rows_are_samples, a strip runs across the samples.
 template <typename K>
-POOL_FN PoolSite pool_strip_site(thread const PoolBlurParams& p, PoolStrip at, int row,
+POOL_FN PoolSite pool_strip_site(thread const PoolBlurParams& p, PoolPlace at, int row,
                                  bool pooled) {
   const int height = pooled ? p.out_height : p.height, width = pooled ? p.out_width : p.width;
-  if (K::rows_are_samples) return PoolSite{{row, 0, 0, at.column, 0}, 1, 1, width, 1};
-  return PoolSite{{at.sample, 0, row, at.column, at.channel}, 1, height, width, p.channels};
+  if (K::rows_are_samples) return PoolSite{{row, 0, 0, at.w, 0}, 1, 1, width, 1};
+  return PoolSite{pool_moved(at, 0, row, at.w), 1, height, width, p.channels};
 }
 
 // Filters any row of the source across, for LANES neighbouring elements of the target: channels or,
@@ -88,19 +83,19 @@ struct PoolAcross {
     return BACKWARD ? W::last_reader(column) - (terms - 1) : column * W::stride - W::before;
   }
 
-  static POOL_FN PoolAcross of(thread const PoolBlurParams& p, PoolStrip at) {
+  static POOL_FN PoolAcross of(thread const PoolBlurParams& p, PoolPlace at) {
     PoolAcross across;
-    across.own = BACKWARD ? at.column / W::stride : at.column * W::stride;
+    across.own = BACKWARD ? at.w / W::stride : at.w * W::stride;
     POOL_UNROLL
     for (int i = 0; i < cells; i++) {
-      const int place = first_cell(at.column) + i;
+      const int place = first_cell(at.w) + i;
       const int cell = BACKWARD ? pool_clamp(place, 0, p.out_width - 1) : W::cell(place, p.width);
       across.column[i] = cell;
       across.offset[i] = pool_index(cell) * p.channels + at.channel;
     }
     POOL_UNROLL
     for (int i = 0; i < columns * terms; i++) {
-      const int column = at.column + i / terms, term = i % terms, place = first_cell(column) + term;
+      const int column = at.w + i / terms, term = i % terms, place = first_cell(column) + term;
       const float forward = W::zeros && !pool_within(place, p.width) ? 0.0f : W::weight(term);
       across.weight[i / terms][term] =
           BACKWARD ? W::weight_in(place, column, p.width, p.out_width) : forward;
@@ -150,7 +145,7 @@ POOL_FN void pool_add_line(thread pool_vec<float, LANES>& total, float weight,
 }
 
 template <int LANES, typename K>
-POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolStrip at) {
+POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolPlace at) {
   typedef typename K::H H;
   typedef PoolAcross<typename K::W, false, LANES, K::along && (LANES > 1)> Across;
   const Across across = Across::of(p, at);
@@ -159,7 +154,7 @@ POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> 
   for (int r = 0; r < K::rows; r++) totals[r] = pool_splat<LANES>(0.0f);
   POOL_UNROLL
   for (int i = 0; i < (K::rows - 1) * H::stride + H::taps; i++) {
-    const int place = at.row * H::stride - H::before + i, cell = H::cell(place, p.height);
+    const int place = at.h * H::stride - H::before + i, cell = H::cell(place, p.height);
     const pool_index row = (at.sample * p.height + cell) * p.width * p.channels;
     const auto line =
         Across::line(across, b.load, pool_strip_site<K>(p, at, cell, false), b.source + row);
@@ -172,16 +167,16 @@ POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> 
   }
   POOL_UNROLL
   for (int r = 0; r < K::rows; r++) {
-    if (at.row + r >= p.out_height) continue;
-    const pool_index cell = (at.sample * p.out_height + at.row + r) * p.out_width + at.column;
-    pool_store_through<K::along>(b.store, pool_strip_site<K>(p, at, at.row + r, true),
+    if (at.h + r >= p.out_height) continue;
+    const pool_index cell = (at.sample * p.out_height + at.h + r) * p.out_width + at.w;
+    pool_store_through<K::along>(b.store, pool_strip_site<K>(p, at, at.h + r, true),
                                  b.target + (cell * p.channels + at.channel), totals[r]);
   }
 }
 
 // K::rows is a multiple of the stride, so every strip meets its windows at the same taps.
 template <int LANES, typename K>
-POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolStrip at) {
+POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolPlace at) {
   typedef typename K::H H;
   typedef PoolAcross<typename K::W, true, LANES, K::along && (LANES > 1)> Across;
   const Across across = Across::of(p, at);
@@ -189,7 +184,7 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
                    step = pool_index(p.width) * p.channels;
   const device typename K::Source* source = b.source + at.sample * p.out_height * pitch;
   device typename K::Target* target =
-      b.target + (at.sample * p.height * step + pool_index(at.column) * p.channels + at.channel);
+      b.target + (at.sample * p.height * step + pool_index(at.w) * p.channels + at.channel);
 
   pool_vec<float, LANES> totals[K::rows];
   POOL_UNROLL
@@ -197,7 +192,7 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
   constexpr int EARLIER = H::before < H::taps ? (H::taps - 1 - H::before) / H::stride : 0;
   POOL_UNROLL
   for (int i = -EARLIER; i <= (K::rows - 1 + H::before) / H::stride; i++) {
-    const int window = at.row / H::stride + i, row = pool_clamp(window, 0, p.out_height - 1);
+    const int window = at.h / H::stride + i, row = pool_clamp(window, 0, p.out_height - 1);
     const auto line =
         Across::line(across, b.load, pool_strip_site<K>(p, at, row, true), source + row * pitch);
     POOL_UNROLL
@@ -209,16 +204,16 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
   }
   POOL_UNROLL
   for (int r = 0; r < K::rows; r++) {
-    if (!pool_within(at.row + r - p.clean_begin, p.clean_end - p.clean_begin)) continue;
-    pool_store_through<K::along>(b.store, pool_strip_site<K>(p, at, at.row + r, false),
-                                 target + (at.row + r) * step, totals[r]);
+    if (!pool_within(at.h + r - p.clean_begin, p.clean_end - p.clean_begin)) continue;
+    pool_store_through<K::along>(b.store, pool_strip_site<K>(p, at, at.h + r, false),
+                                 target + (at.h + r) * step, totals[r]);
   }
 
   // The few rows that padding repeats have weights of their own.
   POOL_ROLLED
-  for (int row = at.row;; row++) {
+  for (int row = at.h;; row++) {
     if (row >= p.clean_begin && row < p.clean_end) row = p.clean_end;
-    if (row >= pool_lesser(at.row + K::rows, p.height)) break;
+    if (row >= pool_lesser(at.h + K::rows, p.height)) break;
     pool_vec<float, LANES> total = pool_splat<LANES>(0.0f);
     POOL_ROLLED
     for (int window = H::last_reader(row), i = 0; i < H::readers; window--, i++) {
@@ -234,7 +229,7 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
 }
 
 template <int LANES, typename K>
-POOL_FN void pool_blur_lanes(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolStrip at) {
+POOL_FN void pool_blur_lanes(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolPlace at) {
   if (K::backward) {
     pool_unblur_strip<LANES>(p, b, at);
   } else {
@@ -244,16 +239,16 @@ POOL_FN void pool_blur_lanes(thread const PoolBlurParams& p, PoolBlurBuffers<K> 
 
 template <typename K>
 POOL_FN void pool_blur(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolThread t) {
-  PoolStrip at;
+  PoolPlace at = {};
   at.sample = pool_thread_item(t);
   at.channel = pool_take_digit(at.sample, p.by_vectors) * K::lanes;
-  at.column = pool_take_digit(at.sample, p.by_columns) * (K::along ? K::lanes : 1);
-  at.row = pool_take_digit(at.sample, p.by_strips) * K::rows;
+  at.w = pool_take_digit(at.sample, p.by_columns) * (K::along ? K::lanes : 1);
+  at.h = pool_take_digit(at.sample, p.by_strips) * K::rows;
   if (at.sample >= p.samples) return;
   if (!pool_is_wary()) return pool_blur_lanes<K::lanes>(p, b, at);
   POOL_ROLLED
   for (int c = 0; c < K::lanes; c++) {
     pool_blur_lanes<1>(p, b, at);
-    at.column += int(K::along), at.channel += int(!K::along);
+    at.w += int(K::along), at.channel += int(!K::along);
   }
 }

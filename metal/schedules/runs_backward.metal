@@ -8,9 +8,7 @@
 #include "geometry/runs.metal"
 
 template <typename K, int N>
-struct PoolRunShares {
-  typename K::Reducer::Share lane[N];
-};
+using PoolRunShares = pool_vec<typename K::Reducer::Share, N>;
 
 template <int N, typename K>
 POOL_FN PoolRunShares<K, N> pool_run_shares(thread const PoolRunParams& p, PoolRunBuffers<K> b,

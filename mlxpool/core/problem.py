@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 from typing_extensions import NamedTuple
 
+from mlxpool.core.derivatives import pulled_back, pushed_on
 from mlxpool.core.examples import draw
 from mlxpool.core.job import Job, Reducer, Spec
 from mlxpool.core.streams import Placed
@@ -80,10 +81,16 @@ class Call(NamedTuple, Generic[G]):
 
     def others(self) -> Arrays:
         """All operands but the first, fixed."""
-        return tuple(map(self.on.stop_gradient, self.inputs[1:]))
+        return self.fixed_but([0])[1:]
+
+    def fixed_but(self, varying: Sequence[int]) -> Arrays:
+        return tuple(x if i in varying else self.fixed(i) for i, x in enumerate(self.inputs))
 
     def plain(self, *arrays: mx.array) -> list[mx.array]:
         return list(self.problem.op.plain(self.problem, self.on, *arrays))
+
+    def first(self, *arrays: mx.array) -> list[mx.array]:
+        return self.plain(*arrays)[:1]
 
 
 class Op(ABC, Generic[G]):
@@ -156,13 +163,20 @@ class Op(ABC, Generic[G]):
         """An op with the same results first, and then whatever makes its gradient cheaper."""
         return self
 
+    def varying(self, problem: Problem[G]) -> Sequence[int]:
+        """The places of the operands by which MLX differentiates the plain form's first result."""
+        return range(len(self.operands(problem)))
+
     def vjp(self, call: Call[G], outputs: Arrays, cotangents: Arrays) -> Gradients:
         """A gradient for each operand. None, or nothing at the end, stands for zeros."""
-        return tuple(mx.vjp(call.plain, list(call.inputs), list(cotangents))[1])
+        varying = self.varying(call.problem)
+        gradients = pulled_back(call.first, call.fixed_but(varying), varying, cotangents[:1])
+        return tuple(map(dict(zip(varying, gradients, strict=True)).get, range(len(call.inputs))))
 
     def jvp(self, call: Call[G], tangents: Arrays) -> Gradients:
         """A tangent for each result, likewise."""
-        return tuple(mx.jvp(call.plain, list(call.inputs), list(tangents))[1])
+        varying = self.varying(call.problem)
+        return tuple(pushed_on(call.first, call.fixed_but(varying), varying, tangents))
 
     def example(self, problem: Problem[G], on: Placed, rng: np.random.Generator) -> Arrays:
         """Valid operands, for trying a kernel on."""
@@ -185,8 +199,7 @@ class Linear(Op[G]):
     def vjp(self, call: Call[G], outputs: Arrays, cotangents: Arrays) -> Gradients:
         if transposed := self.transposed():
             return call.apply(transposed, cotangents[0], *call.others())
-        first = [call.inputs[0]]
-        return tuple(mx.vjp(lambda x: call.plain(x, *call.others()), first, list(cotangents))[1])
+        return tuple(pulled_back(call.plain, call.fixed_but([0]), [0], cotangents))
 
     def jvp(self, call: Call[G], tangents: Arrays) -> Gradients:
         return call.apply(self, tangents[0], *call.others())

@@ -1,14 +1,15 @@
 """The backward pass of a fused kernel: MLX and the ops write it, and it is fused too."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import mlx.core as mx
 
+from mlxpool.core.derivatives import pulled_back
 from mlxpool.core.formula import graph
 from mlxpool.core.formula.graph import Node
 from mlxpool.core.job import Spec
-from mlxpool.core.problem import Arrays, Call, Problem
+from mlxpool.core.problem import Arrays, Call, Gradients, Problem
 from mlxpool.core.streams import Placed
 from mlxpool.fusion.graph import replay, tracing
 from mlxpool.fusion.patterns.base import FusedOp
@@ -63,9 +64,7 @@ class FusedBackward:
         self._fused = Program(list(floats.values()), backend, derive, backward=True).replay
         self._unfused = replay.Replay(list(others.values())).prove()
 
-    def __call__(
-        self, operands: Arrays, results: Arrays, cotangents: Arrays
-    ) -> tuple[mx.array | None, ...]:
+    def __call__(self, operands: Arrays, results: Arrays, cotangents: Arrays) -> Gradients:
         arrays = [*operands, *cotangents, *results]
         gradients = [*self._fused(arrays), *self._unfused(arrays)]
         found = dict(zip(self._present, gradients, strict=True))
@@ -107,18 +106,13 @@ def _pull_back(
                 add(node.inputs, _pool_vjp(node, inputs, totals[node]))
             else:
                 moving = [i for i, source in enumerate(node.inputs) if source in varying]
-                add([node.inputs[i] for i in moving], _vjp(node, inputs, moving, totals[node]))
+                terms = pulled_back(partial(_result, node), inputs, moving, [totals[node]])
+                add([node.inputs[i] for i in moving], terms)
     return {node.arguments[0]: total for node, total in totals.items() if not node.inputs}
 
 
-def _vjp(
-    node: Node, inputs: list[mx.array], moving: list[int], cotangent: mx.array
-) -> list[mx.array]:
-    def result(*primals: mx.array) -> mx.array:
-        given = dict(zip(moving, primals, strict=True))
-        return replay.run(node, [given.get(i, x) for i, x in enumerate(inputs)])[node.result]
-
-    return mx.vjp(result, [inputs[i] for i in moving], [cotangent])[1]
+def _result(node: Node, *inputs: mx.array) -> list[mx.array]:
+    return [replay.run(node, list(inputs))[node.result]]
 
 
 def _pool_vjp(node: Node, inputs: list[mx.array], cotangent: mx.array) -> Sequence[mx.array | None]:

@@ -6,21 +6,11 @@ values back to the winners, and each of the two is the other's derivative.
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import mlx.core as mx
 
 from mlxpool.core.job import Effort, Reducer, Spec, WindowJob, type_name
-from mlxpool.core.problem import (
-    Arrays,
-    Call,
-    Gradients,
-    Op,
-    Problem,
-    Run,
-    Windowed,
-    plain_steps,
-)
+from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run, Windowed, plain_steps
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.axes import Adaptive
 from mlxpool.core.windows.planes import Windows
@@ -28,12 +18,7 @@ from mlxpool.ops import indexing
 from mlxpool.ops.indexing import Pick
 from mlxpool.ops.orders import Order, comparable, counter_of
 from mlxpool.ops.plain.folding import Monoid, State
-from mlxpool.ops.plain.windows import (
-    fold_windows,
-    folded_copies,
-    never_folds,
-    reduce_windows,
-)
+from mlxpool.ops.plain.windows import fold_windows, folded_copies, never_folds, reduce_windows
 from mlxpool.ops.ties import MeanOverTies, SpreadOverTies
 
 # How many windows must hold each cell before rereading it costs more than a pass for each axis.
@@ -48,7 +33,7 @@ _PACKED_TAPS = 8191
 class Extreme(Op[Windows]):
     """The values alone. The gradient goes to the first of equal cells, or is split among them."""
 
-    takes_integers: ClassVar[bool] = True
+    takes_integers = True
     order: Order
     split_ties: bool = False
 
@@ -106,7 +91,7 @@ class Extreme(Op[Windows]):
 class Winners(Op[Windows]):
     """The values, and each winner's position in the plane or, more compactly, its tap."""
 
-    takes_integers: ClassVar[bool] = True
+    takes_integers = True
     order: Order
     by_tap: bool = False
     split_ties: bool = False
@@ -180,7 +165,7 @@ class WinnersByAxis(Op[Windows]):
     The innermost axis goes first, which keeps the first of equals in row-major order.
     """
 
-    takes_integers: ClassVar[bool] = True
+    takes_integers = True
     order: Order
 
     def _passes(self, problem: Windowed) -> list[Windowed]:

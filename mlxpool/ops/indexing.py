@@ -1,7 +1,6 @@
 """Ops that follow a key for each window: a position in the plane, or a tap in the window."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import mlx.core as mx
 import numpy as np
@@ -143,7 +142,7 @@ def as_one_plane(problem: Windowed) -> Windowed:
 class FollowsIndices(Linear[Windows]):
     """Indices count through one plane or, with `whole_tensor`, through all the planes."""
 
-    takes_integers: ClassVar[bool] = True
+    takes_integers = True
     backward = True
     whole_tensor: bool = False
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import ClassVar
 
 import mlx.core as mx
 
@@ -28,7 +27,7 @@ class Median(Op[Windows]):
     Of equal cells that is the one which a stable sort leaves in the middle, or else the first NaN.
     """
 
-    takes_integers: ClassVar[bool] = True
+    takes_integers = True
     locates: bool = False
 
     def results(self, problem: Windowed) -> tuple[Spec, ...]:

@@ -1,7 +1,6 @@
 """Bilinear resizing. Its windows come from a table: two cells and two weights along each axis."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import mlx.core as mx
 import numpy as np
@@ -23,7 +22,7 @@ def table_of(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
 class Bilinear(Linear[Windows]):
     """Takes the array, and the entries for its two axes one after the other."""
 
-    batches: ClassVar[bool] = False
+    batches = False
 
     def operands(self, problem: Windowed) -> tuple[Spec, ...]:
         return problem.full, Spec((sum(axis.out for axis in problem.windows.axes), 4), mx.int32)

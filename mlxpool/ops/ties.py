@@ -12,11 +12,7 @@ from mlxpool.core.streams import Placed
 from mlxpool.core.windows.planes import Windows
 from mlxpool.ops.orders import Order, comparable, counter_of
 from mlxpool.ops.plain.folding import Monoid, State
-from mlxpool.ops.plain.windows import (
-    fold_back,
-    fold_windows,
-    folded_copies,
-)
+from mlxpool.ops.plain.windows import fold_back, fold_windows, folded_copies
 
 
 def _weighing(on: Placed, order: Order, weights: int) -> Monoid:

@@ -101,7 +101,7 @@ def _shorter(dim: int, windows: Windows) -> Iterator[Windows]:
     cells = max(int(extent / excess), _FEWEST_CELLS[dim - len(windows.axes)])
     while cells < extent:
         for other in _of_about(cells, axis):
-            if max(other.size, other.out) <= min(2 * cells, extent - 1):
+            if max(other.size, other.out) <= min(2 * cells, extent - 1) and windows.can_pad(other):
                 yield windows._replace(axes=(*windows.axes[:dim], other, *windows.axes[dim + 1 :]))
         cells *= 2
 

@@ -60,9 +60,6 @@ class BlurStrips(Choice):
             rows -= 1
         yield cls(table.threadgroup, width, rows)
 
-    def details(self) -> list[str]:
-        return [f"tile {self.tile_h}x1"]
-
     def launches(self, job: BlurJob) -> list[Launch] | None:
         windows, (samples, h, w) = job.windows, _plane(job)
         along = windows.channels == 1 and self.width > 1
@@ -94,5 +91,5 @@ class BlurStrips(Choice):
         builder.divisor("by_vectors", vectors, not windows.channels_last)
         builder.divisor("by_columns", width)
         builder.divisor("by_strips", strips)
-        groups = ceil_div(samples * strips * width * vectors, self.threadgroup)
-        return [builder.launch("pool_blur", ["schedules/blur"], groups, self.threadgroup)]
+        threads = samples * strips * width * vectors
+        return [builder.cover("pool_blur", "blur", threads, self.threadgroup)]

@@ -1,7 +1,7 @@
 """Collects one launch of any kernel: its traits, fields, buffers and grid."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import mlx.core as mx
 
@@ -42,7 +42,7 @@ class Builder:
         self.registers = 0
         self.trusted_lanes = 1
         self.view_strides: dict[str, int] = {}
-        self._files: list[str] = []
+        self.files: list[str] = []
         self._sources: list[str] = []
         self._traits: dict[str, str] = {}
         self._arguments: dict[str, int] = {}
@@ -103,7 +103,7 @@ class Builder:
     def part(self, role: str, part: Part) -> None:
         """Makes the part `b.<role>`, and its struct `PoolKernel::<Role>`."""
         self.types(**{role.capitalize(): part.struct})
-        self._files += part.files
+        self.files += part.files
         self._sources += [part.source] if part.source else []
         for name, value in part.fields:
             self.field(f"b.{role}.{name}", value)
@@ -114,19 +114,24 @@ class Builder:
         largest = max(math.prod(spec.shape) for _, spec in specs)
         return max(self.job.furthest, self.job.headroom * largest, threads) > limits.MAX_AXIS
 
+    def cover(self, entry: str, file: str, threads: int, threadgroup: int) -> Launch:
+        """A launch of at least so many threads, each of which works alone."""
+        return self.launch(entry, file, ceil_div(threads, threadgroup), threadgroup)
+
     def launch(
         self,
         entry: str,
-        files: Sequence[str],
+        file: str,
         groups: int,
         threadgroup: int,
         shared_bytes: int = 0,
         init_value: float | None = None,
     ) -> Launch:
+        """`entry` is a function in metal/schedules/<file>.metal."""
         traits = "".join(f"  {line}\n" for line in self._traits.values())
         kernel = Kernel(
             entry,
-            tuple(dict.fromkeys([*self._files, *files])),
+            tuple(dict.fromkeys([*self.files, f"schedules/{file}"])),
             "\n".join([*self._sources, f"struct PoolKernel {{\n{traits}}};\n"]),
             self.params,
             self.buffers,

@@ -19,6 +19,12 @@ _RANGES: dict[str, Sequence[int]] = {
     "width": (1, 2, 4, 8),
     "stage": range(CHUNK_BYTES, MOST_SHARED_BYTES + 1, CHUNK_BYTES),
 }
+_COUNTS = (
+    ("team", "team {}"),
+    ("parts", "{} parts"),
+    ("bands", "{} bands"),
+    ("stack", "{} samples a thread"),
+)
 
 
 @dataclass(frozen=True)
@@ -67,8 +73,14 @@ class Choice(ABC):
         return None
 
     def details(self) -> list[str]:
-        """Phrases for an explanation."""
-        return []
+        """Phrases for an explanation, from the fields that it has."""
+        given, depth = vars(self), getattr(self, "tile_d", 1)
+        tile = [depth] * (depth > 1) + [given.get("tile_h", 1), given.get("tile_w", 1)]
+        phrases = (
+            [f"tile {'x'.join(map(str, tile))}"] if given.keys() & {"tile_h", "tile_w"} else []
+        )
+        phrases += [f"stage {given['stage'] / 1024:g} KB"] if "stage" in given else []
+        return phrases + [text.format(n) for name, text in _COUNTS if (n := given.get(name, 1)) > 1]
 
     @property
     def vector_width(self) -> int:
@@ -94,7 +106,3 @@ class Choice(ABC):
         for field in fields(self)[1:]:
             value = getattr(self, field.name)
             yield from (replace(self, **{field.name: other}) for other in (value // 2, value * 2))
-
-
-def stage_detail(stage: int) -> str:
-    return f"stage {stage / 1024:g} KB"

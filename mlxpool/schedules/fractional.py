@@ -34,9 +34,6 @@ class FractionalStrips(Choice):
         rows = min(max(threads // (2 * table.busy_threads), 4), _LONGEST_STRIP)
         yield cls(table.threadgroup, rows, 4)
 
-    def details(self) -> list[str]:
-        return [f"tile {self.tile_h}x1"]
-
     def launches(self, job: FractionalJob) -> list[Launch] | None:
         windows, grid = job.windows, job.windows.grid
         if self.tile_h > 64 or self.batch > 16:
@@ -69,4 +66,4 @@ class FractionalStrips(Choice):
         groups = ceil_div(grid.samples * layers * strips * width * grid.channels, self.threadgroup)
         entry = "pool_fractional" + ("_backward" if job.backward else "_walk" if walks else "")
         shared = 4 * self.tile_h * self.threadgroup * job.backward
-        return [builder.launch(entry, ["schedules/fractional"], groups, self.threadgroup, shared)]
+        return [builder.launch(entry, "fractional", groups, self.threadgroup, shared)]

@@ -15,7 +15,6 @@ from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.tables import Table
 
 _SQUARE = 64  # the side of a transposed tile
-_FILES = ["schedules/regions"]
 
 
 def _builder(job: RegionJob | RegionGradientJob, lanes: int, *without: str) -> Builder:
@@ -53,10 +52,12 @@ class RegionBins(Choice):
     def launches(self, job: RegionJob) -> list[Launch] | None:
         if self.width > _widest(job):
             return None
-        builder, shape = _builder(job, self.width), job.windows.pooled_shape
+        builder, threads = (
+            _builder(job, self.width),
+            math.prod(job.windows.pooled_shape) // self.width,
+        )
         builder.trusted_lanes = self.width
-        groups = ceil_div(math.prod(shape), self.width * self.threadgroup)
-        return [builder.launch("pool_regions", _FILES, groups, self.threadgroup)]
+        return [builder.cover("pool_regions", "regions", threads, self.threadgroup)]
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,6 @@ class RegionPatches(Choice):
         columns = 4 if roomy and elements >= 8 * width * table.busy_threads else 2
         yield cls(table.threadgroup, width, 2, columns)
 
-    def details(self) -> list[str]:
-        return [f"tile {self.tile_h}x{self.tile_w}"]
-
     def launches(self, job: RegionGradientJob) -> list[Launch] | None:
         regions, level = job.windows, job.windows.levels[job.level]
         if self.width > _widest(job) or self.tile_h * self.tile_w * self.width > 128:
@@ -100,10 +98,9 @@ class RegionPatches(Choice):
         marker.write("marking", marks, "marks")
         gatherer.read("marks", marks)
         patches = regions.images * down * across * regions.channels // self.width
-        size = self.threadgroup
         return [
-            marker.launch("pool_mark_regions", _FILES, ceil_div(lines * words, size), size),
-            gatherer.launch("pool_gather_regions", _FILES, ceil_div(patches, size), size),
+            marker.cover("pool_mark_regions", "regions", lines * words, self.threadgroup),
+            gatherer.cover("pool_gather_regions", "regions", patches, self.threadgroup),
         ]
 
 
@@ -130,5 +127,4 @@ class Transposition(Choice):
         builder.divisor("by_down", down)
         builder.divisor("by_across", across)
         groups, shared = samples * down * across, _SQUARE * pitch * job.source.size
-        files = ["schedules/transpose"]
-        return [builder.launch("pool_transpose", files, groups, self.threadgroup, shared)]
+        return [builder.launch("pool_transpose", "transpose", groups, self.threadgroup, shared)]

@@ -106,9 +106,6 @@ class ReduceRuns(Choice):
         parts = min(parts, MOST_THREADS) if parts > 2 else 1
         yield cls(threadgroup, lanes * chunk, batch, team, parts)
 
-    def details(self) -> list[str]:
-        return [f"team {self.team}"] + [f"{self.parts} parts"] * (self.parts > 1)
-
     def launches(self, job: RunJob) -> list[Launch] | None:
         if self.width > job.chunk or self.batch > 16:
             return None
@@ -144,7 +141,7 @@ class ReduceRuns(Choice):
         items = runs.rows * (blocks if partial else runs.segments)
         groups = ceil_div(items, slots // team) * tiles
         shared = 4 * max(self.threadgroup, 128) * (lanes * words + 1)
-        return builder.launch("pool_runs", ["schedules/runs"], groups, self.threadgroup, shared)
+        return builder.launch("pool_runs", "runs", groups, self.threadgroup, shared)
 
 
 @dataclass(frozen=True)
@@ -189,5 +186,4 @@ class SpreadRuns(Choice):
             builder.divisor("by_blocks", blocks)
             builder.field("by_block.value", ceil_div(runs.length, blocks))
             entry, threads = "pool_spread_runs", runs.rows * blocks * team * vectors
-        files = ["schedules/runs_backward"]
-        return [builder.launch(entry, files, ceil_div(threads, self.threadgroup), self.threadgroup)]
+        return [builder.cover(entry, "runs_backward", threads, self.threadgroup)]

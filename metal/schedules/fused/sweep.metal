@@ -2,9 +2,8 @@
 // number of others along the same axes.
 //
 // Every axis is kept or reduced, and a vector lies along the last. An item is one place on the kept
-// axes, and a team of threads shares its steps along the reduced ones. A thread's index is (item,
-// lane in the team, adjacent item), the last running fastest so that loads coalesce. When there are
-// too few items to fill the GPU, each is also cut into parts, which a second launch merges.
+// axes, and a team of threads shares its steps along the reduced ones. When there are too few
+// items to fill the GPU, each is also cut into parts, which a second launch merges.
 //
 // K::Body is generated. It reads a step's Cells, adds them to the tallies, and finishes an item.
 #pragma once
@@ -181,12 +180,10 @@ struct PoolSweeper {
 template <typename K>
 POOL_FN PoolSweeper pool_sweeper(thread const PoolSweepParams<K::axes>& p, PoolThread t,
                                  pool_index group, int part) {
-  int rest = t.index;
-  const int adjacent = pool_take_digit(rest, p.by_adjacent), lane = pool_take_digit(rest, p.by_team);
-  const int slot = rest * p.by_adjacent.value + adjacent;
-  const pool_index item = group * p.items_per_group + slot;
-  return PoolSweeper{item, part, lane, slot,
-                     slot < p.items_per_group && item < pool_sweep_count<K, false>(p)};
+  const PoolTeamMember me = pool_team_member(p, t);
+  const pool_index item = group * p.items_per_group + me.item;
+  return PoolSweeper{item, part, me.lane, me.item,
+                     me.item < p.items_per_group && item < pool_sweep_count<K, false>(p)};
 }
 
 // Every thread of the group must call this.

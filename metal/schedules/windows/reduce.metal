@@ -1,9 +1,7 @@
 // A team of threads shares each window, and adds up in threadgroup memory.
 //
-// A thread's index is (item, lane in the team, adjacent item), the last running fastest: adjacent
-// items are neighbouring channels, so their loads coalesce. When there are too few windows to fill
-// the GPU, each is also cut into parts. Those are stored unfinished (K::partial), and a second
-// launch puts them together.
+// When there are too few windows to fill the GPU, each is also cut into parts. Those are stored
+// unfinished (K::partial), and a second launch puts them together.
 #pragma once
 #include "common/forward.metal"
 #include "common/teams.metal"
@@ -118,18 +116,6 @@ POOL_FN PoolStates<K, K::lanes> pool_lane_total(thread const PoolParams& p, Pool
     total = pool_merge(b.reducer, total, pool_part<K::lanes>(chunks, i));
   }
   return total;
-}
-
-struct PoolTeamMember {
-  int item, lane;
-};
-
-POOL_FN PoolTeamMember pool_team_member(thread const PoolParams& p, PoolThread t) {
-  int rest = t.index;
-  const int adjacent = pool_take_digit(rest, p.by_adjacent);
-  const int lane = pool_take_digit(rest, p.by_team);
-  const PoolTeamMember member = {rest * p.by_adjacent.value + adjacent, lane};
-  return member;
 }
 
 // Every thread of the group must call this.

@@ -16,10 +16,6 @@ struct PoolScattering {
   PoolStagedRows<typename K::Total> totals;
 };
 
-POOL_FN bool pool_inside(int position, PoolRange range) {
-  return pool_within(position - range.begin, range.end - range.begin);
-}
-
 template <typename K>
 POOL_FN void pool_scatter_window(thread const PoolParams& p, PoolBuffers<K> b,
                                  thread const PoolScattering<K>& s, PoolPlace window) {
@@ -33,7 +29,8 @@ POOL_FN void pool_scatter_window(thread const PoolParams& p, PoolBuffers<K> b,
       R::by_position ? pool_position(p, p.d.size, 0, 0) : pool_tap(p, p.d.by_span.value, 0, 0);
   if (key < 0 || key >= keys_in_all) return;
   const PoolPlace cell = R::by_position ? pool_positioned(p, window, key) : pool_tapped(p, window, key);
-  if (!(pool_inside(cell.d, s.cells.d) & pool_inside(cell.h, s.cells.h) & pool_inside(cell.w, s.cells.w))) {
+  if (!(pool_holds(s.cells.d, cell.d) & pool_holds(s.cells.h, cell.h) &
+        pool_holds(s.cells.w, cell.w))) {
     return;
   }
   const int index = pool_row_index(s.totals, pool_target_row(p, cell.sample, cell.d, cell.h),
@@ -68,14 +65,12 @@ POOL_FN void pool_scatter_colour(thread const PoolParams& p, PoolBuffers<K> b, P
 template <typename K>
 POOL_FN void pool_scatter(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
   typedef typename K::Target Target;
-  const PoolBackward backward = {};
   const PoolZone zone = pool_group_zone(p, t.group);
   if (zone.samples.begin == p.samples) return;
   const PoolZone cells = {zone.samples, pool_clipped(zone.d.begin, zone.d.end, p.d.size),
                          pool_clipped(zone.h.begin, zone.h.end, p.h.size),
                          pool_clipped(zone.w.begin, zone.w.end, p.w.size)};
-  const PoolZone windows = {zone.samples, pool_reach(backward, p.d, cells.d),
-                           pool_reach(backward, p.h, cells.h), pool_reach(backward, p.w, cells.w)};
+  const PoolZone windows = pool_zone_reach(PoolBackward(), p, cells);
   const PoolCopy copy = pool_target_copy<Target>(p, b.target, cells);
   const PoolScattering<K> s = {
       cells, windows, pool_stage_in(t, 0, b.source, pool_source_copy(p, b.source, windows)),

@@ -14,10 +14,9 @@ struct PoolStack {
 
 template <typename K>
 POOL_FN PoolStack<K> pool_stack(thread const PoolParams& p, PoolPlace at) {
-  const PoolStack<K> stack = {at.sample + pool_index(K::stack - 1) * p.zone_samples < p.samples,
-                              pool_source_row(p, p.zone_samples, 0, 0) * p.w.source * p.channels,
-                              pool_target_row(p, p.zone_samples, 0, 0) * p.w.target * p.channels};
-  return stack;
+  return PoolStack<K>{at.sample + pool_index(K::stack - 1) * p.zone_samples < p.samples,
+                      pool_source_row(p, p.zone_samples, 0, 0) * p.w.source * p.channels,
+                      pool_target_row(p, p.zone_samples, 0, 0) * p.w.target * p.channels};
 }
 
 template <typename K>

@@ -62,9 +62,6 @@ POOL_FN void pool_strips(thread const PoolParams& p, PoolBuffers<K> b, PoolThrea
     for (int w = taps.begin; w < taps.end; w += p.w.dilation) {
       total = pool_merge(b.reducer, total, Strip(strips[origin + (w - columns.begin) * p.channels]));
     }
-    const pool_index offset = pool_target_offset(p, at);
-    const auto value = pool_finish(p, b, at, total, pool_twin<1>(b, offset));
-    pool_store(b.target + offset, pool_convert(value, typename K::Target()));
-    if (K::has_tags) pool_store(b.tags + offset, pool_tags(p, b, at, total, pool_first_tap(p.w, at.w)));
+    pool_store_window_at(p, b, at, pool_target_offset(p, at), total, pool_first_tap(p.w, at.w));
   }
 }

@@ -90,6 +90,11 @@ class Windows(NamedTuple):
         rows = f"rows={math.gcd(row.size, 8)}n>{math.gcd(row.out, 8)}n"
         return f"{sizes} {channel_trait(self.channels)} {rows} plane={magnitude(self.plane)}"
 
+    def can_pad(self, axis: Axis) -> bool:
+        """Whether the axis is long enough to be reflected, if it has to be."""
+        padding = max(axis.before, axis.after) if isinstance(axis, Sliding) else 0
+        return self.pad_mode != "reflect" or padding < axis.size
+
     def smaller(self) -> Iterator["Windows"]:
         """Whole eights of channels are dropped, so that the same vectors divide what is left."""
         for eights in (1, 2, 4, 8, 16, 32):

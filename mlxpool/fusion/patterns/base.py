@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
+from mlxpool.core.derivatives import pushed_on
 from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run, plain_steps
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.geometry import G
@@ -44,13 +45,7 @@ class FusedOp(Op[G]):
 
     def jvp(self, call: Call[G], tangents: Arrays) -> Gradients:
         """Only by the operands that move: a tangent of zeros makes NaN of an infinite slope."""
-
-        def moved(*arrays: mx.array) -> list[mx.array]:
-            given = dict(zip(call.moving, arrays, strict=True))
-            return self._listed(call, *(given.get(i, x) for i, x in enumerate(call.inputs)))
-
-        primals, given = ([each[i] for i in call.moving] for each in (call.inputs, tangents))
-        return tuple(mx.jvp(moved, primals, given)[1])
+        return tuple(pushed_on(partial(self._listed, call), call.inputs, call.moving, tangents))
 
     def vjp_by_result(self, call: Call[G], cotangents: Arrays) -> Arrays:
         """Leaves out each result that nothing uses, to which MLX gives a cotangent of zeros."""

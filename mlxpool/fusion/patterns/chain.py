@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -49,7 +49,7 @@ class Chain(FusedOp[Windows]):
     """The problem's windows are single cells."""
 
     # Fused into a load, each sum of two gradients would be worked out again for many windows.
-    fuses_backward: ClassVar[bool] = False
+    fuses_backward = False
 
     load: Transform
     links: tuple[Link, ...]

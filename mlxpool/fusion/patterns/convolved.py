@@ -1,7 +1,7 @@
 """A cheap convolution, then a transformed pool, with nothing stored in between."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -21,7 +21,7 @@ from mlxpool.schedules.fused.convolved import ConvolvedJob, Filter
 class ConvolvedPool(FusedOp[Windows]):
     """Operands: the weights with their output channel last, the input, and the rest of `then`'s."""
 
-    batches: ClassVar[bool] = False
+    batches = False
     filter: Filter
     then: Transformed
 

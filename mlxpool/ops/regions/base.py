@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.core.job import NO_REDUCER, Spec
-from mlxpool.core.problem import Arrays, Call, Linear, Op, Problem, Run
+from mlxpool.core.problem import Arrays, Call, Gradients, Linear, Op, Problem, Run
 from mlxpool.core.slabs import in_slabs
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.regions import (
@@ -19,7 +19,6 @@ from mlxpool.core.windows.regions import (
     Relayout,
     TransposeJob,
 )
-from mlxpool.ops.plain.derivatives import plain_jvp
 from mlxpool.ops.regions.box_work import BinPool, LevelWork
 
 # Channels first, a bin's loads are scattered. That costs as much as moving so many cells of a map.
@@ -28,7 +27,7 @@ _CELLS_PER_SCATTERED_BIN = 5
 
 @dataclass(frozen=True)
 class Transpose(Op[Relayout]):
-    batches: ClassVar[bool] = False
+    batches = False
 
     def plain(self, problem: Problem[Relayout], on: Placed, x: mx.array) -> Arrays:
         return (on.transpose(x, problem.windows.order),)
@@ -45,7 +44,7 @@ def _moved(run: Run, x: mx.array, to_last: bool) -> mx.array:
 class RegionPool(Op[Regions], BinPool):
     """In training, a maximum's second result is its tags, which are channels last."""
 
-    batches: ClassVar[bool] = False
+    batches = False
     name: ClassVar[str]
     training: bool = field(default=False, kw_only=True)
 
@@ -98,9 +97,7 @@ class RegionPool(Op[Regions], BinPool):
     def for_training(self, problem: Problem[Regions]) -> "RegionPool":
         return replace(self, training=True) if self.rule.tags else self
 
-    def vjp(
-        self, call: Call[Regions], outputs: Arrays, cotangents: Arrays
-    ) -> tuple[mx.array | None, ...]:
+    def vjp(self, call: Call[Regions], outputs: Arrays, cotangents: Arrays) -> Gradients:
         regions, on = call.problem.windows, call.on
         levels = range(len(regions.levels))
         trained = self.for_training(call.problem)
@@ -116,9 +113,12 @@ class RegionPool(Op[Regions], BinPool):
         ]
         return tuple(x if regions.channels_last else _moved(call.run, x, False) for x in gradients)
 
-    def jvp(self, call: Call[Regions], tangents: Arrays) -> Arrays:
+    def varying(self, problem: Problem[Regions]) -> range:
+        return range(len(problem.windows.levels))
+
+    def jvp(self, call: Call[Regions], tangents: Arrays) -> Gradients:
         if self.rule.tags:
-            return plain_jvp(call, range(len(tangents) - 1), tangents)
+            return super().jvp(call, tangents)
         return call.apply(self, *tangents[:-1], call.fixed(-1))
 
     def example(self, problem: Problem[Regions], on: Placed, rng: np.random.Generator) -> Arrays:
@@ -135,7 +135,7 @@ class RegionPool(Op[Regions], BinPool):
 class RegionGradient(Linear[Regions]):
     """Takes the cotangent, the boxes and any tags. Gives one level's gradient, channels last."""
 
-    batches: ClassVar[bool] = False
+    batches = False
     backward = True
     pool: RegionPool
     level: int

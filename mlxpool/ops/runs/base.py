@@ -3,17 +3,15 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import ClassVar
 
 import mlx.core as mx
 import numpy as np
 
+from mlxpool.core.derivatives import pulled_back
 from mlxpool.core.job import Reducer, Spec
-from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
+from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.runs import RunGradientJob, RunJob, Runs
-from mlxpool.ops.plain.derivatives import plain_jvp, plain_vjp, pulled_back
 
 
 def nan_unless_valid(on: Placed, weights: mx.array) -> mx.array:
@@ -112,7 +110,7 @@ class Tokens:
 class TokenPool(Op[Runs]):
     """The result is followed by the reducer's tags and notes, if it has them."""
 
-    batches: ClassVar[bool] = False
+    batches = False
     training: bool = field(default=False, kw_only=True)
 
     @property
@@ -158,9 +156,7 @@ class TokenPool(Op[Runs]):
     def for_training(self, problem: Problem[Runs]) -> "TokenPool":
         return replace(self, training=True)
 
-    def vjp(
-        self, call: Call[Runs], outputs: Arrays, cotangents: Arrays
-    ) -> tuple[mx.array | None, ...]:
+    def vjp(self, call: Call[Runs], outputs: Arrays, cotangents: Arrays) -> Gradients:
         problem, on = call.problem, call.on
         pool = self.for_training(problem) if call.has_kernels else self
         if len(outputs) < len(pool.results(problem)):
@@ -171,8 +167,8 @@ class TokenPool(Op[Runs]):
             (gradients[place],) = call.apply(TokenGradient(pool, name), *given)
         return tuple(gradients)
 
-    def jvp(self, call: Call[Runs], tangents: Arrays) -> Arrays:
-        return plain_jvp(call, list(_varying(call.problem).values()), tangents)
+    def varying(self, problem: Problem[Runs]) -> list[int]:
+        return [*_varying(problem).values()]
 
     def example(self, problem: Problem[Runs], on: Placed, rng: np.random.Generator) -> Arrays:
         runs = problem.windows
@@ -201,7 +197,7 @@ class TokenGradient(Op[Runs]):
     The plain form needs nothing that was kept, so higher derivatives see all that depends on x.
     """
 
-    batches: ClassVar[bool] = False
+    batches = False
     backward = True
     pool: TokenPool
     of: str = "source"
@@ -218,8 +214,9 @@ class TokenGradient(Op[Runs]):
         operands = tuple(
             x if i == place else on.stop_gradient(x) for i, x in enumerate(arrays[:count])
         )
-        forward = partial(self.pool.plain, problem, on)
-        (gradient,) = pulled_back(forward, operands, [place], arrays[count])
+        (gradient,) = pulled_back(
+            lambda *xs: self.pool.plain(problem, on, *xs)[:1], operands, [place], [arrays[count]]
+        )
         if self.of == "parameters":
             return (gradient,)
         # MLX's gradient of a selection multiplies, and so lets a NaN into the padding.
@@ -253,16 +250,8 @@ class TokenGradient(Op[Runs]):
         (cells,) = run(problem.replace(windows=runs._replace(weights="cell_weights")), *operands)
         return (on.sum(on.reshape(cells, runs.sizes), (1, 3)),)
 
-    def _varying(self, problem: Problem[Runs]) -> list[int]:
-        return [*_varying(problem).values(), len(self.pool.operands(problem))]
-
-    def vjp(
-        self, call: Call[Runs], outputs: Arrays, cotangents: Arrays
-    ) -> tuple[mx.array | None, ...]:
-        return plain_vjp(call, self._varying(call.problem), cotangents[0])
-
-    def jvp(self, call: Call[Runs], tangents: Arrays) -> Arrays:
-        return plain_jvp(call, self._varying(call.problem), tangents)
+    def varying(self, problem: Problem[Runs]) -> list[int]:
+        return [*self.pool.varying(problem), len(self.pool.operands(problem))]
 
     def example(self, problem: Problem[Runs], on: Placed, rng: np.random.Generator) -> Arrays:
         source, *_ = self.pool.example(problem, on, rng)

@@ -61,9 +61,6 @@ class Chained(Choice):
         choices = [cls(2 * table.threadgroup, width, count, min(bands, 1024)) for count in counts]
         yield min(choices, key=lambda choice: choice.cost(job))
 
-    def details(self) -> list[str]:
-        return [f"{self.bands} bands"] * (self.bands > 1)
-
     def _columns(self, job: ChainJob) -> tuple[int, int] | None:
         """Those that a zone holds, and those that it stores."""
         (_, width), margin = job.plane, sum(job.margins[1])
@@ -116,4 +113,4 @@ class Chained(Choice):
         busy = planes * columns * self.vectors
         threadgroup = min(busy + -busy % SIMD_WIDTH, self.threadgroup)
         room = 2 * self.threadgroup * self.width * job.target.size
-        return [builder.launch("pool_chain", ["schedules/fused/chain"], groups, threadgroup, room)]
+        return [builder.launch("pool_chain", "fused/chain", groups, threadgroup, room)]

@@ -55,9 +55,6 @@ class Convolved(Choice):
         tile = max((cells - row.kernel) // row.stride + 1, 1)
         yield cls(table.threadgroup, width, tile)
 
-    def details(self) -> list[str]:
-        return [f"tile 1x{self.tile_w}"]
-
     def _span(self, job: ConvolvedJob) -> int:
         row = job.sliding_dhw[2]
         return (self.tile_w - 1) * row.stride + row.kernel
@@ -85,9 +82,4 @@ class Convolved(Choice):
         _, column, row = job.dhw
         tiles = builder.items([1, column.out, ceil_div(row.out, self.tile_w)])
         threads = job.windows.samples * tiles * (job.windows.channels // self.width)
-        groups = ceil_div(threads, self.threadgroup)
-        return [
-            builder.launch(
-                "pool_convolved", ["schedules/fused/convolved"], groups, self.threadgroup
-            )
-        ]
+        return [builder.cover("pool_convolved", "fused/convolved", threads, self.threadgroup)]

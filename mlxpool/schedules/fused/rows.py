@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.rows import RowJob
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import Choice
@@ -36,5 +35,4 @@ class RowVectors(Choice):
         kernel.divisor("rows_in_sample", math.prod(rows.leading[1:]))
         for index, end in enumerate(accumulate(rows.widths)):
             kernel.field(f"ends[{index}]", end)
-        groups = ceil_div(items, self.threadgroup)
-        return [kernel.launch("pool_rows", ["schedules/fused/rows"], groups, self.threadgroup)]
+        return [kernel.cover("pool_rows", "fused/rows", items, self.threadgroup)]

@@ -15,7 +15,7 @@ from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import MOST_THREADS, SIMD_WIDTH, Choice
 from mlxpool.schedules.tables import Table
 
-_FILES = ["schedules/fused/sweep"]
+_FILE = "fused/sweep"
 _LINE = 128  # bytes that neighbouring threads should read side by side
 _FEWEST_STEPS = 8  # that pay for a thread's share in merging
 _FEWEST_BYTES = 48  # likewise, for a thread that joins only so that loads coalesce
@@ -120,10 +120,6 @@ class Sweeping(Choice):
         batch = _floor_power(min(in_flight, steps // (team * parts), _LONGEST_BATCH))
         yield cls(threadgroup, width, adjacent, team, parts, batch)
 
-    def details(self) -> list[str]:
-        team, parts = f"team {self.team}", f"{self.parts} parts"
-        return [team] * (self.team > 1) + [parts] * (self.parts > 1)
-
     def launches(self, job: SweepJob) -> list[Launch] | None:
         if job.windows.full_shape[-1] % self.width or self.adjacent * self.team > self.threadgroup:
             return None
@@ -181,7 +177,7 @@ class Sweeping(Choice):
 
     def _launch(self, builder: Builder, entry: str, job: SweepJob, groups: int) -> Launch:
         room = self.threadgroup // 2 * job.words * self._lanes(job) * 4
-        return builder.launch(entry, _FILES, groups, self.threadgroup, room + -room % CHUNK_BYTES)
+        return builder.launch(entry, _FILE, groups, self.threadgroup, room + -room % CHUNK_BYTES)
 
 
 def _floor_power(number: int) -> int:

@@ -12,7 +12,7 @@ from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.tables import Table
 from mlxpool.schedules.windows.geometry import GeometryBuilder
 
-_FILES = ["schedules/windows/cells"]
+_FILE = "windows/cells"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Cells(Choice):
         elements = math.prod(windows.pooled_shape)
         groups = ceil_div(elements, self.width * self.turns * self.threadgroup)
         if not greatest:
-            return [builder.launch("pool_cells", _FILES, groups, self.threadgroup)]
+            return [builder.launch("pool_cells", _FILE, groups, self.threadgroup)]
 
         tags, last = Spec((groups,), job.target), Builder(job, without=job.buffers)
         builder.write("tags", tags)
@@ -54,6 +54,6 @@ class Cells(Choice):
         room = max(self.threadgroup, 256) * job.target.size
         room += -room % CHUNK_BYTES
         return [
-            builder.launch("pool_cells", _FILES, groups, self.threadgroup, room),
-            last.launch("pool_greatest_key", _FILES, 1, self.threadgroup, room),
+            builder.launch("pool_cells", _FILE, groups, self.threadgroup, room),
+            last.launch("pool_greatest_key", _FILE, 1, self.threadgroup, room),
         ]

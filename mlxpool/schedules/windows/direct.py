@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows.axes import Adaptive, ceil_div
+from mlxpool.core.windows.axes import Adaptive
 from mlxpool.core.windows.planes import three_axes
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.cost import Work
@@ -42,7 +42,5 @@ class Direct(Choice):
             samples = ["outer", "inner"][: len(windows.leading)]
             names = [*samples, *AXIS_NAMES[-len(axes) :], "channel"][: len(windows.full_shape)]
             builder.view_strides = {f"p.stride_{name}": dim for dim, name in enumerate(names)}
-        groups = ceil_div(math.prod(job.target_shape), self.threadgroup)
-        return [
-            builder.launch("pool_direct", ["schedules/windows/direct"], groups, self.threadgroup)
-        ]
+        results = math.prod(job.target_shape)
+        return [builder.cover("pool_direct", "windows/direct", results, self.threadgroup)]

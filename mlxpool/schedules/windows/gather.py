@@ -42,10 +42,8 @@ class Gather(Choice):
         builder = WindowBuilder(job, lanes)
         builder.items([axis.size for axis in job.dhw])
         builder.constants(items=self.width // lanes, turns=self.turns)
-        groups = ceil_div(math.prod(job.target_shape), self.width * self.turns * self.threadgroup)
-        return [
-            builder.launch("pool_gather", ["schedules/windows/gather"], groups, self.threadgroup)
-        ]
+        threads = ceil_div(math.prod(job.target_shape), self.width * self.turns)
+        return [builder.cover("pool_gather", "windows/gather", threads, self.threadgroup)]
 
 
 @dataclass(frozen=True)
@@ -85,5 +83,5 @@ class Bands(Choice):
             return None
         builder = WindowBuilder(job, self.width)
         bands = builder.items([depth.size, height.out, width.size])
-        groups = ceil_div(windows.samples * bands * windows.channels, self.width * self.threadgroup)
-        return [builder.launch("pool_bands", ["schedules/windows/bands"], groups, self.threadgroup)]
+        threads = windows.samples * bands * windows.channels // self.width
+        return [builder.cover("pool_bands", "windows/bands", threads, self.threadgroup)]

@@ -11,7 +11,7 @@ from mlxpool.core.job import CHUNK_BYTES, Spec, WindowJob
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import Axis, ceil_div
 from mlxpool.schedules import cost
-from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
+from mlxpool.schedules.choice import SIMD_WIDTH, Choice
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, Table
 from mlxpool.schedules.windows.geometry import WindowBuilder
@@ -20,7 +20,7 @@ from mlxpool.schedules.windows.staging import Extent, Staging, Zone, staged_work
 _MOST_PARTS = 1024
 _MOST_BATCH = 16
 _WINDOW_SETUP, _STRIP_SETUP, _ROW_SETUP, _MERGE_SETUP = 90, 70, 20, 10  # instructions
-_FILES = ["schedules/windows/reduce"]
+_FILE = "windows/reduce"
 
 
 def wants_teams(job: WindowJob, table: Table) -> bool:
@@ -76,9 +76,6 @@ class Reduce(Choice):
                 for width in {usual.width, job.chunk if job.windows.channels == 1 else usual.width}:
                     for team in {max(usual.team * 2**power // 4, 1) for power in range(5)}:
                         yield replace(usual, width=width, team=team)
-
-    def details(self) -> list[str]:
-        return [f"team {self.team}"] * (self.team > 1) + [f"{self.parts} parts"] * (self.parts > 1)
 
     def _adjacent(self, job: WindowJob) -> int:
         return min(_adjacent_items(job, self.width), self.threadgroup // self.team)
@@ -166,7 +163,7 @@ class Reduce(Choice):
         builder.field("items_per_group", per_group)
         groups = ceil_div(math.prod(job.target_shape) // lanes, per_group) * parts
         totals = _totals_bytes(job, lanes, self.threadgroup)
-        return builder.launch(entry, _FILES, groups, self.threadgroup, totals)
+        return builder.launch(entry, _FILE, groups, self.threadgroup, totals)
 
 
 @dataclass(frozen=True)
@@ -192,9 +189,6 @@ class StagedReduce(Choice):
                     stage - stage % CHUNK_BYTES,
                     8 if job.dhw[2].taps > 12 else 4,
                 )
-
-    def details(self) -> list[str]:
-        return [stage_detail(self.stage)]
 
     def _team(self, job: WindowJob, zone: Zone) -> int:
         items = math.prod(zone) * job.windows.channels
@@ -236,7 +230,7 @@ class StagedReduce(Choice):
         builder.field("row_lanes", 1, fixed=True)
         builder.field("scratch_slot", self.stage // CHUNK_BYTES, fixed=True)
         shared, groups = self.stage + _totals_bytes(job, 1, self.threadgroup), staging.groups(zone)
-        return [builder.launch("pool_staged_reduce", _FILES, groups, self.threadgroup, shared)]
+        return [builder.launch("pool_staged_reduce", _FILE, groups, self.threadgroup, shared)]
 
 
 @dataclass(frozen=True)
@@ -256,9 +250,6 @@ class Strips(Choice):
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
         if len(job.axes) > 1 and _lacks_channels(job) and job.windows.taps >= 16:
             yield cls(table.threadgroup, _stage(table))
-
-    def details(self) -> list[str]:
-        return [stage_detail(self.stage)]
 
     def work(self, job: WindowJob) -> Work | None:
         staging = _strips_staging(job)
@@ -291,8 +282,8 @@ class Strips(Choice):
         builder = WindowBuilder(job, fixed_window=False, fixed_channels=True)
         staging.describe(builder, zone)
         builder.divisor("by_columns", _strips_per_row(job, zone))
-        files, groups = ["schedules/windows/strips"], staging.groups(zone)
-        return [builder.launch("pool_strips", files, groups, self.threadgroup, self.stage)]
+        file, groups = "windows/strips", staging.groups(zone)
+        return [builder.launch("pool_strips", file, groups, self.threadgroup, self.stage)]
 
 
 def _rereads(axis: Axis) -> float:

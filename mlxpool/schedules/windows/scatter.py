@@ -11,7 +11,7 @@ from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import Adaptive, Axis, ceil_div
 from mlxpool.schedules import cost
-from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
+from mlxpool.schedules.choice import SIMD_WIDTH, Choice
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.tables import Table
 from mlxpool.schedules.windows.geometry import AXIS_NAMES, WindowBuilder
@@ -36,9 +36,6 @@ class Scatter(Choice):
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
         if _suits(job):
             yield cls(table.threadgroup, table.largest_stage)
-
-    def details(self) -> list[str]:
-        return [stage_detail(self.stage)]
 
     def work(self, job: WindowJob) -> Work | None:
         staging = _staging(job)
@@ -78,8 +75,8 @@ class Scatter(Choice):
         for name, axis, cells in zip(AXIS_NAMES, job.dhw, zone[1:], strict=True):
             builder.field(f"{name}.colours", _colours(axis), fixed=not _overlapping(job))
             builder.divisor(f"{name}.by_windows", ceil_div(_windows(axis, cells), _colours(axis)))
-        files, groups = ["schedules/windows/scatter"], staging.groups(zone)
-        return [builder.launch("pool_scatter", files, groups, self.threadgroup, self.stage)]
+        file, groups = "windows/scatter", staging.groups(zone)
+        return [builder.launch("pool_scatter", file, groups, self.threadgroup, self.stage)]
 
 
 def _applies(job: WindowJob) -> bool:

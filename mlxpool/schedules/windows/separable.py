@@ -10,7 +10,7 @@ from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import Sliding, ceil_div
 from mlxpool.schedules import cost
-from mlxpool.schedules.choice import Choice, stage_detail
+from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.tables import SECTOR, Table
 from mlxpool.schedules.windows import tile_work
@@ -21,7 +21,6 @@ from mlxpool.schedules.windows.tiling import LONGEST_UNROLLED_ROW, Tiling
 
 _LEAST_OVERLAP = 16  # windows that hold each cell
 _SETUP = 60  # instructions, for each item of a pass
-_FILES = ["schedules/windows/separable"]
 
 
 class _Zone(NamedTuple):
@@ -60,9 +59,6 @@ class Separable(Tiles):
             tile = length(height, down), length(row, across)
             yield cls(table.threadgroup, *tile, widest, table.stage)
             yield cls(2 * table.threadgroup, *tile, widest, table.largest_stage)
-
-    def details(self) -> list[str]:
-        return [*super().details(), stage_detail(self.stage)]
 
     def within(self, job: WindowJob, table: Table) -> Choice:
         """A thread holds one line of a tile, which the table's longest tile already bounds."""
@@ -172,9 +168,8 @@ class Separable(Tiles):
         builder.divisor("by_adjacent", zone.vectors, fixed=not job.windows.channels_last)
         builder.divisor("by_team", zone.rows)
         builder.divisor("by_columns", zone.across * across.tile)
-        return builder.launch(
-            "pool_separable", _FILES, math.prod(counts), self.threadgroup, self.stage
-        )
+        file, groups = "windows/separable", math.prod(counts)
+        return builder.launch("pool_separable", file, groups, self.threadgroup, self.stage)
 
 
 def _suits(job: WindowJob) -> bool:

@@ -57,9 +57,6 @@ class Stacked(Choice):
             if lanes * batch <= table.tile_registers // 2 and cached:
                 yield cls(table.threadgroup, lanes // width, width, batch)
 
-    def details(self) -> list[str]:
-        return [f"{self.stack} samples a thread"]
-
     def _apart(self, job: WindowJob) -> int:
         """Samples from one of a stack to the next: whole sectors, if few threads then idle."""
         apart = ceil_div(job.windows.samples, self.stack)
@@ -89,7 +86,4 @@ class Stacked(Choice):
             builder.contiguous_strides()
         places = builder.items([job.target_size(axis) for axis in job.dhw])
         threads = math.prod((self._apart(job), places, job.windows.channels // self.width))
-        groups = ceil_div(threads, self.threadgroup)
-        return [
-            builder.launch("pool_stacked", ["schedules/windows/stacked"], groups, self.threadgroup)
-        ]
+        return [builder.cover("pool_stacked", "windows/stacked", threads, self.threadgroup)]

@@ -9,7 +9,7 @@ from typing import ClassVar
 from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import Sliding, ceil_div
-from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
+from mlxpool.schedules.choice import SIMD_WIDTH, Choice
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, SHORTEST_DIRECT_ROW, Table
 from mlxpool.schedules.windows import tile_shapes, tile_work
@@ -33,9 +33,6 @@ class Tiles(Choice):
     tile_h: int
     tile_w: int
     tile_d: int = field(default=1, kw_only=True)  # slices that a thread marches through, at most
-
-    def details(self) -> list[str]:
-        return [f"tile {f'{self.tile_d}x' * (self.tile_d > 1)}{self.tile_h}x{self.tile_w}"]
 
     def _deep(self, job: WindowJob) -> Tiling:
         """Marches of about equal length."""
@@ -127,10 +124,10 @@ class Tiles(Choice):
         describe_tile(builder, down, across, lanes, chunked)
         self._describe_depth(builder)
         tiles = builder.items([self._deep(job).tiles, down.tiles, across.tiles])
-        groups = ceil_div(windows.samples * tiles * (windows.channels // lanes), self.threadgroup)
+        threads = windows.samples * tiles * (windows.channels // lanes)
         if not job.backward:
             builder.contiguous_strides()
-        return builder.launch("pool_tiles", _files(job, "tiles"), groups, self.threadgroup)
+        return builder.cover("pool_tiles", "windows/tiles", threads, self.threadgroup)
 
 
 @dataclass(frozen=True)
@@ -259,9 +256,6 @@ class Staged(Tiles):
             for threadgroup in (table.threadgroup, table.threadgroup // 2):
                 yield cls(threadgroup, *tile, stage, tile_d=depth)
 
-    def details(self) -> list[str]:
-        return [*super().details(), stage_detail(self.stage)]
-
     def _applies(self, job: WindowJob, across: Tiling) -> bool:
         # A cell that stands for padding is staged only if it is within the same window.
         near = all(2 * max(axis.before, axis.after) < axis.kernel for axis in job.sliding_dhw)
@@ -288,16 +282,12 @@ class Staged(Tiles):
         describe_tile(builder, down, across, 1, chunked=False)
         self._describe_depth(builder)
         staging.describe(builder, zone)
-        files, groups = _files(job, "staged_tiles"), staging.groups(zone)
-        return builder.launch("pool_staged_tiles", files, groups, self.threadgroup, self.stage)
+        file, groups = "windows/staged_tiles", staging.groups(zone)
+        return builder.launch("pool_staged_tiles", file, groups, self.threadgroup, self.stage)
 
 
 def _lacks_wide_loads(job: WindowJob) -> bool:
     return job.sliding and job.channel_width * job.full_dtype.size < NARROWEST_WIDE_LOAD
-
-
-def _files(job: WindowJob, entry: str) -> list[str]:
-    return [f"schedules/windows/tile_{direction(job)}", f"schedules/windows/{entry}"]
 
 
 def _chunk_widths(job: WindowJob, tile_w: int) -> tuple[int, int]:
@@ -356,6 +346,7 @@ def describe_tile(
     unrolled: bool = False,
 ) -> None:
     job = builder.job
+    builder.files.append(f"schedules/windows/tile_{direction(job)}")
     unrolling = (down.span, across.span) if unrolled else _unrolling(job, down, across, lanes)
     sides = zip(job.sliding_dhw[1:], (down, across), unrolling, strict=True)
     for name, (axis, tiles, unroll) in zip(("Down", "Across"), sides, strict=True):
