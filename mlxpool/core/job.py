@@ -31,7 +31,7 @@ def type_name(dtype: mx.Dtype) -> str:
 
 
 def float_bits(value: float) -> int:
-    """Kernels take integers only."""
+    """A float32's bits as an integer, since a kernel's arguments are integers."""
     return struct.unpack("i", struct.pack("f", value))[0]
 
 
@@ -210,7 +210,7 @@ class WindowJob(Job[Windows]):
 
     @property
     def row_bytes(self) -> int:
-        """Of the full array."""
+        """The bytes in one row of the full array."""
         return self.axes[-1].size * self.windows.channels * self.full_dtype.size
 
     @property
@@ -233,7 +233,7 @@ class CellJob(Job[Windows]):
 
 
 def _furthest(windows: Windows) -> int:
-    """Of offsets, positions and taps."""
+    """A bound on the offsets, positions and taps that a kernel computes."""
     cells, overhang, taps, product = 1, 0, 1, 0
     for axis in reversed(windows.axes):
         # Tiles compute offsets for cells beyond the array's edge, though they never read them.

@@ -131,7 +131,7 @@ class Op(ABC, Generic[G]):
         return 0
 
     def job(self, problem: Problem[G]) -> Job | None:
-        """The same as a kernel, if it has one."""
+        """What it asks of a kernel, or None if it has only a plain form."""
         return None
 
     def pose(

@@ -84,13 +84,13 @@ def _shared_divisor(divisor: Divisor, windows: Windows) -> int | None:
 
 
 def mean(problem: Windowed, on: Placed, divisor: Divisor, x: mx.array) -> mx.array:
-    """In the type of sums."""
+    """The mean of each window, in the type of sums."""
     total = reduce_windows(problem.windows, on.astype(x, problem.sum_dtype), sums(on), on.sum)
     return divisor.divide(problem.windows, on, total)
 
 
 def _division(problem: Windowed) -> int:
-    """Instructions, with a conversion."""
+    """The instructions that dividing a sum and converting it take."""
     return 2 if problem.dtype.size == 2 else 8
 
 

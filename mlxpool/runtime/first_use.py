@@ -47,7 +47,7 @@ def all_at_once(inputs: int) -> list[range]:
 
 
 def each_in_turn(inputs: int) -> list[range]:
-    """After none at all."""
+    """No input misaligned, and then each one alone."""
     return [range(0), *(range(place, place + 1) for place in range(inputs))]
 
 

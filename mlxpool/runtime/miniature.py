@@ -28,7 +28,7 @@ def miniature(problem: Problem, choice: Choice, plan: Plan) -> tuple[Problem, Pl
 
 
 def elements(problem: Problem) -> int:
-    """Of the problem's largest array."""
+    """The elements of the problem's largest array."""
     specs = (*problem.op.operands(problem), *problem.op.results(problem))
     return max(math.prod(spec.shape) for spec in specs)
 
@@ -56,7 +56,7 @@ def _plan(problem: Problem, choice: Choice, wide: bool) -> Plan | None:
 
 
 def widened(plan: Plan) -> Plan:
-    """With 64-bit offsets, as a huge array's kernels have."""
+    """The plan with 64-bit offsets, as a huge array's kernels have."""
     launches = (
         launch._replace(kernel=launch.kernel._replace(wide_index=True)) for launch in plan.launches
     )

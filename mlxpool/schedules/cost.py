@@ -29,7 +29,7 @@ class Work(NamedTuple):
     registers: float = 0
 
     def reading(self, count: float, patterns: list["Access"]) -> "Work":
-        """With so many more loads from each array."""
+        """The same work, with so many more loads from each array."""
         lines = self.lines + count * sum(each.lines for each in patterns)
         return self._replace(accesses=self.accesses + count * len(patterns), lines=lines)
 
@@ -91,7 +91,7 @@ def sizes(job: WindowJob) -> tuple[list[int], list[int]]:
 
 
 def traffic(job: WindowJob) -> tuple[int, int]:
-    """Bytes in those two groups of arrays."""
+    """The bytes of all arrays shaped like the source, and of all shaped like the target."""
     cells = math.prod(job.windows.full_shape), math.prod(job.windows.pooled_shape)
     source, target = cells[::-1] if job.backward else cells
     reads, writes = sizes(job)

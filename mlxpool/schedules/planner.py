@@ -60,7 +60,7 @@ _RUNNERS_UP = 8  # how many of the model's best choices tuning also times
 
 
 def usual_choices(job: Job, table: Table) -> list[Choice]:
-    """In the order that suits most jobs of the kind."""
+    """Each schedule's offers, in the order that suits most jobs of the kind."""
     usual = _within(job, table, (schedule.offers(job, table) for schedule in _schedules(job)))
     if type(job) is WindowJob and not wants_teams(job, table):
         usual.sort(key=lambda choice: choice.variant in ("reduce", "stacked", "direct"))

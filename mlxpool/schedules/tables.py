@@ -88,7 +88,7 @@ class Table(NamedTuple):
 
     @property
     def largest_stage(self) -> int:
-        """For zones that would otherwise be mostly overlap."""
+        """A larger stage, for zones that would otherwise be mostly overlap."""
         return self.stage * 4 // 3 // 1024 * 1024
 
 

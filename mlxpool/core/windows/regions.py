@@ -93,7 +93,7 @@ class RegionJob(Job[Regions]):
 
 @dataclass(frozen=True, kw_only=True)
 class RegionGradientJob(Job[Regions]):
-    """For one level, channels last."""
+    """Gathers the gradient of one level's map, which is channels last."""
 
     role = "rule"
     level: int

@@ -46,7 +46,7 @@ def _added(a: Halo, b: Halo, times: int = 1) -> Halo:
 
 @dataclass(frozen=True)
 class Chain(FusedOp[Windows]):
-    """The problem's windows are single cells."""
+    """Links that pool a loaded source. Its problem's windows only give the source's shape."""
 
     # Fused into a load, each sum of two gradients would be worked out again for many windows.
     fuses_backward = False

@@ -49,7 +49,7 @@ class Cutting:
         return found
 
     def inline(self, nodes: Iterable[Node]) -> None:
-        """These, and casts of arrays that exist anyway."""
+        """Leaves these nodes to be computed within kernels, and casts of stored arrays too."""
         self.inlined = set(nodes)
         for node, readers in self.readers.items():
             is_spread = any(reader.primitive == "Broadcast" for reader in readers)

@@ -30,7 +30,7 @@ class Found(NamedTuple):
 
 
 def _margins(node: Node) -> tuple[Margins, Margins] | None:
-    """Of a pool whose windows each hold their own cell."""
+    """The padding of a pool that keeps its input's size, or None for any other node."""
     if node.primitive != "Pool" or node.dtype not in FLOATS or not node.size:
         return None
     (problem,) = node.arguments

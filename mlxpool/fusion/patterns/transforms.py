@@ -26,7 +26,7 @@ class Transform(NamedTuple):
     def lowered(
         formula: Node, lowering: Lowering, frame: Frame, streams: bool = True
     ) -> tuple["Transform", list[Node]]:
-        """With its arrays, in order."""
+        """The formula as a transform, and the arrays that it reads, the streamed one first."""
         names = {array: name.arguments[0] for array, name in lowering.operands.items()}
         full = [array for array in names if array.shape == frame.shape and streams]
         main = max(full, key=lambda array: array.dtype.size, default=None)

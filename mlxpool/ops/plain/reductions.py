@@ -35,7 +35,7 @@ def has_long_rows(windows: Windows) -> bool:
 
 
 def reduce_planes(windows: Windows, x: mx.array, monoid: Monoid, reduction: Reduction) -> mx.array:
-    """A global pool."""
+    """Reduces each whole plane, for a global pool."""
     on, first, plane = monoid.on, len(windows.leading), windows.plane
     dims = range(first, first + len(windows.axes))
     if _dealing(plane, windows.channels) == (1, 1):

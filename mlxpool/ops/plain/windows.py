@@ -32,7 +32,7 @@ def sliding(windows: Windows) -> list[tuple[int, Sliding]]:
 
 
 def padded(windows: Windows, on: Placed, x: mx.array, dim: int, axis: Sliding) -> mx.array:
-    """With what `pad_mode` puts at both ends of one axis."""
+    """The array with what `pad_mode` puts at both ends of one axis."""
     if windows.pad_mode == "constant":
         return on.pad(x, [(axis.before, axis.after) if i == dim else (0, 0) for i in range(x.ndim)])
     last = axis.size - 1

@@ -168,7 +168,7 @@ def _addressed(on: Placed, table: mx.array, cells: mx.array) -> tuple[mx.array, 
 
 
 def greatest(bins: Bins, table: mx.array, height: int, width: int) -> mx.array:
-    """Of picked bins, as (n, channels)."""
+    """The maximum of each picked bin, as (n, channels)."""
     on = bins.on
     values = candidates(on, table, bins.taps(*bins.grid(height, width)), -math.inf)
     return bins.with_zeros(on.max(values, (0, 1)))

@@ -44,16 +44,16 @@ class BinPool(ABC):
     @property
     @abstractmethod
     def rule(self) -> Reducer:
-        """With all the tags that its gradient needs."""
+        """The kernel's rule, with all the tags that its gradient needs."""
 
     @property
     def candidates(self) -> int:
-        """Along each side of a bin, or 0 if that depends on the box."""
+        """How many lie along each side of a bin, or 0 if that depends on the box."""
         return 0
 
     @property
     def taps(self) -> int:
-        """Of one candidate."""
+        """The cells that one candidate reads."""
         return 1
 
     @abstractmethod

@@ -28,7 +28,7 @@ class Samples(Side):
     corners: bool  # whether the candidates are not the samples, but each one's two weighted cells
 
     def _place(self, numbers: mx.array) -> tuple[mx.array, mx.array]:
-        """Of some samples, and whether they are real."""
+        """Where the samples with these numbers lie, and whether each is on the map."""
         on = self.on
         place = on.add(self.start, on.multiply(on.add(numbers, 0.5), self.step))
         exists = on.logical_and(on.greater_equal(numbers, 0), on.less(numbers, self.samples))

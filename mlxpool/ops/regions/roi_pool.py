@@ -31,7 +31,7 @@ class RoundedSide(Side):
 
 
 def _rounded(on: Placed, corner: mx.array) -> mx.array:
-    """Halves go away from zero."""
+    """Rounds to whole cells, with halves away from zero."""
     size = on.abs(corner)
     cells = on.add(on.floor(size), on.greater_equal(on.subtract(size, on.floor(size)), 0.5))
     return on.astype(on.multiply(on.sign(corner), cells), mx.int64)
@@ -112,7 +112,7 @@ def _greatest(x: mx.array, bins: Bins) -> mx.array:
 
 
 def _winners(x: mx.array, bins: Bins) -> mx.array:
-    """Goes by the cells' ranks in their planes."""
+    """Each bin's winning cell, found by the cells' ranks in their planes."""
     on, planes = bins.on, bins.on.flatten(x, 1, 2)
     cells = planes.shape[1]
     # A stable sort of the planes reversed, so that the first of equal cells ranks highest.

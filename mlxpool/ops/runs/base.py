@@ -89,7 +89,7 @@ class Tokens:
         return on.cut(totals, 2, 1, self.runs.segments)
 
     def greatest(self, values: mx.array, lowest: float) -> mx.array:
-        """Of values that are not NaN. An empty run gives `lowest`."""
+        """Each run's maximum, of values that are not NaN. An empty run gives `lowest`."""
         on, values = self.on, self.on.stop_gradient(self.kept(values, lowest))
         if not self.runs.packed:
             return on.max(values, 2, keepdims=True)

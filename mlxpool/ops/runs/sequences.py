@@ -117,7 +117,7 @@ def integer_extremes(
 
 
 def _digits(on: Placed, x: mx.array) -> list[mx.array]:
-    """As floats, the highest first. Only that one has a sign."""
+    """Integers cut into digits that floats hold exactly. The first is highest, and has the sign."""
     lower: list[mx.array] = []
     for _ in range(8 * x.itemsize // _DIGIT_BITS):
         digit = on.remainder(x, 2**_DIGIT_BITS)

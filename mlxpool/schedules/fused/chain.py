@@ -62,7 +62,7 @@ class Chained(Choice):
         yield min(choices, key=lambda choice: choice.cost(job))
 
     def _columns(self, job: ChainJob) -> tuple[int, int] | None:
-        """Those that a zone holds, and those that it stores."""
+        """The columns that a zone holds, and those that it stores."""
         (_, width), margin = job.plane, sum(job.margins[1])
         room = self.threadgroup // self.vectors
         if job.windows.channels % (self.width * self.vectors) or room < min(width, margin + 1):

@@ -59,7 +59,7 @@ class SweepJob(Job[Domain]):
 
     @property
     def words(self) -> int:
-        """Float vectors in the tallies."""
+        """How many vectors of floats the tallies take."""
         return self.reducer.state_bytes // 4
 
     @property
@@ -72,7 +72,7 @@ class SweepJob(Job[Domain]):
         return len(self.windows.full_shape) - 1 in self.windows.reduced
 
     def sizes(self, width: int) -> Shape:
-        """With the last axis counted in vectors."""
+        """The domain's sizes, with the last axis counted in vectors."""
         *outer, last = self.windows.full_shape
         return *outer, last // width
 
@@ -141,13 +141,13 @@ class Sweeping(Choice):
         ]
 
     def _lanes(self, job: SweepJob) -> int:
-        """Of an item's tallies."""
+        """The lanes in an item's tallies."""
         return 1 if job.reduces_last else self.width
 
     def _builder(
         self, job: SweepJob, adjacent: int, team: int, partial: bool
     ) -> tuple[Builder, int]:
-        """And the threadgroups that cover the items once."""
+        """A launch's builder, and how many threadgroups cover the items once."""
         sizes, (items, steps) = job.sizes(self.width), job.items_and_steps(self.width)
         # Of two launches, the first writes what is stored, and the second what is finished.
         others = job.writes[job.stores :] if partial else job.writes[: job.stores]

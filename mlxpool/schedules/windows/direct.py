@@ -1,4 +1,4 @@
-"""One thread for each result. It can run any window job."""
+"""One thread for each result. It runs any window job whose reducer combines states."""
 
 import math
 from collections.abc import Iterator

@@ -90,7 +90,7 @@ def _suits(job: WindowJob) -> bool:
 
 
 def _colours(axis: Axis) -> int:
-    """Windows that are so many apart share no cell."""
+    """How many windows apart two must lie to share no cell."""
     sharing = axis.overlap if isinstance(axis, Adaptive) else ceil_div(axis.span, axis.stride)
     return min(sharing, axis.out)
 

@@ -40,12 +40,12 @@ class Tile(NamedTuple):
 
     @property
     def results(self) -> int:
-        """In one slice."""
+        """The results in one slice of the tile."""
         return self.down.tile * self.across.tile
 
     @property
     def open_windows(self) -> int:
-        """Along the depth."""
+        """How many unfinished windows it holds along the depth."""
         if self.deep.tile > 1:
             return self.job.dhw[0].taps - 1
         return len(self.job.axes) == 3 and not self.job.backward
@@ -97,7 +97,7 @@ class Tile(NamedTuple):
 
 
 def combines(job: WindowJob, axis: Sliding, tiles: Tiling) -> float:
-    """For one line of a tile."""
+    """How many combinations one line of a tile takes."""
     if job.backward:
         return tiles.tile * axis.kernel / axis.stride
     separately = tiles.tile * (axis.kernel - 1)

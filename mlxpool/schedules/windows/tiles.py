@@ -35,7 +35,7 @@ class Tiles(Choice):
     tile_d: int = field(default=1, kw_only=True)  # slices that a thread marches through, at most
 
     def _deep(self, job: WindowJob) -> Tiling:
-        """Marches of about equal length."""
+        """The depth, cut into marches of about equal length."""
         depth = job.sliding_dhw[0]
         marches = ceil_div(job.target_size(depth), self.tile_d)
         slices = ceil_div(job.target_size(depth), marches)
