@@ -9,9 +9,13 @@ import torch
 
 import mlxpool
 from mlxpool import reference
+from mlxpool.api.explanation import problem_of
 from mlxpool.ops import median
+from mlxpool.runtime.miniature import miniature
+from mlxpool.schedules import tables
 from mlxpool.schedules.windows.direct import Direct
 from mlxpool.schedules.windows.tiles import Chunked, Staged, Vector
+from tests.catalogue import plans
 from tests.comparing import assert_close, assert_matches_reference, value_and_gradient
 from tests.spy import launches
 from tests.views import misaligned
@@ -86,6 +90,13 @@ def test_each_tile_schedule(kernels, shape, kernel, mode, layout, choice):
 def test_a_schedule_that_combines_states_refuses_it(kernels):
     with launches(kernels, {"pool": Direct(64)}), pytest.raises(ValueError, match="cannot run"):
         mlxpool.median_pool1d(mx.zeros((1, 9, 1)), 3)
+
+
+def test_the_first_use_check_leaves_an_axis_long_enough_to_reflect():
+    problem = problem_of(lambda x: mlxpool.median_pool2d(x, 3, 1, 40), mx.zeros((9, 500, 500, 64)))
+    _, choice, plan = next(plans(problem, tables.APPLE))
+    small, _ = miniature(problem, choice, plan)
+    assert all(40 < axis.size < 500 for axis in small.windows.axes)
 
 
 def test_integers_keep_every_bit(backend):

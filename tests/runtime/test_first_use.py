@@ -121,7 +121,7 @@ def test_sound_kernels_pass_in_silence(break_kernel):
     ("file", "right", "wrong"),
     [
         ("dialect", " || metal::isnan(float(b.lane[i]))", ""),
-        ("reducers/maximum", "pool_lowest(like)", "E(0.0f)"),
+        ("reducers/orders", "pool_lowest(like)", "E(0.0f)"),
     ],
     ids=["drops NaN", "starts at 0"],
 )
