@@ -164,7 +164,7 @@ def test_layers_that_were_pickled_with_fewer_options_still_run():
 
 
 @pytest.mark.parametrize("shape", [(1, 5), (1, 5, 1)])
-def test_one_row_of_weights_serves_the_whole_batch(backend, shape):
+def test_one_row_of_weights_serves_the_whole_batch(shape):
     x, row = normal(np.random.default_rng(0), (3, 5, 8)), np.array([0, 1, 2, 0.5, 0], np.float32)
     mean = (x * row[:, None]).sum(1) / row.sum()
     assert_close(mlxpool.masked_pool(mx.array(x), mx.array(row).reshape(shape)), mean)

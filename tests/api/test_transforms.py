@@ -103,24 +103,26 @@ def test_grad_of_vmap(pool):
 
 
 def test_compile_and_checkpoint(pool, backend):
-    x, loss = pool.sample(0), loss_of(pool)
+    x, loss, compiled = pool.sample(0), loss_of(pool), mx.compile(lambda x: pool(x))
     expected = mx.grad(loss)(x)
     assert_same(mx.grad(mx.checkpoint(loss))(x), expected)
-    # On a CPU, the plain forms of the other pools would each run g++ dozens of times.
-    if backend != "mlx" or pool.record.planewise or GPU:
-        compiled = mx.compile(lambda x: pool(x))
-        assert_same(compiled(x), pool(x))
-        assert_same(mx.compile(mx.grad(loss))(x), expected)
-        assert_same(mx.grad(loss_of(compiled))(x), expected)
+    results = [compiled(x), mx.compile(mx.grad(loss))(x), mx.grad(loss_of(compiled))(x)]
+    for actual, wanted in zip(results, (pool(x), expected, expected), strict=True):
+        assert actual.shape == wanted.shape
+        # On a CPU, evaluating the plain forms of the other pools would run g++ dozens of times.
+        if backend != "mlx" or pool.record.planewise or GPU:
+            assert_same(actual, wanted)
 
 
-def test_a_compiled_function_may_pool_the_same_operands_twice(example):
-    def twice(*operands):
-        first, second = (listed(example.function(*operands))[0] for _ in range(2))
-        return first + second
+def test_mx_compile_can_merge_two_calls_on_operands_that_it_varies(example):
+    """Its faults come while it traces, so nothing is evaluated."""
 
-    operands = (example.sample(0), *example.others)
-    assert_same(mx.compile(twice)(*operands), twice(*operands))
+    def twice(x, *others):
+        operands = [mx.abs(each) for each in (x, *others)]
+        return sum(mx.sin(listed(example.function(*operands))[0]).sum() for _ in range(2))
+
+    loss, gradient = mx.compile(mx.value_and_grad(twice))(example.sample(0), *example.others)
+    assert (loss.shape, gradient.shape) == ((), example.shape)
 
 
 def test_a_call_reads_nothing_back_and_so_can_be_exported(pool, tmp_path):

@@ -46,7 +46,7 @@ def test_a_winner_takes_one_byte(told, options, passes):
     posed = problems_of(mx.grad(lambda x: case(x).sum()), case.input())
     jobs = [problem.op.job(problem) for problem in posed]
     assert [job.task for job in jobs] == ["winners"] * passes + ["spread"] * passes
-    assert all((job.tags or job.key).size == 1 for job in jobs)
+    assert all(job.streams["key" if job.backward else "tags"].size == 1 for job in jobs)
 
 
 @pytest.mark.skipif(not GPU, reason="MLX gives the sign only on a GPU")

@@ -52,7 +52,7 @@ def shaped(shape, layout):
 )
 def test_200_shapes_compile_at_most_12_kernels(table, function, rank, arguments, layout):
     rng, longest = np.random.default_rng(0), {1: 100_000, 2: 1500, 3: 100}[rank]
-    for channels in (3, 64):
+    for channels in (3, 64) if layout == "NHWC" else (64,):  # otherwise they only add planes
         kernels = set()
         for _ in range(200):
             sizes = np.exp(rng.uniform(np.log(10), np.log(longest), rank)).astype(int).tolist()
