@@ -45,6 +45,7 @@ POOL_NATIVE_ARITHMETIC(bfloat16_t, "bf16")
 #endif
 
 POOL_FN float pool_abs(float x) { return fabsf(x); }
+POOL_FN float pool_fma(float x, float y, float z) { return __fmaf_rn(x, y, z); }
 POOL_FN float pool_floor(float x) { return floorf(x); }
 POOL_FN float pool_ceil(float x) { return ceilf(x); }
 POOL_FN float pool_rint(float x) { return rintf(x); }

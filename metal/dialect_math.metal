@@ -17,6 +17,7 @@ POOL_ARITHMETIC(pool_subtract, -)
 POOL_ARITHMETIC(pool_multiply, *)
 
 POOL_FN float pool_abs(float x) { return metal::abs(x); }
+POOL_FN float pool_fma(float x, float y, float z) { return metal::fma(x, y, z); }
 POOL_FN float pool_floor(float x) { return metal::floor(x); }
 POOL_FN float pool_ceil(float x) { return metal::ceil(x); }
 POOL_FN float pool_rint(float x) { return metal::rint(x); }

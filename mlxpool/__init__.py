@@ -26,6 +26,7 @@ from mlxpool.api.downsampling import (
 from mlxpool.api.functional import *  # noqa: F403
 from mlxpool.api.patching import patch, unpatch
 from mlxpool.api.regions import multi_scale_roi_align, roi_align, roi_pool
+from mlxpool.api.resizing import interpolate
 from mlxpool.api.sequences import gem_pool, masked_pool, segment_pool, stats_pool
 from mlxpool.fusion.interface import explain, fuse, unfuse
 from mlxpool.fusion.refusals import FusionWarning
@@ -51,6 +52,7 @@ __all__ = [
     "fractional_max_pool3d",
     "fuse",
     "gem_pool",
+    "interpolate",
     "masked_pool",
     "multi_scale_roi_align",
     "nn",

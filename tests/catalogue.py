@@ -29,6 +29,7 @@ from mlxpool.tools.cases import ALL_RECORDS
 from mlxpool.tools.cases.dice import REAL_CHANNELS as CHANNELS
 from mlxpool.tools.cases.dice import REAL_SIZES as SIZES
 from mlxpool.tools.cases.dice import Dice
+from mlxpool.tools.cases.values import LAST, LAYOUTS, laid_out
 from tests.fusion.programs import RandomProgram
 
 FLOATS = (mx.float16, mx.bfloat16, mx.float32)
@@ -69,6 +70,18 @@ def _fused_convolution(r):
     return posed(mlxpool.fuse(block), x, mx.zeros((32, 3, 3, 1), dtype))
 
 
+def _fused_decoder(r):
+    layout, dtype = r.choice(LAYOUTS), r.choice(FLOATS)
+    (own, other), sizes = r.choices(CHANNELS, k=2), r.choices(SIZES[2][:9], k=2)
+
+    def block(x, skip):
+        y = mlxpool.interpolate(mx.abs(x), sizes, mode="linear", layout=layout)
+        return mx.concatenate([y, skip], -1 if layout == LAST else 1)
+
+    shapes = laid_out(layout, 8, own, 5, 6), laid_out(layout, 8, other, *sizes)
+    return posed(mlxpool.fuse(block), *(mx.zeros(shape, dtype) for shape in shapes))
+
+
 def _between_convolutions(r):
     dtype, widths = r.choice(FLOATS), tuple(r.choices(CHANNELS, k=r.randint(1, 3)))
     spreads = tuple((spread, dtype) for spread in r.sample(["cell", "sample", "channel"], 2))
@@ -81,6 +94,7 @@ SOURCES = [
     *(partial(_of_record, record) for record in ALL_RECORDS.values()),
     _fused_program,
     _fused_convolution,
+    _fused_decoder,
     _between_convolutions,
 ]
 

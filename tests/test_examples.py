@@ -28,3 +28,8 @@ def test_sentences_find_their_like_whatever_the_padding(run):
 def test_a_model_learns(run, name):
     right, total = map(int, re.search(r"(\d+) of (\d+) new", run(name)).groups())
     assert right >= 0.9 * total
+
+
+def test_a_position_table_fits_any_image(run):
+    output = run("position_table.py")
+    assert "364 x 644 pixels give (1, 1197, 64)" in output and "among 1196 patches" in output

@@ -1,4 +1,4 @@
-"""Reroute the pooling layers of `mlx.nn` through mlxpool."""
+"""Reroute the pooling layers and `Upsample` of `mlx.nn` through mlxpool."""
 
 from __future__ import annotations
 
@@ -11,25 +11,14 @@ from typing import Any, TypeVar, overload
 import mlx.core as mx
 import mlx.nn
 
-from mlxpool.api import functional
+from mlxpool.api import functional, upsampling
 from mlxpool.core.errors import Declined
-from mlxpool.runtime.reliance import relies_on
+from mlxpool.runtime.reliance import Reliance, relies_on
 
 __all__ = ["patch", "unpatch"]
 
 _Model = TypeVar("_Model", bound=mlx.nn.Module)
 
-_MLX_LAYERS: tuple[Any, ...] = (
-    mlx.nn.MaxPool1d,
-    mlx.nn.MaxPool2d,
-    mlx.nn.MaxPool3d,
-    mlx.nn.AvgPool1d,
-    mlx.nn.AvgPool2d,
-    mlx.nn.AvgPool3d,
-)
-# All six inherit one implementation from a private base class.
-_mlx_call = _MLX_LAYERS[0].__base__.__call__
-_mlx_repr = _MLX_LAYERS[0].__base__._extra_repr
 _MARK = ", patched by mlxpool"
 
 
@@ -50,12 +39,66 @@ def pooling_layers_show_their_windows() -> bool:
     return True
 
 
+class _Takeover:
+    """MLX's methods for some classes that share them, and those that take their place."""
+
+    def __init__(
+        self,
+        classes: tuple[Any, ...],
+        compute: Callable[[Any, mx.array], mx.array | None],
+        reliance: Reliance,
+    ) -> None:
+        mlx_call, mlx_repr = classes[0].__call__, classes[0]._extra_repr
+
+        def computed(self: Any, x: mx.array) -> mx.array:
+            """What mlxpool refuses, mlx.nn answers or refuses in its own way."""
+            with contextlib.suppress(Declined):
+                if isinstance(x, mx.array) and (result := compute(self, x)) is not None:
+                    return result
+            return mlx_call(self, x)
+
+        def call(self: Any, x: mx.array) -> mx.array:
+            return (computed if type(self).__call__ is call else mlx_call)(self, x)
+
+        def shown(self: Any, unpatched: Callable[[Any], str] = mlx_repr) -> str:
+            return unpatched(self).removesuffix(_MARK) + _MARK * (type(self).__call__ is call)
+
+        self.classes, self.reliance = classes, reliance
+        self.mlx_call, self.mlx_repr = mlx_call, mlx_repr
+        self.computed, self.call, self.shown = computed, call, shown
+        self.is_inherited = "__call__" not in vars(classes[0])
+
+
+def _pooled(self: Any, x: mx.array) -> mx.array | None:
+    rank = len(self._kernel_size)
+    if rank > 3 or x.ndim != rank + 2:
+        return None
+
+    # mlx.nn pads only when some axis has leading padding.
+    padded = any(before > 0 for before, _ in self._padding)
+    window = tuple(self._kernel_size), tuple(self._stride), tuple(self._padding) if padded else 0
+    if self._pooling_function is mx.max and self._padding_value == -math.inf:
+        return getattr(functional, f"max_pool{rank}d")(x, *window, ties="split")
+    if self._pooling_function is mx.mean and self._padding_value == 0:
+        floats = x.astype(mx.float32) if mx.issubdtype(x.dtype, mx.integer) else x
+        return getattr(functional, f"avg_pool{rank}d")(floats, *window)
+    return None
+
+
+_POOLS = tuple(getattr(mlx.nn, f"{op}Pool{rank}d") for op in ("Max", "Avg") for rank in (1, 2, 3))
+_TAKEOVERS = (
+    _Takeover(_POOLS, _pooled, pooling_layers_show_their_windows),
+    _Takeover((mlx.nn.Upsample,), upsampling.upsampled, upsampling.upsampling_is_as_known),
+)
+_TAKEN = {kind: takeover for takeover in _TAKEOVERS for kind in takeover.classes}
+
+
 @overload
 def patch() -> None: ...
 @overload
 def patch(model: _Model) -> _Model: ...
 def patch(model: mlx.nn.Module | None = None) -> mlx.nn.Module | None:
-    """Make the max and average pooling layers of `mlx.nn` compute with mlxpool.
+    """Make the max and average pools of `mlx.nn`, and its `Upsample`, compute with mlxpool.
 
     Outputs, gradients (ties are split), parameters and saved weights stay as they were, except
     that padding never wins a maximum. An input that mlxpool does not take, such as a complex
@@ -70,15 +113,13 @@ def patch(model: mlx.nn.Module | None = None) -> mlx.nn.Module | None:
     Returns:
         `model`.
     """
-    if not pooling_layers_show_their_windows.holds():
-        return model
     if model is None:
-        for layer_class in _MLX_LAYERS:
-            if layer_class.__call__ is _mlx_call:
-                layer_class.__call__, layer_class._extra_repr = _rerouted_call, _rerouted_repr
+        for kind, takeover in _TAKEN.items():
+            if kind.__call__ is takeover.mlx_call and takeover.reliance.holds():
+                kind.__call__, kind._extra_repr = takeover.call, takeover.shown
         return None
-    for layer in _pooling_layers(model):
-        if not _is_rerouted(layer) and type(layer).__call__ in (_mlx_call, _rerouted_call):
+    for layer in _layers_of_mlx(model):
+        if not _is_rerouted(layer) and replacement_for(type(layer).__call__):
             # Changing the class, not the layer, keeps every reference to a shared layer valid.
             layer.__class__ = _rerouted_class(layer.__class__)
     return model
@@ -91,20 +132,22 @@ def unpatch(model: _Model) -> _Model: ...
 def unpatch(model: mlx.nn.Module | None = None) -> mlx.nn.Module | None:
     """Undo `patch(model)` and return `model`, or undo `patch()`. Neither undoes the other."""
     if model is None:
-        for layer_class in _MLX_LAYERS:
-            if vars(layer_class).get("__call__") is _rerouted_call:
-                del layer_class.__call__, layer_class._extra_repr
+        for kind, takeover in _TAKEN.items():
+            if kind.__call__ is takeover.call and takeover.is_inherited:
+                del kind.__call__, kind._extra_repr
+            elif kind.__call__ is takeover.call:
+                kind.__call__, kind._extra_repr = takeover.mlx_call, takeover.mlx_repr
         return None
-    for layer in _pooling_layers(model):
+    for layer in _layers_of_mlx(model):
         if _is_rerouted(layer):
             layer.__class__ = layer._original_class
     return model
 
 
-def _pooling_layers(model: mlx.nn.Module) -> Iterator[Any]:
+def _layers_of_mlx(model: mlx.nn.Module) -> Iterator[Any]:
     if not isinstance(model, mlx.nn.Module):
         raise TypeError(f"model must be an mlx.nn.Module, got {type(model).__name__}")
-    return (module for module in modules_in(model) if isinstance(module, _MLX_LAYERS))
+    return (module for module in modules_in(model) if isinstance(module, (*_TAKEN,)))
 
 
 def modules_in(tree: Any, inside_modules: bool = True) -> Iterator[Any]:
@@ -123,35 +166,10 @@ def modules_in(tree: Any, inside_modules: bool = True) -> Iterator[Any]:
 
 def replacement_for(function: Any) -> Callable[..., mx.array] | None:
     """For the `__call__` of a layer that `patch` takes over, one that always reroutes."""
-    is_known = function is _mlx_call or function is _rerouted_call or function is _pooled
-    return _pooled if is_known and pooling_layers_show_their_windows.holds() else None
-
-
-def _rerouted_call(self: Any, x: mx.array) -> mx.array:
-    return _pooled(self, x) if type(self).__call__ is _rerouted_call else _mlx_call(self, x)
-
-
-def _pooled(self: Any, x: mx.array) -> mx.array:
-    rank = len(self._kernel_size)
-    if rank > 3 or not isinstance(x, mx.array) or x.ndim != rank + 2:
-        return _mlx_call(self, x)
-
-    # mlx.nn pads only when some axis has leading padding.
-    padded = any(before > 0 for before, _ in self._padding)
-    window = tuple(self._kernel_size), tuple(self._stride), tuple(self._padding) if padded else 0
-    # What mlxpool refuses, mlx.nn answers or refuses in its own way.
-    with contextlib.suppress(Declined):
-        if self._pooling_function is mx.max and self._padding_value == -math.inf:
-            return getattr(functional, f"max_pool{rank}d")(x, *window, ties="split")
-        if self._pooling_function is mx.mean and self._padding_value == 0:
-            floats = x.astype(mx.float32) if mx.issubdtype(x.dtype, mx.integer) else x
-            return getattr(functional, f"avg_pool{rank}d")(floats, *window)
-    return _mlx_call(self, x)
-
-
-def _rerouted_repr(self: Any, unpatched: Callable[[Any], str] = _mlx_repr) -> str:
-    rerouted = type(self).__call__ is _rerouted_call
-    return unpatched(self).removesuffix(_MARK) + _MARK * rerouted
+    for each in _TAKEOVERS:
+        if any(function is call for call in (each.mlx_call, each.call, each.computed)):
+            return each.computed if each.reliance.holds() else None
+    return None
 
 
 def _is_rerouted(layer: Any) -> bool:
@@ -160,10 +178,11 @@ def _is_rerouted(layer: Any) -> bool:
 
 @functools.cache
 def _rerouted_class(original: Any) -> type:
+    takeover = next(_TAKEN[base] for base in original.__mro__ if base in _TAKEN)
     members = {
         "__module__": __name__,
-        "__call__": _rerouted_call,
-        "_extra_repr": lambda layer: _rerouted_repr(layer, original._extra_repr),
+        "__call__": takeover.call,
+        "_extra_repr": lambda layer: takeover.shown(layer, original._extra_repr),
         "__reduce__": _reduce_layer,
         "__setstate__": _restore_layer,
         "_original_class": original,
@@ -173,9 +192,10 @@ def _rerouted_class(original: Any) -> type:
 
 def _reduce_layer(layer: Any) -> tuple[Any, ...]:
     """Serve `pickle` and `copy`, which can name neither the class nor an MLX function."""
-    state, reduction = dict(vars(layer)), layer._pooling_function
-    name = getattr(reduction, "__name__", "")
-    state["_pooling_function"] = name if getattr(mx, name, None) is reduction else reduction
+    state = dict(vars(layer))
+    name = getattr(state.get("_pooling_function"), "__name__", "")
+    if hasattr(mx, name) and getattr(mx, name) is state["_pooling_function"]:
+        state["_pooling_function"] = name
     return patch, (dict.__new__(layer._original_class),), state, None, iter(layer.items())
 
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from mlxpool.nn.downsampling import *  # noqa: F403
 from mlxpool.nn.regions import *  # noqa: F403
+from mlxpool.nn.resizing import *  # noqa: F403
 from mlxpool.nn.sequences import *  # noqa: F403
 from mlxpool.nn.windows import *  # noqa: F403
 

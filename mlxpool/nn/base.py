@@ -50,7 +50,8 @@ class Layer(mlx.nn.Module):
         super().__init_subclass__()
         # The parameters of a user's subclass are not options of the function.
         if cls.__module__.startswith("mlxpool.") and "__init__" in vars(cls):
-            _, *options = inspect.signature(cls.__init__).parameters.values()
+            _, *parameters = inspect.signature(cls.__init__).parameters.values()
+            options = [each for each in parameters if each.kind != each.VAR_POSITIONAL]
             cls._defaults = {option.name: option.default for option in options}
             # A layer that was pickled before an option existed finds its default here.
             for option in options:

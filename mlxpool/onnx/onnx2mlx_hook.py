@@ -1,4 +1,4 @@
-"""Lending the pooling converters to onnx2mlx."""
+"""Lending the pooling and resizing converters to onnx2mlx."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,13 +10,14 @@ import mlx.core as mx
 from .graph.converter import CONVERTERS
 from .ops.spatial.pooling import POOLING_OPS
 from .ops.spatial.regions import REGION_OPS
+from .ops.spatial.resize import RESIZING_OPS
 
-_LENT = (*POOLING_OPS, *REGION_OPS)
+_LENT = (*POOLING_OPS, *REGION_OPS, *RESIZING_OPS)
 
 
 @contextmanager
 def hook(opset: int | None = None) -> Iterator[None]:
-    """Make onnx2mlx convert pooling nodes with mlxpool while the context is active.
+    """Make onnx2mlx convert pooling and resizing nodes with mlxpool while the context is active.
 
     onnx2mlx picks its handlers when it converts, so the result keeps ours after the context ends::
 
@@ -53,6 +54,8 @@ def _handle(
     attributes = {name: value for name, value in attrs.items() if name != "_scope"}
     if opset is not None:
         attributes["opset"] = opset
+    elif op_type == "Resize" and len(inputs) == 2:
+        attributes["opset"] = 10  # the only one whose second input is the scales
     elif op_type == "RoiAlign" and "coordinate_transformation_mode" not in attributes:
         raise ValueError(
             "this RoiAlign shifts by half a pixel only from opset 16, and onnx2mlx does not say "

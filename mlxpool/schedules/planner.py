@@ -14,6 +14,9 @@ from mlxpool.schedules.fused.convolved import Convolved
 from mlxpool.schedules.fused.rows import RowVectors
 from mlxpool.schedules.fused.sweep import Sweeping
 from mlxpool.schedules.regions import RegionBins, RegionPatches, Transposition
+from mlxpool.schedules.resizing.passes import ResizePasses
+from mlxpool.schedules.resizing.pull import Pulling, StagedPulling
+from mlxpool.schedules.resizing.push import Pushing
 from mlxpool.schedules.runs import ReduceRuns, SpreadRuns
 from mlxpool.schedules.tables import Table
 from mlxpool.schedules.windows.cells import Cells
@@ -43,6 +46,10 @@ SCHEDULES: tuple[type[Choice], ...] = (
     SpreadRuns,
     BlurStrips,
     FractionalStrips,
+    StagedPulling,
+    Pulling,
+    Pushing,
+    ResizePasses,
     RegionBins,
     RegionPatches,
     Transposition,

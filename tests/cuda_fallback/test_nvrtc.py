@@ -9,7 +9,7 @@ from mlxpool.core.windows.axes import Adaptive
 from mlxpool.core.windows.planes import Windows
 from mlxpool.cuda_fallback import launcher, nvrtc
 from mlxpool.ops.indexing import Pick
-from mlxpool.ops.resize import Bilinear
+from mlxpool.schedules import tables
 from mlxpool.schedules.planner import variants
 from mlxpool.schedules.tables import NVIDIA
 from mlxpool.schedules.windows.cells import Cells
@@ -79,11 +79,18 @@ def test_an_error_carries_the_compilers_log():
         nvrtc.compile_cubin("__global__ void f() { nonsense(); }", "sm_90")
 
 
-@pytest.mark.parametrize("op", [Pick(), Bilinear()], ids=["pick", "resize"])
-def test_kernels_that_work_cell_by_cell_compile(op):
+def test_kernels_that_work_cell_by_cell_compile():
+    op = Pick()
     problem = Problem(op, Windows((Adaptive(6, 3),) * 2, (2,), 3, True), mx.bfloat16)
     (launch,) = Cells(256).plan(op.job(problem)).launches
     assert launcher.compiled(launch.kernel, "sm_90").startswith(ELF)
+
+
+@pytest.mark.parametrize("case", ALL_RECORDS["interpolate"].examples[1:], ids=str)
+def test_resizes_compile(case):
+    for job in case.applied(mx.bfloat16).jobs(tables.NVIDIA, training=True):
+        for launch in variants(job, tables.NVIDIA)[0].plan(job).launches:
+            assert launcher.compiled(launch.kernel, "sm_90").startswith(ELF)
 
 
 def test_each_gpu_gets_a_kernel_of_its_own_name(monkeypatch):

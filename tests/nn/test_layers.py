@@ -69,13 +69,16 @@ def test_unpool_matches_the_reference(rank, layout):
         assert_array_equal(actual, unpool(values, indices, 3, 2, 1, output_size, layout=layout))
 
 
+POSITIONAL = [name for name in nn.__all__ if name != "Upsample"]
+
+
 def test_every_function_has_a_documented_layer():
     functions = {name.replace("_", "") for name in mlxpool.__all__ if re.search("pool|roi", name)}
-    assert {name.lower() for name in nn.__all__} == functions
+    assert {name.lower() for name in nn.__all__} == {*functions, "upsample"}
     assert all(getattr(nn, name).__doc__ for name in nn.__all__)
 
 
-@pytest.mark.parametrize("name", [name for name in nn.__all__ if hasattr(torch.nn, name)])
+@pytest.mark.parametrize("name", [name for name in POSITIONAL if hasattr(torch.nn, name)])
 def test_constructors_begin_as_in_torch(name):
     ours, theirs = (
         [(p.name, p.default) for p in inspect.signature(getattr(module, name)).parameters.values()]
@@ -84,7 +87,7 @@ def test_constructors_begin_as_in_torch(name):
     assert ours[: len(theirs)] == theirs
 
 
-@pytest.mark.parametrize("name", [name for name in nn.__all__ if hasattr(mlx.nn, name)])
+@pytest.mark.parametrize("name", [name for name in POSITIONAL if hasattr(mlx.nn, name)])
 def test_mlx_nn_constructor_calls_work_unchanged(name):
     rank = int(name[-2])
     x = mx.array(sample(rank))

@@ -142,7 +142,7 @@ def test_the_plain_path_passes_and_says_that_no_kernel_ran():
 
 
 @pytest.mark.parametrize(
-    "only", [("min_pool gradient", "bfloat16"), ("resize", "float32"), ("join", "32")]
+    "only", [("min_pool gradient", "bfloat16"), ("interpolate", "float32"), ("join", "32")]
 )
 def test_kernels_pass(kernels, only):
     result = run("check", "--only", only[0], "--only", f"{only[1]}, channels")

@@ -12,7 +12,7 @@ from mlxpool.core.windows.axes import Sliding
 from mlxpool.core.windows.geometry import Frame
 from mlxpool.fusion.graph.lowering import TooLarge
 from mlxpool.fusion.graph.views import beneath
-from mlxpool.fusion.patterns import transforms
+from mlxpool.fusion.patterns import joining, transforms
 from mlxpool.fusion.patterns.convolved import ConvolvedPool
 from mlxpool.fusion.patterns.cutting import Cutting
 from mlxpool.fusion.patterns.transformed import Transformed, hosts
@@ -99,6 +99,8 @@ def fuse_pool(cutting: Cutting, results: list[Node], after: Epilogue, table: Tab
             x, weights = source.inputs
             operands[:1] = graph.transpose(weights, [*range(1, len(weights.shape)), 0]), x
             fused = convolved
+    if joining.join(cutting, after.last, fused, operands):
+        return
     if fused.op is op and load.is_identity and store.is_identity:
         return
     new = cutting.launch(fused, operands)

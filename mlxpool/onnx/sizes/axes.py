@@ -131,10 +131,13 @@ def _pad(op: _TracedNode) -> Subscripts:
 def _resize(op: _TracedNode) -> Subscripts:
     axes = np.array(op.attribute("axes", range(op.rank())))
     scales = op.argument(2 if op.node.kind == "Resize" and op.node.opset >= 11 else 1, "scales")
+    crops = op.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+    roi = op.argument(1, "roi") if crops else np.empty(0)
+    cropped = axes[(roi.reshape(2, -1) != [[0], [1]]).any(0)] if roi.size else []
     if scales.size:
-        return op.along(axes[scales != 1])
+        return op.along([*axes[scales != 1], *cropped])
     is_free = op.attribute("keep_aspect_ratio_policy") == "stretch"
-    return op.along([] if is_free else axes)
+    return op.along(cropped if is_free else axes)
 
 
 def _quantization(op: _TracedNode) -> Subscripts:

@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxpool import avg_pool2d, fuse, global_avg_pool, max_pool2d
+from mlxpool import avg_pool2d, fuse, global_avg_pool, interpolate, max_pool2d
 from mlxpool.tools.cases.record import Case, Function, Record, Workload
 from mlxpool.tools.cases.values import Sizes, Values, normal
 
@@ -101,6 +101,12 @@ _EXAMPLES = [
         lambda x, weight: max_pool2d(mx.conv2d(mx.sign(x), weight, 1, 1), 2),
         (2, 10, 12, 1),
         (8, 3, 3, 1),
+    ),
+    _example(
+        "decoder",
+        lambda x, skip: mx.concatenate([interpolate(-x, (9, 10), mode="linear"), skip], -1),
+        (2, 4, 5, 16),
+        (2, 9, 10, 8),
     ),
 ]
 

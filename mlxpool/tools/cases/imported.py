@@ -8,35 +8,12 @@ import numpy as np
 from mlxpool.api import pooling
 from mlxpool.core.formula.terms import Term
 from mlxpool.core.problem import Problem
-from mlxpool.core.windows.axes import Adaptive
-from mlxpool.core.windows.planes import Windows
 from mlxpool.core.windows.rows import Rows
 from mlxpool.ops.channelwise import Channelwise
-from mlxpool.ops.resize import Bilinear, table_of
 from mlxpool.reference.gradients import Linearized
 from mlxpool.runtime import dispatch
 from mlxpool.tools.cases.record import Case, Record
-from mlxpool.tools.cases.values import FIRST, LAST, Values
-
-_AXES = (Adaptive(5, 12), Adaptive(7, 4))
-
-
-def _resize(windows: Windows, layout: str) -> Case:
-    rng = np.random.default_rng(0)
-    taps = [
-        (rng.integers(0, a.size, (2, a.out)), rng.integers(1, 8, (2, a.out)) / 8) for a in _AXES
-    ]
-
-    def resize(x: mx.array, layout: str) -> mx.array:
-        table = mx.array(np.concatenate([table_of(*each) for each in taps]))
-        return dispatch.run(Problem(Bilinear(), windows, x.dtype), (x, table))[0]
-
-    def expected(x: np.ndarray, layout: str) -> np.ndarray:
-        for axis, (cells, weights) in enumerate(taps, len(windows.leading)):
-            x = np.moveaxis((np.moveaxis(x, axis, -1)[..., cells] * weights).sum(-2), -1, axis)
-        return x
-
-    return Case(resize, [Values(windows.full_shape)], {"layout": layout}, "bilinear", expected)
+from mlxpool.tools.cases.values import FIRST, Values
 
 
 def _join_bias_relu(left: mx.array, right: mx.array, bias: mx.array) -> mx.array:
@@ -53,10 +30,6 @@ def _unpooled(x: np.ndarray, indices: np.ndarray, layout: str) -> Linearized:
     return Linearized(full, lambda cotangent: cotangent.flat[indices])
 
 
-_RESIZES = [
-    _resize(Windows(_AXES, (2,), 8, True), LAST),
-    _resize(Windows(_AXES, (2, 3), 1, False), FIRST),
-]
 _JOIN = Case(
     _join_bias_relu,
     [Values((2, 5, 7, 8)), Values((2, 5, 7, 16)), Values((24,))],
@@ -73,7 +46,6 @@ _UNPOOL = Case(
 )
 
 RECORDS = [
-    Record("resize", _RESIZES, differentiable=False),
     Record("channelwise", [_JOIN], differentiable=False),
     Record("onnx_unpool", [_UNPOOL], exact=True),
 ]

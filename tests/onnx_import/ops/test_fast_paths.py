@@ -1,8 +1,9 @@
-"""The bilinear kernel and the one-channel convolution, against onnxruntime."""
+"""The resize kernels and the one-channel convolution, against onnxruntime."""
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import mlxpool.onnx
 from mlxpool.onnx.ops.layers import convolution
@@ -10,7 +11,7 @@ from mlxpool.tools.onnx.crosscheck import run_onnxruntime
 from tests.conftest import GPU
 from tests.spy import launches
 
-from ..support import assert_outputs, ints, make_model, node, noise, to_channels_last
+from ..support import assert_outputs, floats, ints, make_model, node, noise, to_channels_last
 
 
 def resizing(x, sizes, channels_last=False, mode="half_pixel"):
@@ -33,7 +34,7 @@ def test_bilinear_resize_runs_its_kernel(kernels, sizes, mode, channels_last):
     model = resizing(x, sizes, channels_last, mode)
     with launches(kernels) as ran:
         assert_outputs(mlxpool.onnx.load(model)(x), run_onnxruntime(model, {"x": x}))
-    assert "cell" in ran
+    assert "resize" in ran
 
 
 def test_bilinear_kernel_has_the_derivatives_of_the_plain_resize(kernels):
@@ -51,7 +52,21 @@ def test_bilinear_kernel_has_the_derivatives_of_the_plain_resize(kernels):
         actual = results()
     with mlxpool.use_backend("mlx"):
         assert_outputs(actual, [np.array(each) for each in results()])
-    assert "cell" in ran
+    assert set(ran) == {"resize", "spread"}
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [{"mode": "nearest"}, {"mode": "linear", "antialias": 1}],
+    ids=lambda attributes: attributes["mode"],
+)
+def test_a_crop_may_run_backward_and_leave_the_image(backend, attributes):
+    x = noise(2, 3, 9, 13)
+    constants = {"roi": floats(0, 0, 0.9, -0.2, 1, 1, 0.15, 0.7), "sizes": ints(2, 3, 4, 8)}
+    cropping = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 7.0}
+    resize = node("Resize", "x,roi,,sizes", **cropping, **attributes)
+    model = make_model([resize], {"x": x}, constants, opset=19)
+    assert_outputs(mlxpool.onnx.load(model)(x), ReferenceEvaluator(model).run(None, {"x": x}))
 
 
 @pytest.mark.parametrize(

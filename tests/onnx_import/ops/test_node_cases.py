@@ -13,8 +13,10 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import mlxpool.onnx
+from mlxpool.api.explanation import recording
 from mlxpool.onnx import CONVERTERS, UnsupportedModelError
 from mlxpool.onnx.ops.spatial.pooling import POOLING_OPS
+from mlxpool.onnx.ops.spatial.resize import RESIZING_OPS
 from mlxpool.onnx.ops.tensors.randomness import RANDOM_OPS
 
 from ..support import assert_outputs, pools_on_kernels, through_hook, through_load
@@ -27,7 +29,6 @@ REFUSALS = (
     "type ",
     "only tensors",
     "training_mode",
-    "tf_crop_and_resize",
     "GridSample node 'Y': mode='cubic'",
     "reduction='mean'",
     "Attention",
@@ -41,7 +42,7 @@ ONNX_VERSION = tuple(map(int, onnx.__version__.split(".")[:2]))
 
 # Each release of onnx adds cases. Other releases, and a GPU, which refuses float64, get a floor.
 COUNTED_WITH = (1, 24)
-POOLING_PASSED, PASSED, REFUSED = 62, 1464, 256
+POOLING_PASSED, PASSED, REFUSED = 62, 1468, 252
 
 # onnx 1.24 corrected the expected values of these cases.
 CORRECTED = (
@@ -107,6 +108,16 @@ def test_pooling_cases_pass(cases, run):
             check(case, run)
     assert len(selected) >= 0.8 * POOLING_PASSED
     assert len(selected) == POOLING_PASSED or ONNX_VERSION != COUNTED_WITH
+
+
+@pytest.mark.parametrize("run", [through_load, through_hook])
+def test_resize_cases_pass(cases, run):
+    selected = list(cases_of(cases, set(RESIZING_OPS)))
+    for case in selected:
+        with recording() as calls:
+            check(case, run)
+        assert calls, case.name
+    assert len(selected) >= 38
 
 
 def test_roi_align_cases_pass_through_the_hook(cases):

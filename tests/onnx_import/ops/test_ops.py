@@ -7,7 +7,7 @@ import pytest
 import mlxpool.onnx
 from mlxpool.onnx import CONVERTERS
 from mlxpool.onnx.graph.values import ChannelsLast
-from mlxpool.onnx.ops.spatial.resampling import COORDINATE_MODES, ROUNDING_MODES
+from mlxpool.onnx.ops.spatial.resize import COORDINATE_MODES, ROUNDING_MODES
 
 from ..support import (
     assert_matches_onnxruntime,

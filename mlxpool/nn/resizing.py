@@ -1,0 +1,51 @@
+"""The layer of `interpolate`."""
+
+from functools import partial
+
+from mlxpool.api import operands, resizing
+from mlxpool.api.resizing import Scale
+from mlxpool.core.arguments import Size, flag
+from mlxpool.core.errors import BadType
+from mlxpool.nn.base import Checks, UnaryLayer
+
+__all__ = ["Upsample"]
+
+
+class Upsample(UnaryLayer):
+    """`torch.nn.Upsample`, with `antialias` too. See `mlxpool.interpolate`.
+
+    Arguments go by keyword: PyTorch's first is a size, and that of `mlx.nn.Upsample` is a scale.
+    """
+
+    _function = resizing.interpolate
+
+    def __init__(
+        self,
+        *by_position: object,
+        size: Size | None = None,
+        scale_factor: Scale | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+        antialias: bool = False,
+        layout: str = "channels_last",
+    ) -> None:
+        if by_position:
+            raise BadType(
+                "Upsample takes its arguments by keyword, because the first is a size in PyTorch "
+                f"and a scale in MLX: write size={by_position[0]!r} or "
+                f"scale_factor={by_position[0]!r}"
+            )
+        resizing.request(size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+        super().__init__(**locals())
+
+    def _checks(self) -> Checks:
+        optional = ("align_corners", "recompute_scale_factor")
+        return {
+            **super()._checks(),
+            **{name: partial(resizing.optional_flag, name) for name in optional},
+            "size": resizing.sizes,
+            "scale_factor": resizing.scales,
+            "mode": partial(operands.one_of, "mode", choices=tuple(resizing.MODES)),
+            "antialias": partial(flag, "antialias"),
+        }

@@ -1,0 +1,1 @@
+"""Schedules for resizes and their gradients. See metal/schedules/resizing/."""

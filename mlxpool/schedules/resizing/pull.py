@@ -1,0 +1,141 @@
+"""A march down the target's columns. See metal/schedules/resizing/pull.metal."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlxpool.core.job import CHUNK_BYTES
+from mlxpool.core.launch import Launch
+from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.resizing import ResizeJob
+from mlxpool.schedules.builder import Builder
+from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
+from mlxpool.schedules.resizing.view import (
+    UNIT,
+    ResizeBuilder,
+    View,
+    evenly,
+    totals_launches,
+    widest,
+)
+from mlxpool.schedules.tables import Table
+
+_MOST_ROWS = 64
+_MOST_THREADS = 256  # that a group grows to
+_MOST_LOADS = 64  # in flight in a thread
+_LINE_THREADS = 8  # whose chunks make a cache line
+
+
+@dataclass(frozen=True)
+class Pulling(Choice):
+    name, variant, job_type = "pull", "vector", ResizeJob
+
+    width: int = 1
+    columns: int = 1  # to a thread
+    batch: int = 1  # source rows that it loads together
+    rows: int = 16  # of a band
+
+    @classmethod
+    def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
+        view, width = View.with_rows(job), widest(job)
+        if view.marches(pulling=True):
+            yield cls(table.threadgroup, width, *usual_shape(job, view, width, table))
+
+    def details(self) -> list[str]:
+        return [f"{self.columns} columns of {self.rows} rows"]
+
+    def launches(self, job: ResizeJob) -> list[Launch] | None:
+        view = View.with_rows(job)
+        d, h, w = view.axes
+        loads = self.columns * self.batch * d.taps * w.taps
+        fits = self.width <= widest(job) and loads <= _MOST_LOADS and self.rows <= _MOST_ROWS
+        if self.threadgroup % SIMD_WIDTH or not (fits and view.marches(pulling=True)):
+            return None
+        builder = ResizeBuilder(job, view, self.width)
+        builder.samplings()
+        stage = getattr(self, "stage", 0)
+        builder.constants(columns=self.columns, batch=self.batch, most_rows=_MOST_ROWS, stage=stage)
+        depth, height, _ = view.target
+        builder.divisor("by_vectors", view.channels // self.width, not job.windows.channels_last)
+        builder.divisor("by_depth", depth, d is UNIT)
+        if not (spread := self._spread(builder, job, view)):
+            return None
+        blocks, threads, band = spread
+        builder.field("band", band)
+        builder.divisor("by_bands", bands := ceil_div(height, band))
+        memory = stage + _MOST_ROWS * 4 * (2 * h.taps + 1)
+        return [
+            *totals_launches(job, view),
+            builder.finish("pool_pull", "pull", blocks * bands, threads, memory),
+        ]
+
+    def _spread(self, builder: Builder, job: ResizeJob, view: View) -> tuple[int, int, int] | None:
+        """The groups across all planes, the threads of each, and the rows of a band."""
+        depth, height, width = view.target
+        row, slots = width * view.channels // self.width, self.threadgroup * self.columns
+        builder.field("slots", slots)
+        builder.divisor("by_columns", row)
+        blocks = ceil_div(view.samples * depth * row, slots)
+        return blocks, self.threadgroup, evenly(height, self.rows)
+
+
+@dataclass(frozen=True)
+class StagedPulling(Pulling):
+    """A group takes as many threads as its rows fill, up to half as many again as it is given."""
+
+    name, variant = "staged-pull", "tiled"
+
+    stage: int = 8 * 1024
+
+    @classmethod
+    def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
+        view, width = View.with_rows(job), widest(job)
+        if view.marches(pulling=True) and width * job.target.size < 8:
+            yield cls(table.threadgroup, width, *usual_shape(job, view, width, table), 16 * 1024)
+
+    def details(self) -> list[str]:
+        return [*super().details(), stage_detail(self.stage)]
+
+    def _spread(self, builder: Builder, job: ResizeJob, view: View) -> tuple[int, int, int] | None:
+        depth, height, width = view.target
+        all_planes, row = view.samples * depth, width * view.channels
+        if job.neighbours and job.windows.channels_last:
+            return None
+        vectors, usual = row // self.width, self.threadgroup * self.columns
+        chunk = CHUNK_BYTES // job.target.size
+        room = self.stage // job.target.size - chunk
+        most = min(3 * usual // 2, max(usual, _MOST_THREADS * self.columns))
+        if vectors > most:
+            pieces = max(round(vectors / usual), ceil_div(vectors, most))
+            planes, slots = 1, ceil_div(vectors, pieces)
+            blocks, padded = all_planes * pieces, slots * pieces
+            row_pitch = slots * self.width + (row - slots * self.width) % chunk
+            rows = room // row_pitch
+        else:
+            planes = min(max(round(usual / vectors), 1), most // vectors, all_planes)
+            if job.neighbours:  # a group's planes have to lie together in the target
+                planes = math.gcd(1 << planes.bit_length() - 1, job.widths[job.place] * depth)
+            blocks, slots, padded = ceil_div(all_planes, planes), planes * vectors, vectors
+            row_pitch, rows = row, (room // planes - chunk) // row
+        if rows < 1:
+            return None
+        band = evenly(height, self.rows)
+        rows = evenly(band, rows)
+        threads = ceil_div(slots, self.columns * SIMD_WIDTH) * SIMD_WIDTH
+        runs = rows if slots < padded else 1 if rows == height else planes
+        builder.divisor("by_team", max(threads // (runs * _LINE_THREADS), 1) * _LINE_THREADS)
+        builder.divisor("by_columns", padded)
+        builder.field("slots", slots)
+        builder.field("planes", planes)
+        builder.field("stage_rows", rows)
+        builder.field("row_pitch", row_pitch)
+        builder.field("plane_pitch", rows * row + (height - rows) * row % chunk)
+        return blocks, threads, band
+
+
+def usual_shape(job: ResizeJob, view: View, width: int, table: Table) -> tuple[int, int, int]:
+    taps = view.axes[0].taps * view.axes[2].taps
+    columns = max(min(4 // width, 16 // taps), 1)
+    words = max(width * job.source.size // 4, 1)
+    batch = max(min(32 // (columns * taps * words), 4), 1)
+    return columns, batch, 32 if width < 4 else 16
