@@ -76,7 +76,7 @@ def interpolate(
     if mode == "area":
         lengths = _lengths(asked, shape, last)
         arguments.integer("size", max(lengths), 1, limits.MAX_WINDOW)
-        return pooling.adaptive_pool("avg", len(lengths), x, lengths, False, layout, stream)
+        return pooling.adaptive_avg_pool(len(lengths), x, lengths, layout=layout, stream=stream)
     return solve(_problems(asked, shape, x.dtype, last), x, stream)
 
 
