@@ -75,7 +75,9 @@ def usual_choices(job: Job, table: Table) -> list[Choice]:
 
 
 def _wanted_first(choices: list[Choice], table: Table) -> list[Choice]:
-    return choices if table.stages_tiles else sorted(choices, key=lambda c: isinstance(c, Staged))
+    if table.stages_tiles:
+        return choices
+    return sorted(choices, key=lambda choice: isinstance(choice, Staged | StagedPulling))
 
 
 def preferences(job: Job, table: Table) -> list[Choice]:

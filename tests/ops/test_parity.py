@@ -19,11 +19,13 @@ from tests.comparing import assert_close
 from tests.conftest import GPU
 from tests.records import EXAMPLES, PUBLIC, assert_right, drawn, each_record
 
-# PyTorch's function of the same name takes the same arguments, or refuses them.
+# PyTorch's function of the same name takes the same arguments, or refuses them. It runs in
+# float64, which would move a resize's samples: tests/resizing compares those in float32.
 IN_PYTORCH = [
     name
     for name, record in PUBLIC.items()
     if record.planewise
+    and name != "interpolate"
     and len(record.examples[0].operands) == 1
     and hasattr(torch.nn.functional, record.examples[0].function)
 ]

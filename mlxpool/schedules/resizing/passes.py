@@ -9,13 +9,7 @@ from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.resizing import ResizeJob, unchanged
 from mlxpool.schedules.choice import Choice
-from mlxpool.schedules.resizing.view import (
-    ResizeBuilder,
-    View,
-    totals_before,
-    totals_launches,
-    widest,
-)
+from mlxpool.schedules.resizing.view import ResizeBuilder, View, totals_before, widest
 from mlxpool.schedules.tables import Table
 
 
@@ -49,7 +43,7 @@ class ResizePasses(Choice):
         moving = [i for i, axis in enumerate(whole.axes) if axis.filter != "same"] or [2]
         # What shrinks goes first, so that no array on the way is larger than both ends.
         moving.sort(key=lambda i: wanted[i] > sizes[i])
-        launches, source = totals_launches(job, whole), None
+        launches, source = whole.totals(job), None
         for turn, i in enumerate(moving):
             axis, sizes[i] = whole.axes[i], wanted[i]
             shape = job.windows.shape(sizes[-len(job.windows.axes) :])

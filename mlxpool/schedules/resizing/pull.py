@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlxpool.core.job import CHUNK_BYTES
 from mlxpool.core.launch import Launch
@@ -10,19 +10,13 @@ from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.resizing import ResizeJob
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
-from mlxpool.schedules.resizing.view import (
-    UNIT,
-    ResizeBuilder,
-    View,
-    evenly,
-    totals_launches,
-    widest,
-)
-from mlxpool.schedules.tables import Table
+from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, View, evenly, widest
+from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, Table
 
 _MOST_ROWS = 64
 _MOST_THREADS = 256  # that a group grows to
 _MOST_LOADS = 64  # in flight in a thread
+_STAGE = 16 * 1024
 _LINE_THREADS = 8  # whose chunks make a cache line
 
 
@@ -37,9 +31,8 @@ class Pulling(Choice):
 
     @classmethod
     def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
-        view, width = View.with_rows(job), widest(job)
-        if view.marches(pulling=True):
-            yield cls(table.threadgroup, width, *usual_shape(job, view, width, table))
+        if (view := View.with_rows(job)).marches(pulling=True):
+            yield cls(*_usual(job, view, table))
 
     def details(self) -> list[str]:
         return [f"{self.columns} columns of {self.rows} rows"]
@@ -64,10 +57,8 @@ class Pulling(Choice):
         builder.field("band", band)
         builder.divisor("by_bands", bands := ceil_div(height, band))
         memory = stage + _MOST_ROWS * 4 * (2 * h.taps + 1)
-        return [
-            *totals_launches(job, view),
-            builder.finish("pool_pull", "pull", blocks * bands, threads, memory),
-        ]
+        launch = builder.finish("pool_pull", "pull", blocks * bands, threads, memory)
+        return [*view.totals(job), launch]
 
     def _spread(self, builder: Builder, job: ResizeJob, view: View) -> tuple[int, int, int] | None:
         """The groups across all planes, the threads of each, and the rows of a band."""
@@ -85,13 +76,13 @@ class StagedPulling(Pulling):
 
     name, variant = "staged-pull", "tiled"
 
-    stage: int = 8 * 1024
+    stage: int = _STAGE
 
     @classmethod
     def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
-        view, width = View.with_rows(job), widest(job)
-        if view.marches(pulling=True) and width * job.target.size < 8:
-            yield cls(table.threadgroup, width, *usual_shape(job, view, width, table), 16 * 1024)
+        is_narrow = widest(job) * job.target.size < NARROWEST_WIDE_LOAD
+        if is_narrow and (view := View.with_rows(job)).marches(pulling=True):
+            yield replace(cls(*_usual(job, view, table)), stage=min(table.stage, _STAGE))
 
     def details(self) -> list[str]:
         return [*super().details(), stage_detail(self.stage)]
@@ -133,9 +124,11 @@ class StagedPulling(Pulling):
         return blocks, threads, band
 
 
-def usual_shape(job: ResizeJob, view: View, width: int, table: Table) -> tuple[int, int, int]:
-    taps = view.axes[0].taps * view.axes[2].taps
-    columns = max(min(4 // width, 16 // taps), 1)
-    words = max(width * job.source.size // 4, 1)
-    batch = max(min(32 // (columns * taps * words), 4), 1)
-    return columns, batch, 32 if width < 4 else 16
+def _usual(job: ResizeJob, view: View, table: Table) -> tuple[int, ...]:
+    """The fields of a `Pulling`. The cells that a thread loads together fill part of its tile."""
+    width, taps = widest(job), view.axes[0].taps * view.axes[2].taps
+    room = table.tile_registers // 4 // (taps * max(width * job.source.size // 4, 1))
+    columns = max(min(4 // width, room // 2), 1)
+    rows = view.rows_to_fill(view.target, width * columns, 3 * table.busy_threads)
+    batch = max(min(room // columns, 4), 1)
+    return table.threadgroup, width, columns, batch, min(max(rows, 4), 32)

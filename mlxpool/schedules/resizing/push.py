@@ -1,25 +1,21 @@
-"""A march down the source's columns, then a gather across. See its .metal file."""
+"""A march down the source, then a gather across. See metal/schedules/resizing/push.metal."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.resizing import ResizeJob, Sampling
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
-from mlxpool.schedules.resizing.view import (
-    UNIT,
-    ResizeBuilder,
-    View,
-    evenly,
-    totals_launches,
-    widest,
-)
+from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, View, evenly, widest
 from mlxpool.schedules.tables import Table
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_SLICES = 256, 128, 32  # points in the tables of a group
-_SHORTEST_READ = 64  # bytes of a cell's channels
+_READS = {256: 1, 128: 0.97, 64: 0.9, 32: 0.7}  # bytes of a cell's channels, and their speed
+_LEAST_WORTH = 0.65
+_SUMS = 16 * 1024  # bytes of finished rows
+_UNSHARED = 4  # a group should have so many times the points that it shares with the next
 _MOST_VALUES = 64  # that a thread loads together, or sums together
 
 
@@ -52,6 +48,14 @@ def knots_over(axis: Sampling, points: int) -> int:
     return min(knots, axis.knots) if knots > 0 and points_under(axis, knots) <= points else 0
 
 
+class _Piece(NamedTuple):
+    """A group's part of a row."""
+
+    worth: float  # the share of its reads that is its own, times their speed
+    knots: int
+    vectors: int  # of each cell's channels
+
+
 @dataclass(frozen=True)
 class Pushing(Choice):
     """A group takes as many threads as its columns fill, up to those that it is given."""
@@ -69,57 +73,66 @@ class Pushing(Choice):
         view, width = View.with_rows(job), widest(job)
         if not view.marches(pulling=False):
             return
-        columns = max(4 // width, 1)
-        threads = 128 if view.channels <= 4 or width == 8 else 256
-        depth = 4096 // (threads * columns * width)
-        yield cls(threads, width, columns, 4, depth, 128)
+        # With many narrow vectors to a cell, a group needs more slots to span a few knots.
+        threads = table.threadgroup * (1 if view.channels <= 4 or width == 8 else 2)
+        columns, h = max(table.tile_registers // 32 // width, 1), view.axes[1]
+        depth = max(min(table.stage, _SUMS) // (4 * threads * columns * width), 2)
+        batch = 4 if table.stages_tiles else 2
+        rows = view.rows_to_fill(view.source, width * columns, 2 * table.busy_threads)
+        while rows < min(max(_UNSHARED * (h.taps - 1) * h.density, 16), _MOST_ROWS):
+            rows *= 2
+        usual = cls(threads, width, columns, batch, depth, min(rows, _MOST_ROWS))
+        if view.axes[2].density > _UNSHARED and usual._piece(job, view).worth < _LEAST_WORTH:
+            twice = {"threadgroup": 2 * threads} if width == 8 else {"columns": 2 * columns}
+            yield replace(usual, depth=max(depth // 2, 1), **twice)
+        yield usual
 
     def details(self) -> list[str]:
         return [f"{self.columns} columns, {self.depth} rows at a time"]
 
+    def _piece(self, job: ResizeJob, view: View) -> _Piece:
+        """Longer reads leave room for fewer points, of which more are shared with the next piece."""
+        w, slots = view.axes[2], self.threadgroup * self.columns
+        vectors, best = view.channels // self.width, _Piece(0, 0, 0)
+        for length, speed in _READS.items():
+            fewest = evenly(vectors, ceil_div(length, self.width * job.source.size))
+            if most := min(knots_over(w, min(slots // fewest, _MOST_COLUMNS)), _MOST_COLUMNS):
+                span = points_under(w, knots := evenly(w.knots, most))
+                worth = speed * w.points / (span * ceil_div(w.knots, knots))
+                best = max(best, _Piece(worth, knots, evenly(vectors, slots // span)))
+        return best
+
     def launches(self, job: ResizeJob) -> list[Launch] | None:
         view = View.with_rows(job)
         values = self.width * max(self.columns * self.batch, self.depth)
-        fits = self.width <= widest(job) and values <= _MOST_VALUES
-        fits &= not self.threadgroup % SIMD_WIDTH
-        if not (fits and self.rows <= _MOST_ROWS and view.marches(pulling=False)):
+        fits = self.width <= widest(job) and values <= _MOST_VALUES and self.rows <= _MOST_ROWS
+        if self.threadgroup % SIMD_WIDTH or not (fits and view.marches(pulling=False)):
             return None
-        d, h, w = view.axes
-        slots, vectors = self.threadgroup * self.columns, view.channels // self.width
-        fewest = evenly(vectors, ceil_div(_SHORTEST_READ, self.width * job.source.size))
-        knots = min(knots_over(w, min(slots // fewest, _MOST_COLUMNS)), _MOST_COLUMNS)
-        band = min(knots_over(h, self.rows) or knots_over(h, _MOST_ROWS), self.rows)
+        (d, h, w), (_, knots, chunk) = view.axes, self._piece(job, view)
+        band = min(knots_over(h, self.rows) or knots_over(h, _MOST_ROWS), _MOST_ROWS)
         if not (knots and band and knots_over(d, _MOST_SLICES)):
             return None
-        knots = evenly(w.knots, knots)
-        span = points_under(w, knots)
-        chunk = evenly(vectors, slots // span)
-        planes = min(slots // (span * chunk), view.samples)
         band = min(ceil_div(evenly(h.knots, band), self.depth) * self.depth, band)
+        slots, span = self.threadgroup * self.columns, points_under(w, knots)
+        planes = min(slots // (span * chunk), view.samples)
         threads = ceil_div(planes * span * chunk, self.columns * SIMD_WIDTH) * SIMD_WIDTH
 
         builder = ResizeBuilder(job, view, self.width)
         builder.samplings()
-        pitch = slots + (slots // SIMD_WIDTH + 3) // 4 * 4 * (self.width == 1)
-        builder.constants(columns=self.columns, batch=self.batch, depth=self.depth, pitch=pitch)
+        pitch = slots + ceil_div(slots, 4 * SIMD_WIDTH) * 4 * (self.width == 1)
         slices = 4 if d.filter == "same" else _MOST_SLICES
+        builder.constants(columns=self.columns, batch=self.batch, depth=self.depth, pitch=pitch)
         builder.constants(most_columns=_MOST_COLUMNS, most_rows=_MOST_ROWS, most_slices=slices)
         builder.divisor("by_vectors", chunk, not job.windows.channels_last)
         builder.divisor("by_columns", knots)
         builder.divisor("by_span", span)
         builder.field("planes", planes)
         builder.field("band", band)
-        counts = (
-            ceil_div(vectors, chunk),
-            ceil_div(w.knots, knots),
-            ceil_div(h.knots, band),
-            d.knots,
-        )
-        for name, count in zip(("chunks", "pieces", "bands", "depth"), counts, strict=True):
-            builder.divisor(f"by_{name}", count, name == "depth" and d is UNIT)
-        groups = math.prod(counts) * ceil_div(view.samples, planes)
+        builder.divisor("by_chunks", chunks := ceil_div(view.channels // self.width, chunk))
+        builder.divisor("by_pieces", pieces := ceil_div(w.knots, knots))
+        builder.divisor("by_bands", bands := ceil_div(h.knots, band))
+        builder.divisor("by_depth", d.knots, d is UNIT)
+        groups = chunks * pieces * bands * d.knots * ceil_div(view.samples, planes)
         tables = _MOST_COLUMNS * (w.taps + 1) + _MOST_ROWS * (h.taps + 1) + slices * d.taps + 16
         memory = 4 * (self.depth * pitch * self.width + tables)
-        threads = min(threads, self.threadgroup)
-        launch = builder.finish("pool_push", "push", groups, threads, memory)
-        return [*totals_launches(job, view), launch]
+        return [*view.totals(job), builder.finish("pool_push", "push", groups, threads, memory)]

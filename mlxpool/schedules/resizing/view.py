@@ -54,6 +54,23 @@ class View(NamedTuple):
     def target(self) -> list[int]:
         return [axis.size if self.backward else axis.out for axis in self.axes]
 
+    def rows_to_fill(self, sizes: Sequence[int], lanes: int, threads: int) -> int:
+        """The longest band, a power of two, that leaves work for so many threads of such lanes."""
+        rows = self.samples * math.prod(sizes) * self.channels // (lanes * threads)
+        return 1 << max(rows.bit_length() - 1, 0)
+
+    def totals(self, job: ResizeJob) -> list[Launch]:
+        """The launch that sums the weights of each stretched knot, if there are any."""
+        if not (count := totals_before(self.axes)):
+            return []
+        spec = Spec((count,), mx.float32)
+        bare = replace(job, reads=job.reads[:1], writes=(("target", spec),), neighbours=())
+        builder = ResizeBuilder(replace(bare, load=None, store=None), self, 1, reads_totals=False)
+        builder.write("target", spec, "totals")
+        builder.samplings()
+        groups = ceil_div(count, _TOTALS_THREADS)
+        return [builder.finish("pool_totals", "passes", groups, _TOTALS_THREADS)]
+
     def marches(self, pulling: bool) -> bool:
         """Whether all axes go that way, with no more taps than their filters usually have."""
         return max(self.axes[2][:2]) * self.channels <= LONGEST_ROW and all(
@@ -153,16 +170,3 @@ class ResizeBuilder(Builder):
             self.divisor(f"b.copied[{i}].by_vectors", width * cells // lanes)
             groups += ceil_div(rows * width * cells // lanes, threads * _COPIES)
         return groups
-
-
-def totals_launches(job: ResizeJob, view: View) -> list[Launch]:
-    """The launch that sums the weights of each stretched knot, if there are any."""
-    if not (count := totals_before(view.axes)):
-        return []
-    spec = Spec((count,), mx.float32)
-    bare = replace(job, reads=job.reads[:1], writes=(("target", spec),), load=None, store=None)
-    builder = ResizeBuilder(replace(bare, neighbours=()), view, 1, reads_totals=False)
-    builder.write("target", spec, "totals")
-    builder.samplings()
-    groups = ceil_div(count, _TOTALS_THREADS)
-    return [builder.finish("pool_totals", "passes", groups, _TOTALS_THREADS)]
