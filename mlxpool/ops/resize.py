@@ -8,7 +8,7 @@ from mlxpool.core.job import NO_REDUCER, Spec
 from mlxpool.core.problem import Arrays, Linear, Op, Problem
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.resizing import ResizeJob, Resizing
-from mlxpool.core.windows.taps import table_of
+from mlxpool.core.windows.taps import taps_of
 from mlxpool.ops.plain.resampling import resampled
 
 
@@ -32,7 +32,7 @@ class Resize(Linear[Resizing]):
     def plain(self, problem: Problem[Resizing], on: Placed, x: mx.array) -> Arrays:
         windows = problem.windows
         tables = {
-            dim: table_of(axis, self.backward)
+            dim: taps_of(axis, self.backward)
             for dim, axis in enumerate(windows.axes, len(windows.leading))
             if axis.filter != "same"
         }

@@ -116,6 +116,7 @@ def test_a_group_has_room_for_every_point_that_reaches_its_knots():
             r.randint(1, 200),
             r.choice(["nearest", "linear", "cubic"]),
         )
+        out = r.choice([out, size * r.randint(1, 8)])
         placement = Placement(r.choice([0, 0.5]), size / out, r.choice([0, -0.5]))
         axis = Sampling(size, out, kind, placement, threshold=r.choice([0, 0.5, 1]))
         cells, knots = _taps(axis).cells, r.randint(1, size)

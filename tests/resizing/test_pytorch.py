@@ -63,7 +63,7 @@ def test_every_pair_of_sizes_has_pytorchs_nearest_cells(mode):
         ramp = torch.arange(float(size))[None, None]
         for out in range(1, 201):
             axis = resizing._nearest(asked, size, out, size / out, mx.float32, False)
-            cells = np.arange(out) if axis.filter == "same" else taps.table_of(axis, False).cells[0]
+            cells = np.arange(out) if axis.filter == "same" else taps.taps_of(axis, False).cells[0]
             assert (functional.interpolate(ramp, out, mode=mode).numpy() == cells).all(), axis
 
 

@@ -10,7 +10,7 @@ from mlxpool.core.windows.resizing import TAPS, Placement, Sampling
 UNUSED = -1
 
 
-class Table(NamedTuple):
+class Taps(NamedTuple):
     """What each target cell reads. Both arrays have the shape (taps, cells)."""
 
     cells: np.ndarray  # or UNUSED
@@ -20,13 +20,13 @@ class Table(NamedTuple):
     def is_copy(self) -> bool:
         return self.weights is None and len(self.cells) == 1 and self.cells.min() != UNUSED
 
-    def part(self, start: int, end: int) -> tuple["Table", int, int]:
+    def part(self, start: int, end: int) -> tuple["Taps", int, int]:
         """For a range of target cells, over the range of source cells that is also returned."""
         cells = self.cells[:, start:end]
         last = max(int(cells.max()), 0)
         first = int(cells.min(initial=last, where=cells != UNUSED))
         weights = None if self.weights is None else self.weights[:, start:end]
-        return Table(np.maximum(cells - first, UNUSED), weights), first, last + 1
+        return Taps(np.maximum(cells - first, UNUSED), weights), first, last + 1
 
 
 def _real(placement: Placement) -> Any:
@@ -52,7 +52,7 @@ def _normalised(weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
     return np.divide(weights, totals, out=np.zeros_like(weights), where=totals != 0)
 
 
-def _taps(axis: Sampling) -> Table:
+def _taps(axis: Sampling) -> Taps:
     """Of each output."""
     at = _positions(axis.placement, np.arange(axis.out))
     at = at.astype(np.float32) if axis.filter == "nearest" else at
@@ -61,7 +61,7 @@ def _taps(axis: Sampling) -> Table:
     fraction = np.minimum(at - knot.astype(at.dtype), 1)
     if axis.filter == "nearest":
         knot += (fraction > axis.threshold) | ((fraction == 0.5) & (knot & axis.ties_to_even > 0))
-        return Table(np.minimum(knot, axis.size - 1)[None], None)
+        return Taps(np.minimum(knot, axis.size - 1)[None], None)
     places = np.arange(1 - axis.taps // 2, 1 + axis.taps // 2, dtype=np.int32)[:, None]
     cells = knot + places
     if axis.filter == "linear":
@@ -73,10 +73,10 @@ def _taps(axis: Sampling) -> Table:
     if axis.renormalises:
         weights *= (cells >= 0) & (cells < axis.size)
         weights = _normalised(weights, weights.sum(axis=0))
-    return Table(np.clip(cells, 0, axis.size - 1), weights)
+    return Taps(np.clip(cells, 0, axis.size - 1), weights)
 
 
-def _stretched_taps(axis: Sampling) -> Table:
+def _stretched_taps(axis: Sampling) -> Taps:
     """Of each input."""
     placement, real = axis.placement, _real(axis.placement)
     points, reach = np.arange(axis.size).astype(real), axis.taps
@@ -97,10 +97,10 @@ def _stretched_taps(axis: Sampling) -> Table:
             weights[:, edge] += _filter(axis, distances * narrowing).sum(axis=0)
     weights *= (cells >= first) & (cells < first + reach)
     totals = np.bincount(cells.ravel(), weights.ravel(), axis.out).astype(real)
-    return Table(cells, _normalised(weights, totals[cells]))
+    return Taps(cells, _normalised(weights, totals[cells]))
 
 
-def _transposed(table: Table, knots: int) -> Table:
+def _transposed(table: Taps, knots: int) -> Taps:
     """Each knot's points, in rising order."""
     taps, cells = len(table.cells), table.cells.T.ravel()
     used = np.flatnonzero(cells != UNUSED)
@@ -110,13 +110,13 @@ def _transposed(table: Table, knots: int) -> Table:
     points = np.full((max(counts.max(), 1), knots), UNUSED, np.int32)
     points[place] = order // taps
     if table.weights is None:
-        return Table(points, None)
+        return Taps(points, None)
     weights = np.zeros(points.shape, table.weights.dtype)
     weights[place] = table.weights.T.ravel()[order]
-    return Table(points, weights)
+    return Taps(points, weights)
 
 
-def _table(axis: Sampling, backward: bool) -> Table:
+def _table(axis: Sampling, backward: bool) -> Taps:
     table = _stretched_taps(axis) if axis.stretched else _taps(axis)
     if axis.stretched:
         table.cells[table.weights == 0] = UNUSED
@@ -126,7 +126,7 @@ def _table(axis: Sampling, backward: bool) -> Table:
 _short_tables, _long_tables = lru_cache(maxsize=64)(_table), lru_cache(maxsize=4)(_table)
 
 
-def table_of(axis: Sampling, backward: bool) -> Table:
+def taps_of(axis: Sampling, backward: bool) -> Taps:
     length = max(axis.size, axis.out)
     make = _short_tables if length <= 2**14 else _long_tables if length <= 2**20 else _table
     return make(axis, backward)

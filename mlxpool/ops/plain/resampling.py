@@ -9,9 +9,9 @@ import numpy as np
 
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.geometry import Shape
-from mlxpool.core.windows.taps import UNUSED, Table
+from mlxpool.core.windows.taps import UNUSED, Taps
 
-Tables = dict[int, Table]  # by the array's axis
+Tables = dict[int, Taps]  # by the array's axis
 
 _SLABS, _SMALLEST_SLAB = 32, 2**19  # elements
 _MOST_SEPARATE_TAPS = 8  # more are gathered at once
@@ -51,7 +51,7 @@ def _whole(on: Placed, x: mx.array, tables: Tables, dtype: mx.Dtype) -> mx.array
     return on.astype(x, dtype)
 
 
-def _along_first(on: Placed, x: mx.array, table: Table) -> mx.array:
+def _along_first(on: Placed, x: mx.array, table: Taps) -> mx.array:
     """A CPU gathers ten times as fast if what it takes lies in one piece."""
     (cells, weights), real = table, mx.float64 if x.dtype == mx.float64 else mx.float32
     if cells.min() == UNUSED:

@@ -26,7 +26,11 @@ def _spare_knots(axis: Sampling) -> int:
 
 def _rounding(axis: Sampling) -> float:
     """How many points more than its share rounding can give a range."""
-    return 0 if axis.filter == "same" else 1 + axis.points / 2**21
+    placement, density = axis.placement, axis.density
+    # At a whole ratio, every knot lies the same way between two points.
+    between = (placement.at(0) * (1 if axis.stretched else placement.inverse)) % 1
+    is_clear = axis.taps > 1 and density % 1 == 0 and 0.1 < between < 0.9 and axis.points < 2**16
+    return 0 if is_clear or axis.filter == "same" else 1 + axis.points / 2**21
 
 
 def points_under(axis: Sampling, knots: int) -> int:
@@ -66,7 +70,7 @@ class Pushing(Choice):
     columns: int = 1  # to a thread
     batch: int = 1  # source rows that it loads together
     depth: int = 1  # target rows that collect in threadgroup memory
-    rows: int = _MOST_ROWS  # source rows of a band
+    rows: int = _MOST_ROWS  # source rows of a band, but for those that it shares
 
     @classmethod
     def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
@@ -82,7 +86,7 @@ class Pushing(Choice):
         while rows < min(max(_UNSHARED * (h.taps - 1) * h.density, 16), _MOST_ROWS):
             rows *= 2
         usual = cls(threads, width, columns, batch, depth, min(rows, _MOST_ROWS))
-        if view.axes[2].density > _UNSHARED and usual._piece(job, view).worth < _LEAST_WORTH:
+        if view.axes[2].density > 3 and usual._piece(job, view).worth < _LEAST_WORTH:
             twice = {"threadgroup": 2 * threads} if width == 8 else {"columns": 2 * columns}
             yield replace(usual, depth=max(depth // 2, 1), **twice)
         yield usual
@@ -91,7 +95,7 @@ class Pushing(Choice):
         return [f"{self.columns} columns, {self.depth} rows at a time"]
 
     def _piece(self, job: ResizeJob, view: View) -> _Piece:
-        """Longer reads leave room for fewer points, of which more are shared with the next piece."""
+        """Longer reads leave room for fewer points, more of which the next piece shares."""
         w, slots = view.axes[2], self.threadgroup * self.columns
         vectors, best = view.channels // self.width, _Piece(0, 0, 0)
         for length, speed in _READS.items():
@@ -109,7 +113,9 @@ class Pushing(Choice):
         if self.threadgroup % SIMD_WIDTH or not (fits and view.marches(pulling=False)):
             return None
         (d, h, w), (_, knots, chunk) = view.axes, self._piece(job, view)
-        band = min(knots_over(h, self.rows) or knots_over(h, _MOST_ROWS), _MOST_ROWS)
+        band = min(
+            max(int(self.rows / h.density), self.depth), knots_over(h, _MOST_ROWS), _MOST_ROWS
+        )
         if not (knots and band and knots_over(d, _MOST_SLICES)):
             return None
         band = min(ceil_div(evenly(h.knots, band), self.depth) * self.depth, band)

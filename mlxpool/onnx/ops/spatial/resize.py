@@ -36,8 +36,7 @@ def _half_pixel(size: int, out: int, scale: float) -> Placement:
 
 def _symmetric(size: int, out: int, scale: float) -> Placement:
     """Centres the output on the input when `size * scale` was rounded down to give `out`."""
-    covered = single(out / single(scale * size))
-    return Placement(shift=0.5, divisor=scale, nudge=size / 2 * (1 - covered) - 0.5)
+    return Placement(shift=0.5, offset=((size - 1) * scale - out) / 2, divisor=scale)
 
 
 # As onnxruntime computes them: a nearest cell on a boundary depends on how the division rounds.
