@@ -91,7 +91,8 @@ POOL_FN int pool_first_knot(thread const PoolSampling& a, int point, thread floa
   fraction = pool_lesser(at - float(knot), 1.0f);
   if (S::filter != POOL_NEAREST) return knot + 1 - S::taps / 2;
   const bool tie_goes_up = fraction == 0.5f && (knot & a.ties_to_even) != 0;
-  return pool_lesser(knot + int(fraction > pool_from_bits(a.threshold) || tie_goes_up), a.knots - 1);
+  return pool_lesser(knot + int(fraction > pool_from_bits(a.threshold) || tie_goes_up),
+                     a.knots - 1);
 }
 
 template <typename S>
@@ -124,6 +125,16 @@ POOL_FN float pool_stretched_share(thread const PoolSampling& a, const device fl
   return knot == inside ? share : 0.0f;
 }
 
+template <typename S>
+POOL_FN float pool_tap_weight(thread const PoolSampling& a, int tap, float fraction) {
+  if (S::taps == 1) return 1.0f;
+  const int place = tap + 1 - S::taps / 2;
+  if (S::taps == 2) return place ? fraction : 1.0f - fraction;
+  const float x = place > 0 ? float(place) - fraction : fraction - float(place);
+  const float coefficient = pool_from_bits(a.coefficient);
+  return tap == 1 || tap == 2 ? pool_cubic_near(coefficient, x) : pool_cubic_far(coefficient, x);
+}
+
 // A tap outside the axis reads the knot at its edge.
 template <typename S>
 POOL_FN PoolTaps<S::taps> pool_point_taps(thread const PoolSampling& a, const device float* totals,
@@ -133,14 +144,8 @@ POOL_FN PoolTaps<S::taps> pool_point_taps(thread const PoolSampling& a, const de
   taps.first = pool_first_knot<S>(a, point, fraction);
   POOL_UNROLL
   for (int k = 0; k < S::taps; k++) {
-    const int place = k + 1 - S::taps / 2;
-    const float x = place > 0 ? float(place) - fraction : fraction - float(place);
-    const float coefficient = pool_from_bits(a.coefficient);
-    float weight = S::taps == 1             ? 1.0f
-                   : S::stretched           ? pool_stretched_share<S>(a, totals, point, taps.first + k)
-                   : S::taps == 2           ? (k ? fraction : 1.0f - fraction)
-                   : place == 0 || place == 1 ? pool_cubic_near(coefficient, x)
-                                            : pool_cubic_far(coefficient, x);
+    float weight = S::stretched ? pool_stretched_share<S>(a, totals, point, taps.first + k)
+                                : pool_tap_weight<S>(a, k, fraction);
     if (S::renormalises && !pool_within(taps.first + k, a.knots)) weight = 0.0f;
     taps.weight[k] = weight;
     total += weight;

@@ -11,7 +11,7 @@ from mlxpool.api import operands, pooling
 from mlxpool.core import arguments, limits
 from mlxpool.core.arguments import Size
 from mlxpool.core.errors import BadType, BadValue
-from mlxpool.core.problem import Problem
+from mlxpool.core.problem import Problem, Run
 from mlxpool.core.streams import StreamOrDevice, resolved
 from mlxpool.core.windows.geometry import Shape
 from mlxpool.core.windows.resizing import Placement, Resizing, Sampling, unchanged
@@ -238,14 +238,16 @@ def resizing(
     return Problem(Resize(resized or dtype), windows, dtype)
 
 
-def solve(problems: Sequence[Problem], x: mx.array, stream: StreamOrDevice) -> mx.array:
+def solve(
+    problems: Sequence[Problem], x: mx.array, stream: StreamOrDevice, run: Run = apply
+) -> mx.array:
     """One resize after another."""
     if x.dtype == mx.complex64:
         on = resolved(stream)
         reals = [Problem(Resize(mx.float32), each.windows, mx.float32) for each in problems]
-        real, imaginary = (solve(reals, part(x, stream=on), on) for part in (mx.real, mx.imag))
+        real, imaginary = (solve(reals, part(x, stream=on), on, run) for part in (mx.real, mx.imag))
         pairs = mx.stack([real, imaginary], -1, stream=on)
         return mx.squeeze(mx.view(pairs, mx.complex64, stream=on), -1, stream=on)
     for problem in problems:
-        (x,) = apply(problem, [x], stream)
+        (x,) = run(problem, [x], stream)
     return x

@@ -60,7 +60,7 @@ class Awkward(nn.Module):
 def test_what_is_only_near_a_pool_does_not_stop_it(fusing):
     model = Awkward()
     steps = [kernel.steps for kernel in assert_same(lambda x: model(x), [X]).kernels]
-    assert steps[-1][-3:] == ("Subtract", "Maximum", "max pool") and fusing
+    assert steps[-2:] == [("resize", "Subtract", "Maximum"), ("max pool",)] and fusing
 
 
 @pytest.mark.parametrize("made_inside", [False, True])

@@ -20,7 +20,7 @@ from tests.conftest import GPU
 from tests.records import EXAMPLES, PUBLIC, assert_right, drawn, each_record
 
 # PyTorch's function of the same name takes the same arguments, or refuses them. It runs in
-# float64, which would move a resize's samples: tests/resizing compares those in float32.
+# float64, which would move a resize's samples: test_interpolate.py compares those in float32.
 IN_PYTORCH = [
     name
     for name, record in PUBLIC.items()

@@ -93,7 +93,9 @@ POOL_FN bool pool_copy_neighbours(thread const PoolResizeParams& p, PoolResizeBu
 template <typename K>
 POOL_FN PoolSite pool_site_in(thread const PoolResizeParams& p, PoolExtents in, PoolPlace at) {
   if (K::view == POOL_AS_IT_IS) return PoolSite{at, in.d, in.h, in.w, p.channels};
-  if (K::view == POOL_LENGTH_DOWN) return PoolSite{pool_moved(at, 0, 0, at.h), 1, 1, in.h, p.channels};
+  if (K::view == POOL_LENGTH_DOWN) {
+    return PoolSite{pool_moved(at, 0, 0, at.h), 1, 1, in.h, p.channels};
+  }
   return PoolSite{PoolPlace{at.h, 0, 0, at.w, at.channel}, 1, 1, in.w, p.channels};
 }
 

@@ -28,8 +28,8 @@ POOL_FN void pool_totals(thread const PoolResizeParams& p, PoolResizeBuffers<K> 
 
 // With all the taps that read the knot.
 template <typename S>
-POOL_FN float pool_weight_between(thread const PoolSampling& a, const device float* totals, int point,
-                                  int knot) {
+POOL_FN float pool_weight_between(thread const PoolSampling& a, const device float* totals,
+                                  int point, int knot) {
   if (S::taps == 1) return 1.0f;
   if (S::stretched) return pool_stretched_share<S>(a, totals, point, knot);
   const PoolTaps<S::taps> taps = pool_point_taps<S>(a, totals, point);
@@ -43,7 +43,8 @@ POOL_FN float pool_weight_between(thread const PoolSampling& a, const device flo
 
 // K::axis counts from the depth. Its sampling is in K::W and p.w, whichever it is.
 template <typename K>
-POOL_FN void pool_resize_pass(thread const PoolResizeParams& p, PoolResizeBuffers<K> b, PoolThread t) {
+POOL_FN void pool_resize_pass(thread const PoolResizeParams& p, PoolResizeBuffers<K> b,
+                              PoolThread t) {
   typedef typename K::W S;
   PoolPlace at;
   at.sample = pool_thread_item(t);
@@ -66,7 +67,8 @@ POOL_FN void pool_resize_pass(thread const PoolResizeParams& p, PoolResizeBuffer
     const PoolPlace from = pool_moved(at, K::axis == 0 ? cell : at.d, K::axis == 1 ? cell : at.h,
                                       K::axis == 2 ? cell : at.w);
     const auto read = pool_load<K::lanes>(b.source + pool_read_offset(p, from));
-    const float weight = pool_weight_between<S>(p.w, b.totals, K::pulls ? own : cell, K::pulls ? cell : own);
+    const float weight =
+        pool_weight_between<S>(p.w, b.totals, K::pulls ? own : cell, K::pulls ? cell : own);
     sum = pool_with_term<S::sparing>(sum, weight, pool_resize_loaded(p, b, from, read));
   }
   pool_store(b.target + pool_write_offset(p, at), pool_resize_stored(p, b, at, sum));

@@ -1,7 +1,7 @@
 // Each target cell pulls from its few taps: a resize, or the gradient of a stretched one.
 //
 // A thread owns a few columns of the target's flat rows, whose taps across it keeps in registers,
-// and marches down a band. It blends each source row once, and keeps the last few for the taps down.
+// and marches down a band. It blends each source row once, and keeps the last few for its taps.
 // All threads of a group are at the same row, in one plane or several.
 //
 // If a thread's lanes are too narrow for a store, rows collect in threadgroup memory, which keeps
@@ -87,7 +87,7 @@ POOL_FN void pool_plan_steps(thread const PoolResizeParams& p, PoolResizeBuffers
 // Where a group's march stands.
 template <typename K>
 struct PoolPullMarch {
-  int top, row, stop;  // the band's first row; within it, the next to make and the end of this stage
+  int top, row, stop;  // the band's first row; within it, the next and the stage's end
   int done, due;       // steps taken, and those that the next row needs
   threadgroup typename K::Target* staged;  // the next row
 };
@@ -109,7 +109,8 @@ POOL_FN void pool_make_rows(thread const PoolResizeParams& p, PoolResizeBuffers<
       pool_vec<typename K::Value, K::lanes> sum = pool_empty_sum<K::lanes>(typename K::Value());
       POOL_UNROLL
       for (int k = 0; k < K::H::taps; k++) {
-        sum = pool_with_term<K::H::sparing>(sum, K::H::taps > 1 ? pool_get(weights, k) : 1.0f, c.above[k]);
+        const float weight = K::H::taps > 1 ? pool_get(weights, k) : 1.0f;
+        sum = pool_with_term<K::H::sparing>(sum, weight, c.above[k]);
       }
       const Results results = pool_resize_stored(p, b, pool_moved(c.at, c.at.d, h, c.at.w), sum);
       if (c.live && K::stage) *(threadgroup Results*)(m.staged + c.to) = results;
@@ -122,8 +123,9 @@ POOL_FN void pool_make_rows(thread const PoolResizeParams& p, PoolResizeBuffers<
 // Takes the next few steps, with all their loads in flight together.
 template <typename K>
 POOL_FN void pool_pull_batch(thread const PoolResizeParams& p, PoolResizeBuffers<K> b,
-                             const threadgroup PoolPullMemory<K>* memory, thread PoolPullMarch<K>& m,
-                             thread PoolPullColumn<K>* columns, int steps) {
+                             const threadgroup PoolPullMemory<K>* memory,
+                             thread PoolPullMarch<K>& m, thread PoolPullColumn<K>* columns,
+                             int steps) {
   constexpr int TAPS = PoolPullColumn<K>::taps;
   pool_vec<typename K::Source, K::lanes> cells[K::batch][K::columns * TAPS];
   int rows[K::batch];
@@ -133,7 +135,8 @@ POOL_FN void pool_pull_batch(thread const PoolResizeParams& p, PoolResizeBuffers
     const pool_index row = pool_index(rows[u]) * (p.source.w * p.channels);
     POOL_UNROLL
     for (int i = 0; i < K::columns * TAPS; i++) {
-      cells[u][i] = pool_load<K::lanes>(b.source + pool_joined(row, columns[i / TAPS].from[i % TAPS]));
+      cells[u][i] =
+          pool_load<K::lanes>(b.source + pool_joined(row, columns[i / TAPS].from[i % TAPS]));
     }
   }
   POOL_UNROLL
@@ -146,8 +149,9 @@ POOL_FN void pool_pull_batch(thread const PoolResizeParams& p, PoolResizeBuffers
       POOL_UNROLL
       for (int k = 0; k < TAPS; k++) {
         const PoolPlace at = pool_moved(c.at, c.cell[k].d, rows[u], c.cell[k].w);
-        sum = pool_with_term<K::D::sparing || K::W::sparing>(
-            sum, c.weight[k], pool_resize_loaded(p, b, at, cells[u][i * TAPS + k]));
+        sum = pool_with_term < K::D::sparing ||
+              K::W::sparing >
+                  (sum, c.weight[k], pool_resize_loaded(p, b, at, cells[u][i * TAPS + k]));
       }
       POOL_UNROLL
       for (int k = 1; k < K::H::taps; k++) c.above[k - 1] = c.above[k];
@@ -174,10 +178,10 @@ POOL_FN PoolStagedRuns pool_staged_runs(thread const PoolResizeParams& p, pool_i
   PoolPlace corner = {plane, 0, top, 0, column};
   corner.d = pool_take_digit(corner.sample, p.by_depth);
   const pool_index start = pool_write_offset(p, corner);
-  if (p.slots < p.by_columns.value) {
-    return PoolStagedRuns{start, row, rows, pool_lesser(p.slots * K::lanes, row - column), p.row_pitch};
-  }
-  const int planes = int(pool_lesser(pool_index(p.planes), pool_index(p.samples) * p.target.d - plane));
+  const int piece = pool_lesser(p.slots * K::lanes, row - column);
+  if (p.slots < p.by_columns.value) return PoolStagedRuns{start, row, rows, piece, p.row_pitch};
+  const int planes =
+      int(pool_lesser(pool_index(p.planes), pool_index(p.samples) * p.target.d - plane));
   if (rows == p.target.h) return PoolStagedRuns{start, 0, 1, planes * rows * row, 0};
   return PoolStagedRuns{start, pool_index(p.target.h) * row, planes, rows * row, p.plane_pitch};
 }
@@ -215,7 +219,8 @@ POOL_FN void pool_unstage(thread const PoolResizeParams& p, PoolThread t, device
 template <typename K>
 POOL_FN void pool_pull(thread const PoolResizeParams& p, PoolResizeBuffers<K> b, PoolThread t) {
   typedef typename K::Target Target;
-  threadgroup PoolPullMemory<K>* memory = (threadgroup PoolPullMemory<K>*)(t.memory + K::stage / 16);
+  threadgroup PoolPullMemory<K>* memory =
+      (threadgroup PoolPullMemory<K>*)(t.memory + K::stage / 16);
   pool_index block = t.group;
   PoolPullMarch<K> m = {};
   m.top = pool_take_digit(block, p.by_bands) * p.band;
@@ -232,7 +237,8 @@ POOL_FN void pool_pull(thread const PoolResizeParams& p, PoolResizeBuffers<K> b,
     pool_barrier();
     const int rows = K::stage ? pool_lesser(p.stage_rows, count - m.row) : count;
     const PoolStagedRuns runs = pool_staged_runs<K>(p, block, m.top + m.row, rows);
-    threadgroup Target* stage = (threadgroup Target*)t.memory + (runs.start & (16 / sizeof(Target) - 1));
+    threadgroup Target* stage =
+        (threadgroup Target*)t.memory + (runs.start & (16 / sizeof(Target) - 1));
     m.staged = stage, m.stop = m.row + rows, m.due = memory->ready[m.row];
     const int steps = memory->ready[m.stop - 1];
     if (K::stage) pool_make_rows(p, b, memory, m, columns);

@@ -40,8 +40,9 @@ POOL_FN void pool_find_starts(thread const PoolSampling& a, PoolThread t,
 
 // A weight's lane counts from the point's first tap or, BY_KNOT, is its knot modulo the taps.
 template <bool BY_KNOT, typename S, int POINTS, int KNOTS>
-POOL_FN void pool_find_weights(thread const PoolSampling& a, const device float* totals, PoolThread t,
-                               threadgroup PoolPushTable<S, POINTS, KNOTS>* table, PoolRange knots) {
+POOL_FN void pool_find_weights(thread const PoolSampling& a, const device float* totals,
+                               PoolThread t, threadgroup PoolPushTable<S, POINTS, KNOTS>* table,
+                               PoolRange knots) {
   if (S::taps == 1) return;
   const int first = table->starts[0], end = table->starts[knots.end - knots.begin + S::taps - 1];
   POOL_ROLLED
@@ -72,7 +73,8 @@ struct PoolPushBox {
   PoolRange d, h, w;
 };
 
-POOL_FN PoolRange pool_next_range(thread pool_index& group, PoolDivisor ranges, int length, int size) {
+POOL_FN PoolRange pool_next_range(thread pool_index& group, PoolDivisor ranges, int length,
+                                  int size) {
   const int begin = pool_take_digit(group, ranges) * length;
   return PoolRange{begin, begin + pool_lesser(length, size - begin)};
 }
@@ -95,7 +97,8 @@ POOL_FN void pool_close_row(threadgroup PoolPushMemory<K>* memory, thread PoolPu
     POOL_UNROLL
     for (int part = 0; part < Memory::parts; part++) {
       const auto lanes = pool_part<Memory::lanes>(m.open[i][0], part * Memory::lanes);
-      if (m.line >= 0) memory->sums[m.line * Memory::parts + part][m.slot + pool_skewed<K>(32 * i)] = lanes;
+      const int slot = m.slot + pool_skewed<K>(32 * i);
+      if (m.line >= 0) memory->sums[m.line * Memory::parts + part][slot] = lanes;
     }
     POOL_UNROLL
     for (int k = 1; k < K::H::taps; k++) m.open[i][k - 1] = m.open[i][k];
@@ -121,14 +124,18 @@ POOL_FN void pool_push_batch(thread const PoolResizeParams& p, PoolResizeBuffers
       const pool_index h = pool_index(first + z) * p.source.h + pool_lesser(m.row + u, end - 1);
       const pool_index row = h * (p.source.w * p.channels);
       POOL_UNROLL
-      for (int i = 0; i < K::columns; i++) cells[u][i] = pool_load<K::lanes>(b.source + pool_joined(row, m.from[i]));
+      for (int i = 0; i < K::columns; i++) {
+        cells[u][i] = pool_load<K::lanes>(b.source + pool_joined(row, m.from[i]));
+      }
     }
     POOL_UNROLL
     for (int n = 0; n < (DEEP ? K::batch * K::columns : 0); n++) {
       const int u = n / K::columns, i = n % K::columns;
-      const PoolPlace at = pool_moved(m.at[i], first + z, pool_lesser(m.row + u, end - 1), m.at[i].w);
-      blended[u][i] = pool_with_term<K::D::sparing>(blended[u][i], pool_weight_on(&memory->d, z, slice),
-                                                    pool_resize_loaded(p, b, at, cells[u][i]));
+      const PoolPlace at =
+          pool_moved(m.at[i], first + z, pool_lesser(m.row + u, end - 1), m.at[i].w);
+      blended[u][i] =
+          pool_with_term<K::D::sparing>(blended[u][i], pool_weight_on(&memory->d, z, slice),
+                                        pool_resize_loaded(p, b, at, cells[u][i]));
     }
   }
   POOL_UNROLL
@@ -157,19 +164,22 @@ POOL_FN void pool_push_batch(thread const PoolResizeParams& p, PoolResizeBuffers
 
 // by_vectors counts the vectors of a group's channels, by_columns its knots and by_span its points.
 template <typename K>
-POOL_FN void pool_gather_across(thread const PoolResizeParams& p, PoolResizeBuffers<K> b, PoolThread t,
-                                const threadgroup PoolPushMemory<K>* memory, PoolPushBox box, int top) {
+POOL_FN void pool_gather_across(thread const PoolResizeParams& p, PoolResizeBuffers<K> b,
+                                PoolThread t, const threadgroup PoolPushMemory<K>* memory,
+                                PoolPushBox box, int top) {
   typedef PoolPushMemory<K> Memory;
   const int vectors = p.by_vectors.value, left = memory->w.starts[0];
   POOL_ROLLED
   for (int item = t.index; item < p.planes * p.by_columns.value * vectors; item += t.group_size) {
     int plane = item;
-    const int vector = pool_take_digit(plane, p.by_vectors), knot = pool_take_digit(plane, p.by_columns);
+    const int vector = pool_take_digit(plane, p.by_vectors),
+              knot = pool_take_digit(plane, p.by_columns);
     PoolPlace at = {box.sample + plane, box.d.begin, top, box.w.begin + knot,
                     (box.vector + vector) * K::lanes};
     if (at.sample >= p.samples || at.w >= box.w.end || at.channel >= p.channels) continue;
     pool_vec<float, K::lanes> sums[K::depth] = {};
-    const int begin = memory->w.starts[knot] - left, end = memory->w.starts[knot + K::W::taps] - left;
+    const int begin = memory->w.starts[knot] - left,
+              end = memory->w.starts[knot + K::W::taps] - left;
     int slot = (plane * p.by_span.value + begin) * vectors + vector;
     POOL_ROLLED
     for (int point = begin; point < end; point++, slot += vectors) {
@@ -190,7 +200,8 @@ POOL_FN void pool_gather_across(thread const PoolResizeParams& p, PoolResizeBuff
     POOL_UNROLL
     for (int line = 0; line < K::depth; line++, at.h++) {
       if (line >= box.h.end - top) break;
-      pool_store(to + pool_index(line) * (p.target.w * p.cell_pitch), pool_resize_stored(p, b, at, sums[line]));
+      pool_store(to + pool_index(line) * (p.target.w * p.cell_pitch),
+                 pool_resize_stored(p, b, at, sums[line]));
     }
   }
 }
@@ -225,8 +236,9 @@ POOL_FN void pool_push(thread const PoolResizeParams& p, PoolResizeBuffers<K> b,
     const int channel = (box.vector + pool_take_digit(plane, p.by_vectors)) * K::lanes;
     const int w = left + pool_take_digit(plane, p.by_span);
     const pool_index sample = box.sample + pool_lesser(plane, p.planes - 1);
-    m.at[i] = PoolPlace{pool_lesser(sample, pool_index(p.samples - 1)), 0, 0,
-                        pool_lesser(w, p.source.w - 1), pool_lesser(channel, p.channels - K::lanes)};
+    m.at[i] =
+        PoolPlace{pool_lesser(sample, pool_index(p.samples - 1)), 0, 0,
+                  pool_lesser(w, p.source.w - 1), pool_lesser(channel, p.channels - K::lanes)};
     m.from[i] = pool_read_offset(p, m.at[i]);
   }
   m.row = top, m.line = 1 - K::H::taps, m.slot = pool_skewed<K>(pool_slot<K>(t, 0));

@@ -86,7 +86,7 @@ class Pushing(Choice):
         while rows < min(max(_UNSHARED * (h.taps - 1) * h.density, 16), _MOST_ROWS):
             rows *= 2
         usual = cls(threads, width, columns, batch, depth, min(rows, _MOST_ROWS))
-        if view.axes[2].density > 3 and usual._piece(job, view).worth < _LEAST_WORTH:
+        if view.axes[2].density > _UNSHARED and usual._piece(job, view).worth < _LEAST_WORTH:
             twice = {"threadgroup": 2 * threads} if width == 8 else {"columns": 2 * columns}
             yield replace(usual, depth=max(depth // 2, 1), **twice)
         yield usual
@@ -113,12 +113,12 @@ class Pushing(Choice):
         if self.threadgroup % SIMD_WIDTH or not (fits and view.marches(pulling=False)):
             return None
         (d, h, w), (_, knots, chunk) = view.axes, self._piece(job, view)
-        band = min(
-            max(int(self.rows / h.density), self.depth), knots_over(h, _MOST_ROWS), _MOST_ROWS
-        )
-        if not (knots and band and knots_over(d, _MOST_SLICES)):
+        longest = min(knots_over(h, _MOST_ROWS), _MOST_ROWS)
+        if not (knots and longest and knots_over(d, _MOST_SLICES)):
             return None
-        band = min(ceil_div(evenly(h.knots, band), self.depth) * self.depth, band)
+        bands = round(h.knots / max(self.rows / h.density, self.depth))
+        band = ceil_div(h.knots, max(bands, ceil_div(h.knots, longest)))
+        band = min(ceil_div(band, self.depth) * self.depth, longest)
         slots, span = self.threadgroup * self.columns, points_under(w, knots)
         planes = min(slots // (span * chunk), view.samples)
         threads = ceil_div(planes * span * chunk, self.columns * SIMD_WIDTH) * SIMD_WIDTH

@@ -13,11 +13,12 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import mlxpool.onnx
-from mlxpool.api.explanation import recording
 from mlxpool.onnx import CONVERTERS, UnsupportedModelError
 from mlxpool.onnx.ops.spatial.pooling import POOLING_OPS
 from mlxpool.onnx.ops.spatial.resize import RESIZING_OPS
 from mlxpool.onnx.ops.tensors.randomness import RANDOM_OPS
+from mlxpool.ops.resize import Resize
+from mlxpool.runtime import backends, dispatch
 
 from ..support import assert_outputs, pools_on_kernels, through_hook, through_load
 
@@ -114,9 +115,10 @@ def test_pooling_cases_pass(cases, run):
 def test_resize_cases_pass(cases, run):
     selected = list(cases_of(cases, set(RESIZING_OPS)))
     for case in selected:
-        with recording() as calls:
+        posed = []
+        with backends.setting(dispatch.interceptor, lambda *call, to=posed: to.append(call[0].op)):
             check(case, run)
-        assert calls, case.name
+        assert any(isinstance(op, Resize) for op in posed), case.name
     assert len(selected) >= 38
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from mlxpool.api import resizing
 from mlxpool.core.windows.resizing import Placement, Sampling, single, unchanged
+from mlxpool.runtime import dispatch
 
 from ...graph.axes import along, stored_axes
 from ...graph.converter import builtin
@@ -36,6 +37,8 @@ def _half_pixel(size: int, out: int, scale: float) -> Placement:
 
 def _symmetric(size: int, out: int, scale: float) -> Placement:
     """Centres the output on the input when `size * scale` was rounded down to give `out`."""
+    if single(size * scale) == out:
+        return _half_pixel(size, out, scale)
     return Placement(shift=0.5, offset=((size - 1) * scale - out) / 2, divisor=scale)
 
 
@@ -146,7 +149,8 @@ def _in_threes(x: mx.array, samplings: Mapping[int, Sampling]) -> mx.array:
         axes = [samplings.get(dim) or unchanged(x.shape[dim]) for dim in range(first, end)]
         behind = x.shape[end:]
         x = mx.flatten(x, end) if len(behind) > 1 else x
-        x = resizing.solve([resizing.resizing(x.shape, x.dtype, first, axes, "it")], x, None)
+        problem = resizing.resizing(x.shape, x.dtype, first, axes, "it")
+        x = resizing.solve([problem], x, None, dispatch.run)
         x = mx.unflatten(x, end, behind) if len(behind) > 1 else x
         waiting = [dim for dim in waiting if dim >= end]
     return x

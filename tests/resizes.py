@@ -13,7 +13,7 @@ FIRST = {"layout": "channels_first"}
 LINEAR = ("linear", "bilinear", "trilinear")
 
 
-class Call(NamedTuple):
+class Resizing(NamedTuple):
     shape: tuple  # N, C, spatial
     options: dict
     channels_last: bool = False
@@ -49,7 +49,7 @@ def _draw(r):
         scales = [r.choice([0.5, 2, 1.3, 0.3, 3, r.uniform(0.1, 4)]) for _ in sizes]
         options["scale_factor"] = [max(s, 1.01 / n) for s, n in zip(scales, sizes, strict=True)]
         options["recompute_scale_factor"] = r.random() < 0.2
-    return Call(
+    return Resizing(
         (r.randint(1, 3), r.choice([1, 2, 3, 8, 21, 40]), *sizes), options, r.random() < 0.5
     )
 

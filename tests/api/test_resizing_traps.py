@@ -11,7 +11,7 @@ import mlxpool
 from benchmarks.plain import peak
 from mlxpool import interpolate
 from mlxpool.ops.plain import resampling
-from tests.resizing.support import FIRST, Call, assert_as_pytorch, assert_near, draw, noise
+from tests.resizes import FIRST, Resizing, assert_as_pytorch, assert_near, draw, noise
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +82,7 @@ def test_a_cubics_overshoot_saturates_uint8():
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 @pytest.mark.parametrize(("shape", "size"), [((1, 5), (4, 1)), ((1, 1), (3, 3)), ((4, 4), (1, 1))])
 def test_axes_of_one_cell_with_aligned_corners(mode, shape, size):
-    assert_as_pytorch(Call((1, 2, *shape), {"size": size, "mode": mode, "align_corners": True}))
+    assert_as_pytorch(Resizing((1, 2, *shape), {"size": size, "mode": mode, "align_corners": True}))
 
 
 def test_an_antialiased_column_is_an_antialiased_row():

@@ -8,8 +8,7 @@ import pytest
 import mlxpool
 from mlxpool import interpolate
 from mlxpool.schedules.resizing.passes import ResizePasses
-from tests.fusion.conftest import rehearsal, uncompiled  # noqa: F401
-from tests.resizing.support import FIRST, assert_near, noise
+from tests.resizes import FIRST, assert_near, noise
 from tests.spy import launches
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -61,7 +60,7 @@ def test_a_block_is_one_kernel(kernels, block, forced):
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.__name__)
-def test_derivatives_and_vmap(rehearsal, block):  # noqa: F811
+def test_derivatives_and_vmap(rehearsal, block):
     arrays = [mx.array(noise(*shape)) for shape in BLOCKS[block]]
 
     def results(function):
@@ -83,7 +82,7 @@ class Decoder(nn.Module):
         return mx.concatenate([self.up(x), skip, self.up(-x)], -1)
 
 
-def test_mlxs_own_layer_joins_with_its_own_type(rehearsal):  # noqa: F811
+def test_mlxs_own_layer_joins_with_its_own_type(rehearsal):
     arrays = mx.array(noise(1, 4, 5, 8), mx.float16), mx.array(noise(1, 8, 10, 4))
     y = mlxpool.fuse(Decoder())(*arrays)
     assert rehearsal.count("Joined") == 1 and len(rehearsal) == 2
@@ -100,7 +99,7 @@ def test_mlxs_own_layer_joins_with_its_own_type(rehearsal):  # noqa: F811
         lambda y, skip: (mx.concatenate([y.reshape(2, 4, 16, 4), skip.reshape(2, 4, 16, 4)], -1),),
     ],
 )
-def test_other_concatenations_are_left_to_mlx(rehearsal, block):  # noqa: F811
+def test_other_concatenations_are_left_to_mlx(rehearsal, block):
     def function(x, skip):
         return block(interpolate(x, 8), skip)
 

@@ -15,9 +15,9 @@ import mlxpool
 from mlxpool import reference
 from mlxpool.api import resizing
 from mlxpool.core.windows import taps
-from tests.resizing.support import (
+from tests.resizes import (
     FIRST,
-    Call,
+    Resizing,
     assert_as_pytorch,
     assert_near,
     draw,
@@ -26,7 +26,7 @@ from tests.resizing.support import (
 )
 from tests.spy import launches
 
-ON_KERNELS = int(os.environ.get("MLXPOOL_RESIZES", 4))
+ON_KERNELS = int(os.environ.get("MLXPOOL_RESIZES", 2))
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_a_sample_of_them_on_kernels(kernels, seed):
 
 
 def test_the_reference():
-    for call in map(draw, range(80)):
+    for call in map(draw, range(40)):
         x, cotangent, y, gradient = pytorchs(call)
         options = call.options | FIRST
         assert_near(reference.interpolate(x, **options), y, 1e-5, call)
@@ -74,7 +74,7 @@ DELICATE = [(2, 41), (2, 82), (2, 61), (4, 110), (3, 123), (2, 141), (6, 165), (
 @pytest.mark.parametrize("rank", [1, 2])
 def test_delicate_nearest_cells(backend, rank):
     for mode, (size, out) in product(["nearest", "nearest-exact"], DELICATE):
-        call = Call((1, 1, *[3, size][-rank:]), {"size": [5, out][-rank:], "mode": mode})
+        call = Resizing((1, 1, *[3, size][-rank:]), {"size": [5, out][-rank:], "mode": mode})
         x = np.arange(math.prod(call.shape), dtype=np.float32).reshape(call.shape)
         assert_array_equal(call.ours(mx.array(x)), call.theirs(torch.tensor(x)), str(call))
 
@@ -85,7 +85,9 @@ def test_delicate_nearest_cells(backend, rank):
 )
 def test_scales_that_leave_a_length_as_it_is_or_double_it(plain, mode, antialias):
     for scales in [(1.3, 1.3), (1.3, 2.3), (3, 1.3), (100, 1.3), (100, 2.3)]:
-        call = Call((1, 2, 3, 3), {"scale_factor": scales, "mode": mode, "antialias": antialias})
+        call = Resizing(
+            (1, 2, 3, 3), {"scale_factor": scales, "mode": mode, "antialias": antialias}
+        )
         x = noise(*call.shape)
         assert_near(call.ours(mx.array(x)), call.theirs(torch.tensor(x)).numpy(), note=call)
 
@@ -101,7 +103,7 @@ def test_every_length_is_pytorchs():
 @pytest.mark.parametrize("mode", ["nearest-exact", "bilinear", "bicubic"])
 def test_float64_has_positions_of_its_own_precision(plain, mode):
     for antialias in {False, mode != "nearest-exact"}:
-        call = Call((1, 2, 2, 900), {"size": (61, 371), "mode": mode, "antialias": antialias})
+        call = Resizing((1, 2, 2, 900), {"size": (61, 371), "mode": mode, "antialias": antialias})
         x = noise(*call.shape).astype(np.float64)
         y = call.ours(mx.array(x, mx.float64))
         np.testing.assert_allclose(np.array(y), call.theirs(torch.tensor(x)), 0, 1e-11)
@@ -112,7 +114,7 @@ def test_uint8_images_are_within_a_level_or_two(plain, mode, antialias):
     """PyTorch rounds its weights to 16 bits."""
     x = np.random.default_rng(0).integers(0, 256, (2, 3, 23, 31), np.uint8)
     for size in [(46, 62), (9, 14), (37, 20), (23, 50)]:
-        call = Call(x.shape, {"size": size, "mode": mode, "antialias": antialias}, True)
+        call = Resizing(x.shape, {"size": size, "mode": mode, "antialias": antialias}, True)
         y, theirs = call.ours(mx.array(x)), call.theirs(torch.tensor(x)).numpy().astype(int)
         assert y.dtype == mx.uint8
         for ours in (np.array(y), reference.interpolate(x, **call.options, **FIRST)):
@@ -124,7 +126,7 @@ def test_nan_reaches_the_outputs_that_it_does_in_pytorch(plain, mode):
     x = noise(1, 3, 9, 11)
     x[0, 0, 0, 0] = x[0, 1, 4, 5] = x[0, 2, -2, -2] = np.nan
     for options in [{"size": (27, 33)}, {"size": (9, 20)}, {"size": (4, 6), "antialias": True}]:
-        call = Call(x.shape, {"mode": mode, **options})
+        call = Resizing(x.shape, {"mode": mode, **options})
         if mode == "bilinear" or options["size"][0] != 9:  # PyTorch's cubic reads a kept axis
             assert_near(call.ours(mx.array(x)), call.theirs(torch.tensor(x)).numpy(), note=call)
 

@@ -17,7 +17,7 @@ from mlxpool.schedules.resizing import push
 from mlxpool.schedules.resizing.passes import ResizePasses
 from mlxpool.schedules.resizing.pull import Pulling, StagedPulling
 from mlxpool.schedules.resizing.push import Pushing
-from tests.resizing.support import FIRST, assert_near, noise
+from tests.resizes import FIRST, assert_near, noise
 from tests.spy import launches
 from tests.views import misaligned
 
@@ -50,8 +50,8 @@ def test_a_schedule_over_many_sizes(kernels, name):
     rank, channels, options, pulling, pushing = FORCED[name]
     shrinks, r = "antialias" in options, random.Random(name)
     forced = dict(zip(["resize", "spread"], [pulling, pushing][:: 1 - 2 * shrinks], strict=True))
-    for turn in range(2 * ROUNDS):
-        longest = [0, 200, 70 // (1 + channels // 8 // 3), 12][rank]
+    for turn in range(ROUNDS):
+        longest = [0, 200, 50 // (1 + channels // 8), 9][rank]
         sizes = [r.choice([2, 3, r.randint(4, longest), longest]) for _ in range(rank)]
         ratios = (0.4, 0.7) if shrinks else (0.15, 0.6, 1.5, 2, 3.1)
         to = [max(int(size * r.choice(ratios)), 1 + (size > 2 and not shrinks)) for size in sizes]

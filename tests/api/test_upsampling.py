@@ -11,7 +11,7 @@ import pytest
 
 import mlxpool
 from mlxpool.api import explanation, upsampling
-from tests.resizing.support import assert_near, noise
+from tests.resizes import assert_near, noise
 from tests.spy import launches
 
 
