@@ -127,6 +127,7 @@ POOL_FN void pool_pull_batch(thread const PoolResizeParams& p, PoolResizeBuffers
                              thread PoolPullMarch<K>& m, thread PoolPullColumn<K>* columns,
                              int steps) {
   constexpr int TAPS = PoolPullColumn<K>::taps;
+  constexpr bool SPARING = K::D::sparing || K::W::sparing;
   pool_vec<typename K::Source, K::lanes> cells[K::batch][K::columns * TAPS];
   int rows[K::batch];
   POOL_UNROLL
@@ -149,9 +150,8 @@ POOL_FN void pool_pull_batch(thread const PoolResizeParams& p, PoolResizeBuffers
       POOL_UNROLL
       for (int k = 0; k < TAPS; k++) {
         const PoolPlace at = pool_moved(c.at, c.cell[k].d, rows[u], c.cell[k].w);
-        sum = pool_with_term < K::D::sparing ||
-              K::W::sparing >
-                  (sum, c.weight[k], pool_resize_loaded(p, b, at, cells[u][i * TAPS + k]));
+        const auto term = pool_resize_loaded(p, b, at, cells[u][i * TAPS + k]);
+        sum = pool_with_term<SPARING>(sum, c.weight[k], term);
       }
       POOL_UNROLL
       for (int k = 1; k < K::H::taps; k++) c.above[k - 1] = c.above[k];

@@ -172,14 +172,14 @@ POOL_FN void pool_gather_across(thread const PoolResizeParams& p, PoolResizeBuff
   POOL_ROLLED
   for (int item = t.index; item < p.planes * p.by_columns.value * vectors; item += t.group_size) {
     int plane = item;
-    const int vector = pool_take_digit(plane, p.by_vectors),
-              knot = pool_take_digit(plane, p.by_columns);
+    const int vector = pool_take_digit(plane, p.by_vectors);
+    const int knot = pool_take_digit(plane, p.by_columns);
     PoolPlace at = {box.sample + plane, box.d.begin, top, box.w.begin + knot,
                     (box.vector + vector) * K::lanes};
     if (at.sample >= p.samples || at.w >= box.w.end || at.channel >= p.channels) continue;
     pool_vec<float, K::lanes> sums[K::depth] = {};
-    const int begin = memory->w.starts[knot] - left,
-              end = memory->w.starts[knot + K::W::taps] - left;
+    const int begin = memory->w.starts[knot] - left;
+    const int end = memory->w.starts[knot + K::W::taps] - left;
     int slot = (plane * p.by_span.value + begin) * vectors + vector;
     POOL_ROLLED
     for (int point = begin; point < end; point++, slot += vectors) {
