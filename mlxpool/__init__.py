@@ -28,6 +28,7 @@ from mlxpool.api.groups import scatter_pool, scatter_softmax
 from mlxpool.api.patching import patch, unpatch
 from mlxpool.api.points import affine_grid, deformable_attention, grid_sample
 from mlxpool.api.regions import multi_scale_roi_align, roi_align, roi_pool
+from mlxpool.api.resizing import interpolate
 from mlxpool.api.sequences import gem_pool, masked_pool, segment_pool, softmax_pool, stats_pool
 from mlxpool.fusion.interface import explain, fuse, unfuse
 from mlxpool.fusion.refusals import FusionWarning
@@ -56,6 +57,7 @@ __all__ = [
     "fuse",
     "gem_pool",
     "grid_sample",
+    "interpolate",
     "masked_pool",
     "multi_scale_roi_align",
     "nn",

@@ -95,9 +95,8 @@ POOL_FN pool_index pool_tap(thread const PoolParams& p, int d, int h, int w) {
 // Share `i` of `whole` things cut into `parts`, rounded outwards.
 POOL_FN PoolRange pool_share(int i, int whole, PoolDivisor parts) {
   const pool_index begin = pool_index(i) * whole;
-  const PoolRange share = {int(pool_quotient(begin, parts)),
-                           int(pool_quotient(begin + whole + parts.value - 1, parts))};
-  return share;
+  return PoolRange{int(pool_quotient(begin, parts)),
+                   int(pool_quotient(begin + whole + parts.value - 1, parts))};
 }
 
 // Where window `o` starts, which may be in the padding.
@@ -120,6 +119,12 @@ POOL_FN PoolPlace pool_tapped(thread const PoolParams& p, PoolPlace window, I ta
   cell.h += p.rank > 2 ? pool_take_digit(tap, p.h.by_span) : p.rank > 1 ? int(tap) : 0;
   cell.d += p.rank > 2 ? int(tap) : 0;
   return cell;
+}
+
+template <int MODE>
+POOL_FN PoolPlace pool_standing_cell(thread const PoolParams& p, PoolPlace at) {
+  return pool_moved(at, at.d, pool_standing<MODE>(at.h, p.h.size),
+                    pool_standing<MODE>(at.w, p.w.size));
 }
 
 // The cell that has this position in the same plane.

@@ -42,7 +42,7 @@ def grid_sample(
     (x, y, z), the reverse of the array's axes, from -1 to 1. `mode` is "bilinear", "nearest" or,
     for images, "bicubic". `padding_mode` is "zeros", "border" or "reflection".
     """
-    taps = TAPS[operands.one_of("mode", mode, tuple(TAPS))]
+    taps = TAPS[arguments.one_of("mode", mode, tuple(TAPS))]
     if operands.floating("x", x).ndim not in (4, 5):
         raise BadValue(f"x needs batch, channels and 2 or 3 spatial axes, but has shape {x.shape}")
     if taps == 4 and x.ndim == 5:
@@ -62,7 +62,7 @@ def sample_grid(
 ) -> mx.array:
     """`grid_sample` for any number of spatial axes."""
     stream = resolved(stream)
-    padding = operands.one_of("padding_mode", padding_mode, PADDING_MODES)
+    padding = arguments.one_of("padding_mode", padding_mode, PADDING_MODES)
     grid = _no_wider("grid", grid, x, stream)
     problem = _grid_problem(x.shape, x.dtype, grid.shape, grid.dtype, taps, padding, aligned, last)
     return apply(problem, [x, grid], stream)[0]

@@ -52,7 +52,7 @@ def masked_pool(
     error, except in an `mx.array`, where its sequence gives NaN.
     """
     stream = resolved(stream)
-    mode = _SAME_MODES.get(operands.one_of("mode", mode, MASKED_MODES), mode)
+    mode = _SAME_MODES.get(arguments.one_of("mode", mode, MASKED_MODES), mode)
     if mask is not None and lengths is not None:
         raise BadValue("give mask or lengths, but not both")
     dim = _axis(axis, layout, operands.floating("x", x).shape, batched=True)
@@ -97,7 +97,7 @@ def segment_pool(
 
 def checked_mode(x: mx.array, mode: str, return_indices: bool) -> bool:
     """Whether indices are wanted. Only a maximum and a minimum have them, or take integers."""
-    extreme = operands.one_of("mode", mode, SEGMENT_MODES) in ("max", "min")
+    extreme = arguments.one_of("mode", mode, SEGMENT_MODES) in ("max", "min")
     if (indices := arguments.flag("return_indices", return_indices)) and not extreme:
         raise BadValue(f"return_indices needs mode 'max' or 'min', but mode is {mode!r}")
     if not (extreme and mx.issubdtype(operands.array("x", x).dtype, mx.integer)):
@@ -316,7 +316,7 @@ def _padded(
     x: mx.array, lengths: Integers | None, dim: int, padding_side: str, stream: StreamOrDevice
 ) -> tuple[Runs, list[mx.array]]:
     shape = x.shape
-    left = operands.one_of("padding_side", padding_side, PADDING_SIDES) == "left"
+    left = arguments.one_of("padding_side", padding_side, PADDING_SIDES) == "left"
     if lengths is None:
         return _sequences(shape, dim, "all"), [x]
     bounds = operands.positions("lengths", lengths, shape[dim], stream)

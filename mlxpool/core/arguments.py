@@ -56,6 +56,15 @@ def _per_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
     return value
 
 
+def entries(name: str, value: Any) -> Sequence[Any]:
+    """One entry, or one per spatial axis, before their number is known."""
+    if not _is_sequence(value):
+        return (value.item() if getattr(value, "ndim", None) == 0 else value,)
+    if not 1 <= len(value) <= 3:
+        raise BadValue(f"{name} needs one value, or one for each spatial axis, but got {value!r}")
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def sizes(name: str, value: Size, rank: int, most: int = limits.MAX_WINDOW) -> tuple[int, ...]:
     """A kernel size, stride or dilation."""
     if type(value) is int and 0 < value <= most:
@@ -133,10 +142,18 @@ def layout_name(channels_last: bool) -> str:
     return "channels_last" if channels_last else "channels_first"
 
 
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise BadValue(f"{name} must be one of {choices}, but got {value!r}")
+    return value
+
+
+def pad_mode(mode: str) -> str:
+    return one_of("pad_mode", mode, ("reflect", "replicate", "constant"))
+
+
 def splits_ties(ties: str) -> bool:
-    if not isinstance(ties, str) or ties not in ("first", "split"):
-        raise BadValue(f"ties must be 'first' or 'split', but got {ties!r}")
-    return ties == "split"
+    return one_of("ties", ties, ("first", "split")) == "split"
 
 
 def divisor_override(value: int | None) -> int | None:

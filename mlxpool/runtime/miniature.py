@@ -28,7 +28,7 @@ def miniature(problem: Problem, choice: Choice, plan: Plan) -> tuple[Problem, Pl
 
 
 def elements(problem: Problem) -> int:
-    """Of the problem's largest array."""
+    """The elements of the problem's largest array."""
     specs = (*problem.op.operands(problem), *problem.op.results(problem))
     return max(math.prod(spec.shape) for spec in specs)
 
@@ -56,7 +56,7 @@ def _plan(problem: Problem, choice: Choice, wide: bool) -> Plan | None:
 
 
 def widened(plan: Plan) -> Plan:
-    """With 64-bit offsets, as a huge array's kernels have."""
+    """The plan with 64-bit offsets, as a huge array's kernels have."""
     launches = (
         launch._replace(kernel=launch.kernel._replace(wide_index=True)) for launch in plan.launches
     )
@@ -101,7 +101,7 @@ def _shorter(dim: int, windows: Windows) -> Iterator[Windows]:
     cells = max(int(extent / excess), _FEWEST_CELLS[dim - len(windows.axes)])
     while cells < extent:
         for other in _of_about(cells, axis):
-            if max(other.size, other.out) <= min(2 * cells, extent - 1):
+            if max(other.size, other.out) <= min(2 * cells, extent - 1) and windows.can_pad(other):
                 yield windows._replace(axes=(*windows.axes[:dim], other, *windows.axes[dim + 1 :]))
         cells *= 2
 

@@ -16,6 +16,9 @@ from mlxpool.schedules.fused.sweep import Sweeping
 from mlxpool.schedules.points.gradient import FixedPoint, SortedBins
 from mlxpool.schedules.points.sample import PointTeams, SamplePoints
 from mlxpool.schedules.regions import RegionBins, RegionPatches, Transposition
+from mlxpool.schedules.resizing.passes import ResizePasses
+from mlxpool.schedules.resizing.pull import Pulling, StagedPulling
+from mlxpool.schedules.resizing.push import Pushing
 from mlxpool.schedules.runs import ReduceRuns, SortedRuns, SpreadRuns
 from mlxpool.schedules.tables import Table
 from mlxpool.schedules.windows.cells import Cells
@@ -46,6 +49,10 @@ SCHEDULES: tuple[type[Choice], ...] = (
     SpreadRuns,
     BlurStrips,
     FractionalStrips,
+    StagedPulling,
+    Pulling,
+    Pushing,
+    ResizePasses,
     RegionBins,
     RegionPatches,
     Transposition,
@@ -67,7 +74,7 @@ _RUNNERS_UP = 8  # how many of the model's best choices tuning also times
 
 
 def usual_choices(job: Job, table: Table) -> list[Choice]:
-    """In the order that suits most jobs of the kind."""
+    """Each schedule's offers, in the order that suits most jobs of the kind."""
     usual = _within(job, table, (schedule.offers(job, table) for schedule in _schedules(job)))
     if type(job) is WindowJob and not wants_teams(job, table):
         usual.sort(key=lambda choice: choice.variant in ("reduce", "stacked", "direct"))
@@ -75,7 +82,9 @@ def usual_choices(job: Job, table: Table) -> list[Choice]:
 
 
 def _wanted_first(choices: list[Choice], table: Table) -> list[Choice]:
-    return choices if table.stages_tiles else sorted(choices, key=lambda c: isinstance(c, Staged))
+    if table.stages_tiles:
+        return choices
+    return sorted(choices, key=lambda choice: isinstance(choice, Staged | StagedPulling))
 
 
 def preferences(job: Job, table: Table) -> list[Choice]:

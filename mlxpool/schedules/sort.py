@@ -46,7 +46,7 @@ def launches(
         made.read("keys", entries, "keys" if shift else name)
         return made
 
-    made, files, groups = list[Launch](), ["schedules/sort"], rows * blocks
+    made, files, groups = list[Launch](), "sort", rows * blocks
     shared = 4 * ((_STRETCHES << _MOST_BITS) + 2 * _THREADS)
     for shift in range(0, passes * bits, bits):
         counter, mover = builder(shift), builder(shift)

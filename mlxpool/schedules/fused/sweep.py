@@ -15,7 +15,7 @@ from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import MOST_THREADS, SIMD_WIDTH, Choice
 from mlxpool.schedules.tables import Table
 
-_FILES = ["schedules/fused/sweep"]
+_FILE = "fused/sweep"
 _LINE = 128  # bytes that neighbouring threads should read side by side
 _FEWEST_STEPS = 8  # that pay for a thread's share in merging
 _FEWEST_BYTES = 48  # likewise, for a thread that joins only so that loads coalesce
@@ -59,7 +59,7 @@ class SweepJob(Job[Domain]):
 
     @property
     def words(self) -> int:
-        """Float vectors in the tallies."""
+        """How many vectors of floats the tallies take."""
         return self.reducer.state_bytes // 4
 
     @property
@@ -72,7 +72,7 @@ class SweepJob(Job[Domain]):
         return len(self.windows.full_shape) - 1 in self.windows.reduced
 
     def sizes(self, width: int) -> Shape:
-        """With the last axis counted in vectors."""
+        """The domain's sizes, with the last axis counted in vectors."""
         *outer, last = self.windows.full_shape
         return *outer, last // width
 
@@ -120,10 +120,6 @@ class Sweeping(Choice):
         batch = _floor_power(min(in_flight, steps // (team * parts), _LONGEST_BATCH))
         yield cls(threadgroup, width, adjacent, team, parts, batch)
 
-    def details(self) -> list[str]:
-        team, parts = f"team {self.team}", f"{self.parts} parts"
-        return [team] * (self.team > 1) + [parts] * (self.parts > 1)
-
     def launches(self, job: SweepJob) -> list[Launch] | None:
         if job.windows.full_shape[-1] % self.width or self.adjacent * self.team > self.threadgroup:
             return None
@@ -145,13 +141,13 @@ class Sweeping(Choice):
         ]
 
     def _lanes(self, job: SweepJob) -> int:
-        """Of an item's tallies."""
+        """The lanes in an item's tallies."""
         return 1 if job.reduces_last else self.width
 
     def _builder(
         self, job: SweepJob, adjacent: int, team: int, partial: bool
     ) -> tuple[Builder, int]:
-        """And the threadgroups that cover the items once."""
+        """A launch's builder, and how many threadgroups cover the items once."""
         sizes, (items, steps) = job.sizes(self.width), job.items_and_steps(self.width)
         # Of two launches, the first writes what is stored, and the second what is finished.
         others = job.writes[job.stores :] if partial else job.writes[: job.stores]
@@ -181,7 +177,7 @@ class Sweeping(Choice):
 
     def _launch(self, builder: Builder, entry: str, job: SweepJob, groups: int) -> Launch:
         room = self.threadgroup // 2 * job.words * self._lanes(job) * 4
-        return builder.launch(entry, _FILES, groups, self.threadgroup, room + -room % CHUNK_BYTES)
+        return builder.launch(entry, _FILE, groups, self.threadgroup, room + -room % CHUNK_BYTES)
 
 
 def _floor_power(number: int) -> int:

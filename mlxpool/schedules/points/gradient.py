@@ -48,7 +48,7 @@ class SortedBins(Choice):
         yield cls(table.threadgroup, width, batch, usual_band(job), **sorts)
 
     def launches(self, job: MapGradientJob) -> list[Launch] | None:
-        points, size, files = job.windows, self.threadgroup, ["schedules/points/bins"]
+        points, size, files = job.windows, self.threadgroup, "points/bins"
         samples, count = points.samples, points.sample_points
         entries = Spec((samples, count), mx.int32)
         sorting = sort.launches(job, ("bins", entries), points.cells, self.passes, self.blocks)
@@ -103,7 +103,7 @@ class FixedPoint(Choice):
             yield cls(256, 13 if table.stages_tiles else 7, 2)
 
     def launches(self, job: MapGradientJob) -> list[Launch] | None:
-        points, size, files = job.windows, self.threadgroup, ["schedules/points/fixed_point"]
+        points, size, files = job.windows, self.threadgroup, "points/fixed_point"
         chunks, tiles = (
             ceil_div(points.sample_points, size),
             ceil_div(points.cells, self.each * size),

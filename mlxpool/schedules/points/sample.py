@@ -19,7 +19,7 @@ from mlxpool.schedules.points.seats import (
 )
 from mlxpool.schedules.tables import Table
 
-_FILES = ["schedules/points/sample"]
+_FILES = "points/sample"
 
 
 @dataclass(frozen=True)

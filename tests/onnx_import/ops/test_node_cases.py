@@ -15,7 +15,10 @@ from onnx.backend.test.case.node import collect_testcases
 import mlxpool.onnx
 from mlxpool.onnx import CONVERTERS, UnsupportedModelError
 from mlxpool.onnx.ops.spatial.pooling import POOLING_OPS
+from mlxpool.onnx.ops.spatial.resize import RESIZING_OPS
 from mlxpool.onnx.ops.tensors.randomness import RANDOM_OPS
+from mlxpool.ops.resize import Resize
+from mlxpool.runtime import backends, dispatch
 
 from ..support import assert_outputs, pools_on_kernels, through_hook, through_load
 
@@ -27,7 +30,6 @@ REFUSALS = (
     "type ",
     "only tensors",
     "training_mode",
-    "tf_crop_and_resize",
     "reduction='mean'",
     "Attention",
 )
@@ -40,7 +42,7 @@ ONNX_VERSION = tuple(map(int, onnx.__version__.split(".")[:2]))
 
 # Each release of onnx adds cases. Other releases, and a GPU, which refuses float64, get a floor.
 COUNTED_WITH = (1, 24)
-POOLING_PASSED, PASSED, REFUSED = 62, 1471, 253
+POOLING_PASSED, PASSED, REFUSED = 62, 1475, 249
 
 # onnx 1.24 corrected the expected values of these cases.
 CORRECTED = (
@@ -106,6 +108,17 @@ def test_pooling_cases_pass(cases, run):
             check(case, run)
     assert len(selected) >= 0.8 * POOLING_PASSED
     assert len(selected) == POOLING_PASSED or ONNX_VERSION != COUNTED_WITH
+
+
+@pytest.mark.parametrize("run", [through_load, through_hook])
+def test_resize_cases_pass(cases, run):
+    selected = list(cases_of(cases, set(RESIZING_OPS)))
+    for case in selected:
+        posed = []
+        with backends.setting(dispatch.interceptor, lambda *call, to=posed: to.append(call[0].op)):
+            check(case, run)
+        assert any(isinstance(op, Resize) for op in posed), case.name
+    assert len(selected) >= 38
 
 
 def test_roi_align_cases_pass_through_the_hook(cases):
