@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from mlxpool.api import operands, resizing
+from mlxpool.api import resizing
 from mlxpool.api.resizing import Scale
-from mlxpool.core.arguments import Size, flag
+from mlxpool.core.arguments import Size, flag, one_of
 from mlxpool.core.errors import BadType
 from mlxpool.nn.base import Checks, UnaryLayer
 
@@ -46,6 +46,6 @@ class Upsample(UnaryLayer):
             **{name: partial(resizing.optional_flag, name) for name in optional},
             "size": resizing.sizes,
             "scale_factor": resizing.scales,
-            "mode": partial(operands.one_of, "mode", choices=tuple(resizing.MODES)),
+            "mode": partial(one_of, "mode", choices=tuple(resizing.MODES)),
             "antialias": partial(flag, "antialias"),
         }

@@ -48,7 +48,7 @@ class SortedBins(Choice):
         yield cls(table.threadgroup, width, batch, usual_band(job), **sorts)
 
     def launches(self, job: MapGradientJob) -> list[Launch] | None:
-        points, size, files = job.windows, self.threadgroup, "points/bins"
+        points, size, file = job.windows, self.threadgroup, "points/bins"
         samples, count = points.samples, points.sample_points
         entries = Spec((samples, count), mx.int32)
         sorting = sort.launches(job, ("bins", entries), points.cells, self.passes, self.blocks)
@@ -77,10 +77,10 @@ class SortedBins(Choice):
         cells = (points.cells,) if points.weighted else points.maps[0]
         seats = seat(gatherer, job, cells, self.band)
         return [
-            binner.launch("pool_bin_points", files, ceil_div(samples * count, size), size),
+            binner.cover("pool_bin_points", file, samples * count, size),
             *sorting,
-            crowds.launch("pool_sum_crowds", files, ceil_div(samples * sums * team, size), size),
-            gatherer.launch("pool_gather_bins", files, ceil_div(seats * team, size), size),
+            crowds.cover("pool_sum_crowds", file, samples * sums * team, size),
+            gatherer.cover("pool_gather_bins", file, seats * team, size),
         ]
 
 
@@ -103,7 +103,7 @@ class FixedPoint(Choice):
             yield cls(256, 13 if table.stages_tiles else 7, 2)
 
     def launches(self, job: MapGradientJob) -> list[Launch] | None:
-        points, size, files = job.windows, self.threadgroup, "points/fixed_point"
+        points, size, file = job.windows, self.threadgroup, "points/fixed_point"
         chunks, tiles = (
             ceil_div(points.sample_points, size),
             ceil_div(points.cells, self.each * size),
@@ -125,6 +125,6 @@ class FixedPoint(Choice):
         markers = ceil_div(points.samples * chunks * SIMD_WIDTH, size)
         groups, shared = points.samples * tiles * points.channels, 8 * (self.each * size + 1)
         return [
-            marker.launch("pool_mark_chunks", files, markers, size),
-            adder.launch("pool_fixed_tiles", files, groups, size, shared + 2 * _MOST_CHUNKS),
+            marker.launch("pool_mark_chunks", file, markers, size),
+            adder.launch("pool_fixed_tiles", file, groups, size, shared + 2 * _MOST_CHUNKS),
         ]

@@ -19,7 +19,7 @@ from mlxpool.schedules.points.seats import (
 )
 from mlxpool.schedules.tables import Table
 
-_FILES = "points/sample"
+_FILE = "points/sample"
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,7 @@ class SamplePoints(Choice):
         builder = point_builder(job, self.width, self.batch, rows=self.rows)
         seats = seat(builder, job, points.queries, self.band, self.rows)
         threads = seats * ceil_div(points.channels, self.width * self.batch)
-        groups = ceil_div(threads, self.threadgroup)
-        return [builder.launch("pool_sample_points", _FILES, groups, self.threadgroup)]
+        return [builder.cover("pool_sample_points", _FILE, threads, self.threadgroup)]
 
 
 @dataclass(frozen=True)
@@ -69,9 +68,6 @@ class PointTeams(Choice):
         team = even_batch(ceil_div(vectors, batch), most)
         yield cls(2 * table.threadgroup, width, batch, team, usual_band(job))
 
-    def details(self) -> list[str]:
-        return [f"team {self.team}"]
-
     def launches(self, job: PointGradientJob) -> list[Launch] | None:
         points, items = job.windows, self.threadgroup // self.team
         if self.width > widest(job) or self.width * self.batch > MOST_SUMS or not items:
@@ -82,4 +78,4 @@ class PointTeams(Choice):
         seats = seat(builder, job, points.queries, self.band)
         groups = ceil_div(seats * points.query_points, items)
         shared = 4 * (points.rank + 1) * max(self.threadgroup, 256) * (self.team > 1)
-        return [builder.launch("pool_point_gradients", _FILES, groups, self.threadgroup, shared)]
+        return [builder.launch("pool_point_gradients", _FILE, groups, self.threadgroup, shared)]

@@ -9,7 +9,7 @@ from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.resizing import ResizeJob
 from mlxpool.schedules.builder import Builder
-from mlxpool.schedules.choice import SIMD_WIDTH, Choice, stage_detail
+from mlxpool.schedules.choice import SIMD_WIDTH, Choice
 from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, View, evenly, widest
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, Table
 
@@ -35,7 +35,7 @@ class Pulling(Choice):
             yield cls(*_usual(job, view, table))
 
     def details(self) -> list[str]:
-        return [f"{self.columns} columns of {self.rows} rows"]
+        return [f"{self.columns} columns of {self.rows} rows", *super().details()]
 
     def launches(self, job: ResizeJob) -> list[Launch] | None:
         view = View.with_rows(job)
@@ -83,9 +83,6 @@ class StagedPulling(Pulling):
         is_narrow = widest(job) * job.target.size < NARROWEST_WIDE_LOAD
         if is_narrow and (view := View.with_rows(job)).marches(pulling=True):
             yield replace(cls(*_usual(job, view, table)), stage=min(table.stage, _STAGE))
-
-    def details(self) -> list[str]:
-        return [*super().details(), stage_detail(self.stage)]
 
     def _spread(self, builder: Builder, job: ResizeJob, view: View) -> tuple[int, int, int] | None:
         depth, height, width = view.target
