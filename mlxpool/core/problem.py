@@ -89,8 +89,9 @@ class Call(NamedTuple, Generic[G]):
     def plain(self, *arrays: mx.array) -> list[mx.array]:
         return list(self.problem.op.plain(self.problem, self.on, *arrays))
 
-    def first(self, *arrays: mx.array) -> list[mx.array]:
-        return self.plain(*arrays)[:1]
+    def smooth(self, *arrays: mx.array) -> list[mx.array]:
+        """The results that have derivatives."""
+        return self.plain(*arrays)[: self.problem.op.smooth_results]
 
 
 class Op(ABC, Generic[G]):
@@ -104,6 +105,7 @@ class Op(ABC, Generic[G]):
     # Whether every operand and result can take one more leading axis, which is how vmap keeps
     # the kernels.
     batches: ClassVar[bool] = True
+    smooth_results: ClassVar[int | None] = None  # how many have derivatives, if not all
     backward: bool = False  # whether it runs from the pooled array to the full one
 
     def operands(self, problem: Problem[G]) -> tuple[Spec, ...]:
@@ -164,19 +166,19 @@ class Op(ABC, Generic[G]):
         return self
 
     def varying(self, problem: Problem[G]) -> Sequence[int]:
-        """The places of the operands by which MLX differentiates the plain form's first result."""
+        """The places of the operands by which MLX differentiates the plain form."""
         return range(len(self.operands(problem)))
 
     def vjp(self, call: Call[G], outputs: Arrays, cotangents: Arrays) -> Gradients:
         """A gradient for each operand. None, or nothing at the end, stands for zeros."""
-        varying = self.varying(call.problem)
-        gradients = pulled_back(call.first, call.fixed_but(varying), varying, cotangents[:1])
+        varying, given = self.varying(call.problem), cotangents[: self.smooth_results]
+        gradients = pulled_back(call.smooth, call.fixed_but(varying), varying, given)
         return tuple(map(dict(zip(varying, gradients, strict=True)).get, range(len(call.inputs))))
 
     def jvp(self, call: Call[G], tangents: Arrays) -> Gradients:
         """A tangent for each result, likewise."""
         varying = self.varying(call.problem)
-        return tuple(pushed_on(call.first, call.fixed_but(varying), varying, tangents))
+        return tuple(pushed_on(call.smooth, call.fixed_but(varying), varying, tangents))
 
     def example(self, problem: Problem[G], on: Placed, rng: np.random.Generator) -> Arrays:
         """Valid operands, for trying a kernel on."""

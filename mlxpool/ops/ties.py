@@ -79,6 +79,7 @@ class SpreadOverTies(Linear[Windows]):
 
 @dataclass(frozen=True)
 class _CountTies(Op[Windows]):
+    smooth_results = 1
     order: Order
 
     def results(self, problem: Windowed) -> tuple[Spec, ...]:

@@ -91,47 +91,6 @@ def attend(value, locations, weights):
     return mlxpool.deformable_attention(value, ((4, 5), (2, 3)), locations, weights)
 
 
-@pytest.mark.parametrize(
-    "function, shapes",
-    [
-        (sample, [(2, 3, 6, 7), (2, 4, 5, 2)]),
-        (attend, [(2, 26, 2, 8), (2, 7, 2, 2, 2, 2), (2, 7, 2, 2, 2)]),
-    ],
-    ids=["grid", "attention"],
-)
-def test_every_operand_under_every_transform(backend, function, shapes):
-    rng = np.random.default_rng(0)
-    given, steps = ([mx.array(rng.uniform(0, 1, shape)) for shape in shapes] for _ in range(2))
-    every = tuple(range(len(shapes)))
-    gradients = mx.grad(lambda *arrays: mx.sin(function(*arrays)).sum(), every)
-
-    def differences(f):
-        with mx.stream(mx.cpu), mlxpool.use_backend("mlx"):
-            moved = [
-                f(
-                    *(
-                        x.astype(mx.float64) + h * s.astype(mx.float64)
-                        for x, s in zip(given, steps, strict=True)
-                    )
-                )
-                for h in (1e-7, -1e-7)
-            ]
-            return [((a - b) / 2e-7).astype(mx.float32) for a, b in zip(*moved, strict=True)]
-
-    def along(*arrays):
-        return sum((a * b).sum() for a, b in zip(gradients(*arrays), steps, strict=True))
-
-    assert_close(mx.jvp(function, given, steps)[1][0], differences(lambda *a: [function(*a)])[0])
-    for second in (mx.grad(along, every)(*given), mx.jvp(gradients, given, steps)[1]):
-        for actual, expected in zip(second, differences(gradients), strict=True):
-            assert_close(actual, expected, 1e-3)
-    mapped = mx.vmap(gradients, (None, 0, None)[: len(given)])(
-        given[0], mx.stack([steps[1], given[1]]), *given[2:]
-    )
-    for actual, expected in zip(mapped, gradients(*given), strict=True):
-        assert_close(actual[1], expected)
-
-
 @each_record(["grid_sample", "deformable_attention"])
 def test_plain_forms_in_pieces_match_the_reference(monkeypatch, record):
     monkeypatch.setattr(footprints, "SMALL", 32)

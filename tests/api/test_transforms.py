@@ -79,6 +79,68 @@ def test_second_derivatives(pool):
     assert_close(mx.jvp(gradient, [x], [direction])[1][0], expected, 1e-3)
 
 
+def assert_right_in_every_operand(function, shapes):
+    rng = np.random.default_rng(0)
+    given, steps = ([mx.array(rng.uniform(0, 1, shape)) for shape in shapes] for _ in range(2))
+    every = tuple(range(len(shapes)))
+    gradients = mx.grad(lambda *arrays: mx.sin(function(*arrays)).sum(), every)
+
+    def differences(f):
+        with mx.stream(mx.cpu), mlxpool.use_backend("mlx"):
+            moved = [
+                f(
+                    *(
+                        x.astype(mx.float64) + h * s.astype(mx.float64)
+                        for x, s in zip(given, steps, strict=True)
+                    )
+                )
+                for h in (1e-7, -1e-7)
+            ]
+            return [((a - b) / 2e-7).astype(mx.float32) for a, b in zip(*moved, strict=True)]
+
+    def along(*arrays):
+        return sum((a * b).sum() for a, b in zip(gradients(*arrays), steps, strict=True))
+
+    assert_close(mx.jvp(function, given, steps)[1][0], differences(lambda *a: [function(*a)])[0])
+    for second in (mx.grad(along, every)(*given), mx.jvp(gradients, given, steps)[1]):
+        for actual, expected in zip(second, differences(gradients), strict=True):
+            assert_close(actual, expected, 1e-3)
+    mapped = mx.vmap(gradients, (None, 0, None)[: len(given)])(
+        given[0], mx.stack([steps[1], given[1]]), *given[2:]
+    )
+    for actual, expected in zip(mapped, gradients(*given), strict=True):
+        assert_close(actual[1], expected)
+
+
+MAPS = ((4, 5), (2, 3))
+# With the shapes of the records' examples, whose kernels they share.
+SEVERAL_OPERANDS = {
+    "grid": (partial(mlxpool.grid_sample, layout="channels_first"), [(2, 3, 6, 7), (2, 4, 5, 2)]),
+    "attention": (
+        lambda value, *points: mlxpool.deformable_attention(value, MAPS, *points),
+        [(2, 26, 2, 8), (2, 7, 2, 2, 2, 2), (2, 7, 2, 2, 2)],
+    ),
+    "softmax": (mlxpool.softmax_pool, [(3, 21, 8), (3, 21)]),
+    "windows": (partial(mlxpool.softmax_pool, kernel_size=5, stride=2), [(2, 21, 4)] * 2),
+}
+# The derivatives of their gradients are plain on any back end.
+WEIGHTED = {
+    "mask": (mlxpool.masked_pool, [(2, 5, 3), (2, 5)]),
+    "statistics": (lambda x, weights: mlxpool.stats_pool(x, weights=weights), [(2, 5, 3)] * 2),
+}
+
+
+@pytest.mark.parametrize("name", SEVERAL_OPERANDS)
+def test_every_operand_under_every_transform(backend, name):
+    assert_right_in_every_operand(*SEVERAL_OPERANDS[name])
+
+
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_second_derivatives_mix_values_and_weights(name):
+    with mlxpool.use_backend("mlx"):
+        assert_right_in_every_operand(*WEIGHTED[name])
+
+
 @pytest.mark.parametrize("axis", [0, 2])
 def test_vmap_of_values_and_gradients(pool, axis):
     samples = [pool.sample(seed) for seed in range(2)]

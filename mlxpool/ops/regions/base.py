@@ -45,6 +45,7 @@ class RegionPool(Op[Regions], BinPool):
     """In training, a maximum's second result is its tags, which are channels last."""
 
     batches = False
+    smooth_results = 1
     name: ClassVar[str]
     training: bool = field(default=False, kw_only=True)
 

@@ -126,6 +126,7 @@ class TokenPool(Op[Runs]):
     """The result is followed by the reducer's tags and notes, if it has them."""
 
     batches = False
+    smooth_results = 1
     training: bool = field(default=False, kw_only=True)
 
     @property
@@ -229,10 +230,7 @@ class TokenGradient(Op[Runs]):
 
     def plain(self, problem: Problem[Runs], on: Placed, *arrays: mx.array) -> Arrays:
         count = len(self.pool.operands(problem))
-        place = _varying(problem)[self.of]
-        operands = tuple(
-            x if i == place else on.stop_gradient(x) for i, x in enumerate(arrays[:count])
-        )
+        place, operands = _varying(problem)[self.of], arrays[:count]
         (gradient,) = pulled_back(
             lambda *xs: self.pool.plain(problem, on, *xs)[:1], operands, [place], [arrays[count]]
         )
