@@ -45,10 +45,11 @@ struct PoolResizeBuffers {
 POOL_FN uint pool_joined(int row, int column) { return uint(row) + uint(column); }
 POOL_FN pool_long pool_joined(pool_long row, pool_long column) { return row + column; }
 
-// A group's slots are the columns of all its threads. Each 32 threads have adjacent ones.
-template <typename K>
+// A group's slots are the columns of all its threads. Each 32 threads have adjacent runs of them.
+template <typename K, int RUN = 1>
 POOL_FN int pool_slot(PoolThread t, int column) {
-  return (t.index >> 5) * (32 * K::columns) + (t.index & 31) + 32 * column;
+  const int run = 32 * (column / RUN) + (t.index & 31);
+  return (t.index >> 5) * (32 * K::columns) + run * RUN + column % RUN;
 }
 
 POOL_FN pool_index pool_read_offset(thread const PoolResizeParams& p, PoolPlace at) {

@@ -4,15 +4,16 @@
 // and marches down a band. It blends each source row once, and keeps the last few for its taps.
 // All threads of a group are at the same row, in one plane or several.
 //
-// If a thread's lanes are too narrow for a store, rows collect in threadgroup memory, which keeps
-// each element's place within its 16-byte chunk, and leave in whole chunks.
+// If a thread's lanes are too narrow for a store, it takes runs of adjacent columns that divide the
+// row. Or rows collect in threadgroup memory, which keeps each element's place within its 16-byte
+// chunk, and leave in whole chunks.
 #pragma once
 #include "schedules/resizing/ends.metal"
 
 template <typename K>
 struct PoolPullMemory {
   pool_vec<float, K::H::taps> weights[K::most_rows];  // for each target row
-  int ready[K::most_rows];                            // the steps after which it can be made
+  int ready[K::most_rows + 4];                        // the steps after which it can be made
   int rows[K::most_rows * K::H::taps];                // the source row of each step
 };
 
@@ -65,6 +66,7 @@ template <typename K>
 POOL_FN void pool_plan_steps(thread const PoolResizeParams& p, PoolResizeBuffers<K> b, PoolThread t,
                              threadgroup PoolPullMemory<K>* memory, int top, int count) {
   typedef typename K::H H;
+  if (t.index == 0) memory->ready[count] = -1;
   if (t.index >= count * H::taps) return;
   const int first = pool_first_knot<H>(p.h, top);
   const bool skips = pool_first_knot<H>(p.h, top + count - 1) - first > (count - 1) * H::taps;
@@ -92,27 +94,43 @@ struct PoolPullMarch {
   threadgroup typename K::Target* staged;  // the next row
 };
 
+// A store sees one cell at a time. Without one, neighbours round together.
+template <typename K>
+POOL_FN pool_vec<typename K::Target, K::run * K::lanes> pool_blend_run(
+    thread const PoolResizeParams& p, PoolResizeBuffers<K> b, thread const PoolPullColumn<K>* run,
+    pool_vec<float, K::H::taps> weights, int h) {
+  pool_vec<typename K::Value, K::run * K::lanes> sums;
+  pool_vec<typename K::Target, K::run * K::lanes> results;
+  POOL_UNROLL
+  for (int i = 0; i < K::run; i++) {
+    pool_vec<typename K::Value, K::lanes> sum = pool_empty_sum<K::lanes>(typename K::Value());
+    POOL_UNROLL
+    for (int k = 0; k < K::H::taps; k++) {
+      const float weight = K::H::taps > 1 ? pool_get(weights, k) : 1.0f;
+      sum = pool_with_term<K::H::sparing>(sum, weight, run[i].above[k]);
+    }
+    const PoolPlace at = pool_moved(run[i].at, run[i].at.d, h, run[i].at.w);
+    pool_set_part(sums, i * K::lanes, sum);
+    pool_set_part(results, i * K::lanes, pool_resize_stored(p, b, at, sum));
+  }
+  return K::Store::identity && !K::saturates ? pool_convert(sums, typename K::Target()) : results;
+}
+
 template <typename K>
 POOL_FN void pool_make_rows(thread const PoolResizeParams& p, PoolResizeBuffers<K> b,
                             const threadgroup PoolPullMemory<K>* memory, thread PoolPullMarch<K>& m,
                             thread const PoolPullColumn<K>* columns) {
-  typedef pool_vec<typename K::Target, K::lanes> Results;
+  typedef pool_vec<typename K::Target, K::run * K::lanes> Results;
   POOL_ROLLED
   while (m.due == m.done) {
     const pool_vec<float, K::H::taps> weights = memory->weights[m.row];
     const int h = m.top + m.row++;
-    m.due = m.row < m.stop ? memory->ready[m.row] : -1;
+    m.due = !K::stage || m.row < m.stop ? memory->ready[m.row] : -1;
     const pool_index row = pool_index(h) * (p.target.w * p.cell_pitch);
     POOL_UNROLL
-    for (int i = 0; i < K::columns; i++) {
+    for (int i = 0; i < K::columns; i += K::run) {
       thread const PoolPullColumn<K>& c = columns[i];
-      pool_vec<typename K::Value, K::lanes> sum = pool_empty_sum<K::lanes>(typename K::Value());
-      POOL_UNROLL
-      for (int k = 0; k < K::H::taps; k++) {
-        const float weight = K::H::taps > 1 ? pool_get(weights, k) : 1.0f;
-        sum = pool_with_term<K::H::sparing>(sum, weight, c.above[k]);
-      }
-      const Results results = pool_resize_stored(p, b, pool_moved(c.at, c.at.d, h, c.at.w), sum);
+      const Results results = pool_blend_run(p, b, columns + i, weights, h);
       if (c.live && K::stage) *(threadgroup Results*)(m.staged + c.to) = results;
       if (c.live && !K::stage) pool_store(b.target + pool_joined(row, c.to), results);
     }
@@ -230,7 +248,7 @@ POOL_FN void pool_pull(thread const PoolResizeParams& p, PoolResizeBuffers<K> b,
   PoolPullColumn<K> columns[K::columns];
   POOL_UNROLL
   for (int i = 0; i < K::columns; i++) {
-    columns[i] = pool_pull_column(p, b, block, pool_slot<K>(t, i));
+    columns[i] = pool_pull_column(p, b, block, pool_slot<K, K::run>(t, i));
   }
   POOL_ROLLED
   while (m.row < count) {

@@ -28,6 +28,7 @@ class Pulling(Choice):
     columns: int = 1  # to a thread
     batch: int = 1  # source rows that it loads together
     rows: int = 16  # of a band
+    run: int = 1  # adjacent columns in one store
 
     @classmethod
     def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
@@ -42,12 +43,14 @@ class Pulling(Choice):
         d, h, w = view.axes
         loads = self.columns * self.batch * d.taps * w.taps
         fits = self.width <= widest(job) and loads <= _MOST_LOADS and self.rows <= _MOST_ROWS
+        fits &= not (self.columns % self.run or _longest_run(job, view, self.width) % self.run)
         if self.threadgroup % SIMD_WIDTH or not (fits and view.marches(pulling=True)):
             return None
         builder = ResizeBuilder(job, view, self.width)
         builder.samplings()
         stage = getattr(self, "stage", 0)
         builder.constants(columns=self.columns, batch=self.batch, most_rows=_MOST_ROWS, stage=stage)
+        builder.constants(run=self.run)
         depth, height, _ = view.target
         builder.divisor("by_vectors", view.channels // self.width, not job.windows.channels_last)
         builder.divisor("by_depth", depth, d is UNIT)
@@ -56,7 +59,7 @@ class Pulling(Choice):
         blocks, threads, band = spread
         builder.field("band", band)
         builder.divisor("by_bands", bands := ceil_div(height, band))
-        memory = stage + _MOST_ROWS * 4 * (2 * h.taps + 1)
+        memory = stage + _MOST_ROWS * 4 * (2 * h.taps + 1) + 16
         launch = builder.finish("pool_pull", "pull", blocks * bands, threads, memory)
         return [*view.totals(job), launch]
 
@@ -87,7 +90,7 @@ class StagedPulling(Pulling):
     def _spread(self, builder: Builder, job: ResizeJob, view: View) -> tuple[int, int, int] | None:
         depth, height, width = view.target
         all_planes, row = view.samples * depth, width * view.channels
-        if job.neighbours and job.windows.channels_last:
+        if self.run > 1 or (job.neighbours and job.windows.channels_last):
             return None
         vectors, usual = row // self.width, self.threadgroup * self.columns
         chunk = CHUNK_BYTES // job.target.size
@@ -119,6 +122,12 @@ class StagedPulling(Pulling):
         builder.field("row_pitch", row_pitch)
         builder.field("plane_pitch", rows * row + (height - rows) * row % chunk)
         return blocks, threads, band
+
+
+def _longest_run(job: ResizeJob, view: View, width: int) -> int:
+    if job.neighbours and job.windows.channels_last:
+        return 1
+    return math.gcd(view.target[2] * view.channels, job.chunk, CHUNK_BYTES // job.target.size) // width
 
 
 def _usual(job: ResizeJob, view: View, table: Table) -> tuple[int, ...]:
