@@ -81,19 +81,20 @@ def compiled(kernel: Kernel, architecture: str, gpu: int = 0) -> bytes:
     return nvrtc.compile_cubin(program(kernel, gpu), architecture, _OPTIONS)
 
 
-def _architecture(device: mx.Device) -> str:
-    return str(mx.device_info(device)["architecture"])
+@cache
+def _architecture(gpu: int) -> str:
+    return str(mx.device_info(mx.Device(mx.gpu, gpu))["architecture"])
 
 
 def machine_code(text: str, device: mx.Device) -> bytes:
-    return nvrtc.compile_cubin(text, _architecture(device), _OPTIONS)
+    return nvrtc.compile_cubin(text, _architecture(device_index(device)), _OPTIONS)
 
 
 def prepare(launch: Launch, device: mx.Device) -> Launcher:
-    gpu, architecture = device_index(device), _architecture(device)
+    gpu = device_index(device)
     options = {
         "name": _entry(gpu),
-        "compiled_source": compiled(launch.kernel, architecture, gpu),
+        "compiled_source": compiled(launch.kernel, _architecture(gpu), gpu),
         "scalars": list(launch.arguments),
         "ensure_row_contiguous": True,
         **launch.options(),

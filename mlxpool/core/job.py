@@ -181,7 +181,7 @@ class WindowJob(Job[Windows]):
     def axes(self) -> tuple[Axis, ...]:
         return self.windows.kernel_axes
 
-    @property
+    @cached_property
     def dhw(self) -> tuple[Axis, ...]:
         return three_axes(self.axes)
 
@@ -189,7 +189,7 @@ class WindowJob(Job[Windows]):
     def sliding(self) -> bool:
         return not (self.windows.adaptive or self.windows.is_global)
 
-    @property
+    @cached_property
     def sliding_dhw(self) -> tuple[Sliding, ...]:
         return tuple(axis for axis in self.dhw if isinstance(axis, Sliding))
 

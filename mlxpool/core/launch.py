@@ -64,6 +64,9 @@ class Plan(NamedTuple):
 
     def launcher(self, prepare: Callable[[Launch], Launcher]) -> Launcher:
         steps = [(launch, prepare(launch)) for launch in self.launches]
+        (first, only), *others = steps
+        if not others and (first.reads, (*dict(first.writes),)) == (self.inputs, self.outputs):
+            return only
 
         def run(inputs: Sequence[mx.array], stream: Any) -> list[mx.array]:
             buffers = dict(zip(self.inputs, inputs, strict=True))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Generic, TypeVar
 
 import mlx.core as mx
@@ -41,6 +41,9 @@ class Problem(Generic[G]):
     def replace(self, **changes: Any) -> "Problem[G]":
         return replace(self, **changes)
 
+    def with_op(self, op: "Op[Any]") -> "Problem[G]":
+        return _with_op(self, op)
+
     @property
     def full(self) -> Spec:
         return Spec(self.windows.full_shape, self.dtype)
@@ -55,6 +58,12 @@ class Problem(Generic[G]):
 
 
 Windowed = Problem[Windows]
+
+
+@lru_cache(maxsize=1024)
+def _with_op(problem: Problem, op: "Op[Any]") -> Problem:
+    """Each step of training asks again, and the caches know the same object soonest."""
+    return Problem(op, problem.windows, problem.dtype)
 
 
 def plain_steps(on: Placed) -> Run:
@@ -74,7 +83,8 @@ class Call(NamedTuple, Generic[G]):
 
     def apply(self, op: "Op[Any]", *arrays: mx.array, **changes: Any) -> Arrays:
         """Another op over the same windows and type, unless `changes` replaces them."""
-        return self.run(self.problem.replace(op=op, **changes), *arrays)
+        posed = self.problem.replace(op=op, **changes) if changes else self.problem.with_op(op)
+        return self.run(posed, *arrays)
 
     def fixed(self, index: int) -> mx.array:
         return self.on.stop_gradient(self.inputs[index])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from itertools import count as counting
 from typing import Any
 
@@ -50,6 +50,11 @@ class Placed:
         self.is_cpu = self.stream.device.type == mx.cpu
         self.transformable = True
         self._cpu_puts_in_order, self._cpu_sums_in_float32 = cpu_puts_in_order, cpu_sums_in_float32
+
+    @cached_property
+    def index(self) -> int:
+        """Of its device."""
+        return device_index(self.stream.device)
 
     def behind_rules(self) -> "Placed":
         """For a graph that no transform will look into, since the op's rules stand for it."""

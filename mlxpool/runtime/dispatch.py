@@ -92,28 +92,31 @@ def _function(problem: Problem, backend: Backend, named: _Named) -> Function:
         return partial(_in_float64, on, bare, ruled)
     if not backend.has_kernels:
         return ruled
-    op = problem.op
-    if (training := op.for_training(problem)) == op:
-        return internals.replayed(ruled, bare, op.operands(problem))
-    saving = partial(_run, backend, on.stream, problem.replace(op=training))
-    return _saving_under_gradients(problem, bare, ruled, saving)
-
-
-def _saving_under_gradients(
-    problem: Problem, bare: Function, ruled: Function, saving: Function
-) -> Function:
-    """A program that only trains never compiles the kernels of `bare`."""
-    count, replay = len(problem.op.results(problem)), None
+    if (training := problem.op.for_training(problem)) == problem.op:
+        return _replayed_if_repeated(problem, ruled, bare, lambda: False)
 
     def traced(*arrays: mx.array) -> Arrays:
-        return saving(*arrays)[:count] if internals.differentiating() else ruled(*arrays)
+        if internals.differentiating():
+            results = _run(backend, on.stream, problem.with_op(training), *arrays)
+            return results[: len(problem.op.results(problem))]
+        return ruled(*arrays)
+
+    # A program that only trains never compiles the kernels of `bare`.
+    return _replayed_if_repeated(problem, traced, bare, internals.differentiating)
+
+
+def _replayed_if_repeated(
+    problem: Problem, function: Function, bare: Function, waits: Callable[[], bool]
+) -> Function:
+    """Recording a replay costs as much as several calls, and many shapes come only once."""
+    calls, replay = 0, None
 
     def call(*arrays: mx.array) -> Arrays:
-        nonlocal replay
+        nonlocal calls, replay
         if replay is None:
-            if internals.differentiating():
-                return saving(*arrays)[:count]
-            replay = internals.replayed(traced, bare, problem.op.operands(problem))
+            if (calls := calls + 1) == 1 or waits():
+                return function(*arrays)
+            replay = internals.replayed(function, bare, problem.op.operands(problem))
         return replay(*arrays)
 
     return call

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -92,10 +92,8 @@ class GpuBackend(Backend):
         return _device_name(mx.default_device())
 
     def run(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
-        gpu = device_index(on.stream.device)
-
         def launch(step: Problem, *operands: mx.array) -> Arrays:
-            run = self.selection(step, gpu).run
+            run = self.selection(step, on.index).run
             if run is None:
                 return Backend.run(self, step, on, *operands)
             specs = step.op.operands(step)
@@ -167,7 +165,7 @@ class GpuBackend(Backend):
                 raise ValueError(f"{forced} cannot run this {job.task} pass")
             yield forced, plan, ()
             return
-        name = _device_name(_device(gpu))
+        name = _name_of(gpu)
         saved, built_in = (
             entries.get(job.tuning_class) if entries else None
             for entries in (tuning.saved(name), tuning.built_in(name))
@@ -221,10 +219,16 @@ class Preview(GpuBackend):
         return tuple(on.zeros(*spec) for spec in problem.op.results(problem))
 
 
+@cache
 def _device(index: int) -> mx.Device:
     """Kernels can be planned, and emulated, on a machine with no GPU."""
     device = mx.Device(mx.gpu, index)
     return device if mx.is_available(device) else mx.Device(mx.cpu)
+
+
+@cache
+def _name_of(index: int) -> str:
+    return _device_name(_device(index))
 
 
 def _device_name(device: mx.Device) -> str:

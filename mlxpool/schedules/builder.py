@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from functools import cache, lru_cache
 
 import mlx.core as mx
 
@@ -9,33 +10,41 @@ from mlxpool.core import limits
 from mlxpool.core.job import Job, Part, Spec, type_name
 from mlxpool.core.launch import Kernel, Launch
 from mlxpool.core.windows.axes import ceil_div
+from mlxpool.schedules.fields import Fields, Named
 
 _MOST_THREADS_ACROSS = 2**31 - 1
 
 
-def _field(name: str) -> str:
-    return name if name.startswith("b.") else f"p.{name}"
-
-
-def _constant(name: str, value: int | str) -> str:
+def _constant(name: str, value: int | str | Named) -> str:
+    if isinstance(value, tuple):
+        members = "".join(f"    {_constant(*each)}\n" for each in value)
+        return f"struct {name} {{\n{members}  }};"
     kind, text = ("bool", str(value).lower()) if isinstance(value, bool) else ("int", value)
     return f"POOL_CONSTANT {kind} {name} = {text};"
 
 
+# Text is written once for a kernel, since a model may bring new sizes at every call.
+@lru_cache(maxsize=512)
+def _declarations(sources: tuple[str, ...], types: Named, constants: Named) -> str:
+    spelt = ((name, kind if isinstance(kind, str) else type_name(kind)) for name, kind in types)
+    lines = [f"typedef {kind} {name};" for name, kind in spelt]
+    traits = "".join(f"  {line}\n" for line in lines + [_constant(*each) for each in constants])
+    return "\n".join([*sources, f"struct PoolKernel {{\n{traits}}};\n"])
+
+
+@cache
 def identity(values: str) -> Part:
     return Part(f"PoolIdentity<{values}>", ("transforms/identity",))
 
 
-class Builder:
-    """Starts with the job's parts and buffers, but for those that this launch goes `without`.
-
-    Fields are members of the parameters, such as "h.size", unless they start with "b.".
-    """
+class Builder(Fields):
+    """Starts with the job's parts and buffers, but for those that this launch goes `without`."""
 
     results = "float"  # the type of what the kernel hands to its store
 
     def __init__(self, job: Job, kind: str = "", without: Collection[str] = ()) -> None:
         """The kernel's structs are Pool<kind>Params and Pool<kind>Buffers."""
+        super().__init__()
         self.job = job
         self.params, self.buffers = f"Pool{kind}Params", f"Pool{kind}Buffers<PoolKernel>"
         self.detour = job.reducer.detour
@@ -44,12 +53,10 @@ class Builder:
         self.view_strides: dict[str, int] = {}
         self.files: list[str] = []
         self._sources: list[str] = []
-        self._traits: dict[str, str] = {}
-        self._arguments: dict[str, int] = {}
-        self._expressions: dict[str, str] = {}
+        self._types: dict[str, mx.Dtype | str] = {"Source": job.source, "Target": job.target}
+        self._constants: dict[str, int | str | Named] = {}
         self._reads: dict[str, tuple[str, Spec]] = {}
         self._writes: dict[str, tuple[str, Spec]] = {}
-        self.types(Source=job.source, Target=job.target)
         for bind, buffers in ((self.read, job.reads), (self.write, job.writes)):
             for name, spec in buffers:
                 if name not in without:
@@ -61,37 +68,13 @@ class Builder:
 
     def types(self, **types: mx.Dtype | str) -> None:
         """Names types in the struct PoolKernel."""
-        for name, kind in types.items():
-            spelling = kind if isinstance(kind, str) else type_name(kind)
-            self._traits[name] = f"typedef {spelling} {name};"
+        self._types.update(types)
 
     def constants(self, **values: int | str) -> None:
-        self._traits.update({name: _constant(name, value) for name, value in values.items()})
+        self._constants.update(values)
 
     def nested(self, name: str, /, **values: int) -> None:
-        members = "".join(f"    {_constant(*each)}\n" for each in values.items())
-        self._traits[name] = f"struct {name} {{\n{members}  }};"
-
-    def field(self, name: str, value: int, fixed: bool = False) -> None:
-        """A fixed field is compiled in; any other is passed with each launch."""
-        if fixed:
-            self.expression(name, str(value))
-        else:
-            self._expressions.pop(_field(name), None)
-            self._arguments[_field(name)] = value
-
-    def expression(self, name: str, text: str) -> None:
-        """A field that is worked out in the kernel, from those set before it."""
-        self._arguments.pop(_field(name), None)
-        self._expressions[_field(name)] = text
-
-    def divisor(self, name: str, value: int, fixed: bool = False) -> None:
-        """Division of numbers below 2**31 by multiplication (Granlund and Montgomery)."""
-        shift = (value - 1).bit_length()
-        multiplier = 0 if value == 1 << shift else ((1 << shift) - value << 32) // value + 1
-        self.field(f"{name}.value", value, fixed)
-        self.field(f"{name}.multiplier", multiplier - (multiplier >> 31 << 32), fixed)
-        self.field(f"{name}.shift", shift, fixed)
+        self._constants[name] = tuple(values.items())
 
     def read(self, pointer: str, spec: Spec, buffer: str | None = None) -> None:
         """Points `b.<pointer>` at one of the plan's buffers, by default that of the same name."""
@@ -102,7 +85,7 @@ class Builder:
 
     def part(self, role: str, part: Part) -> None:
         """Makes the part `b.<role>`, and its struct `PoolKernel::<Role>`."""
-        self.types(**{role.capitalize(): part.struct})
+        self._types[role.capitalize()] = part.struct
         self.files += part.files
         self._sources += [part.source] if part.source else []
         for name, value in part.fields:
@@ -128,15 +111,13 @@ class Builder:
         init_value: float | None = None,
     ) -> Launch:
         """`entry` is a function in metal/schedules/<file>.metal."""
-        traits = "".join(f"  {line}\n" for line in self._traits.values())
         kernel = Kernel(
             entry,
             tuple(dict.fromkeys([*self.files, f"schedules/{file}"])),
-            "\n".join([*self._sources, f"struct PoolKernel {{\n{traits}}};\n"]),
+            _declarations((*self._sources,), (*self._types.items(),), (*self._constants.items(),)),
             self.params,
             self.buffers,
-            tuple(self._arguments),
-            tuple(self._expressions.items()),
+            *self.as_text(),
             tuple((pointer, spec.dtype) for pointer, (_, spec) in self._reads.items()),
             tuple((pointer, spec.dtype) for pointer, (_, spec) in self._writes.items()),
             self._needs_wide_index(groups * threadgroup),

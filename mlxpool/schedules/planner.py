@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
+from itertools import islice
 
 from mlxpool.core.job import Job, WindowJob
 from mlxpool.schedules import cost
@@ -20,7 +22,7 @@ from mlxpool.schedules.resizing.passes import ResizePasses
 from mlxpool.schedules.resizing.pull import Pulling, StagedPulling
 from mlxpool.schedules.resizing.push import Pushing
 from mlxpool.schedules.runs import ReduceRuns, SortedRuns, SpreadRuns
-from mlxpool.schedules.tables import Table
+from mlxpool.schedules.tables import LARGE_JOB_BYTES, Table
 from mlxpool.schedules.windows.cells import Cells
 from mlxpool.schedules.windows.direct import Direct
 from mlxpool.schedules.windows.gather import Bands, Gather
@@ -66,44 +68,45 @@ SCHEDULES: tuple[type[Choice], ...] = (
     RowVectors,
 )
 THREADGROUPS = (1, 32, 64, 128, 256, 512)
-# Below it the launch takes longer than the kernel, so weighing choices would not pay.
-_WEIGHED_FROM_BYTES = 2**24
+_STAGED = (Staged, StagedPulling)
 # The model's error hides a smaller gain than this, so the usual choice stays.
 _LEAST_GAIN = 0.02
 _RUNNERS_UP = 8  # how many of the model's best choices tuning also times
 
 
-def usual_choices(job: Job, table: Table) -> list[Choice]:
+def _usual_choices(job: Job, table: Table) -> Iterator[Choice]:
     """Each schedule's offers, in the order that suits most jobs of the kind."""
-    usual = _within(job, table, (schedule.offers(job, table) for schedule in _schedules(job)))
-    if type(job) is WindowJob and not wants_teams(job, table):
-        usual.sort(key=lambda choice: choice.variant in ("reduce", "stacked", "direct"))
-    return _wanted_first(usual, table)
+    alone = type(job) is WindowJob and not wants_teams(job, table)
+    schedules = _in_order(type(job), alone, table.stages_tiles)
+    return _within(job, table, (each.offers(job, table) for each in schedules if each.takes(job)))
 
 
-def _wanted_first(choices: list[Choice], table: Table) -> list[Choice]:
-    if table.stages_tiles:
-        return choices
-    return sorted(choices, key=lambda choice: isinstance(choice, Staged | StagedPulling))
+@cache
+def _in_order(kind: type[Job], alone: bool, stages_tiles: bool) -> list[type[Choice]]:
+    def rank(schedule: type[Choice]) -> tuple[bool, bool]:
+        is_last_resort = alone and schedule.variant in ("reduce", "stacked", "direct")
+        return issubclass(schedule, _STAGED) and not stages_tiles, is_last_resort
+
+    return sorted((each for each in SCHEDULES if each.job_type is kind), key=rank)
 
 
-def preferences(job: Job, table: Table) -> list[Choice]:
+def preferences(job: Job, table: Table) -> Iterable[Choice]:
     """Best first. Some may not apply to the job, but the simplest always does."""
-    usual = usual_choices(job, table)
-    if type(job) is not WindowJob or sum(cost.traffic(job)) < _WEIGHED_FROM_BYTES:
-        return usual
+    if type(job) is not WindowJob or sum(cost.traffic(job)) < LARGE_JOB_BYTES:
+        return _usual_choices(job, table)
+    usual = list(_usual_choices(job, table))
     first = next(choice for choice in usual if choice.plan(job))
     to_beat = nanoseconds(first, job, table) * (1 - _LEAST_GAIN)
     if to_beat <= cost.touched_bytes(job) / table.rates.memory_bytes + table.rates.launch:
         return usual
-    others = _within(job, table, (each.alternatives(job, table) for each in _schedules(job)))
-    times = {choice: nanoseconds(choice, job, table) for choice in (*usual, *others)}
-    return _wanted_first(sorted(times, key={**times, first: to_beat}.__getitem__), table)
+    offers = (each.alternatives(job, table) for each in SCHEDULES if each.takes(job))
+    times = {each: nanoseconds(each, job, table) for each in (*usual, *_within(job, table, offers))}
+    ranked = sorted(times, key={**times, first: to_beat}.__getitem__)
+    return sorted(ranked, key=lambda choice: isinstance(choice, _STAGED) and not table.stages_tiles)
 
 
-def _within(job: Job, table: Table, offers: Iterable[Iterable[Choice]]) -> list[Choice]:
-    fitted = (choice.within(job, table) for choices in offers for choice in choices)
-    return [choice for choice in fitted if choice]
+def _within(job: Job, table: Table, offers: Iterable[Iterable[Choice]]) -> Iterator[Choice]:
+    return filter(None, (choice.within(job, table) for choices in offers for choice in choices))
 
 
 def nanoseconds(choice: Choice, job: WindowJob, table: Table) -> float:
@@ -111,10 +114,6 @@ def nanoseconds(choice: Choice, job: WindowJob, table: Table) -> float:
     if work is None:
         return math.inf
     return choice.caution * cost.nanoseconds(work, choice.threadgroup, table.rates)
-
-
-def _schedules(job: Job) -> Iterator[type[Choice]]:
-    return (schedule for schedule in SCHEDULES if schedule.takes(job))
 
 
 def variants(job: Job, table: Table) -> list[Choice]:
@@ -131,5 +130,5 @@ def candidates(job: Job, table: Table, thorough: bool = False) -> list[Choice]:
     default, *others = variants(job, table)
     choices = [default, *(replace(default, threadgroup=size) for size in THREADGROUPS), *others]
     if thorough:
-        choices += [*default.neighbours(), *preferences(job, table)[:_RUNNERS_UP]]
+        choices += [*default.neighbours(), *islice(preferences(job, table), _RUNNERS_UP)]
     return [choice for choice in dict.fromkeys(choices) if choice.plan(job)]

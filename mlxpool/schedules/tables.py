@@ -6,6 +6,8 @@ from typing import NamedTuple
 LINE, SECTOR = 128, 32  # bytes that the first cache serves at once, and that the second moves
 NARROWEST_WIDE_LOAD = 8  # bytes; below it, staging through threadgroup memory is faster
 SHORTEST_DIRECT_ROW = 96  # bytes; threads that walk down shorter rows waste most of each fetch
+# Below it the launch takes longer than the kernel, so a choice by sizes would not pay.
+LARGE_JOB_BYTES = 2**24
 
 
 class Rates(NamedTuple):

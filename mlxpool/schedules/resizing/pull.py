@@ -127,7 +127,9 @@ class StagedPulling(Pulling):
 def _longest_run(job: ResizeJob, view: View, width: int) -> int:
     if job.neighbours and job.windows.channels_last:
         return 1
-    return math.gcd(view.target[2] * view.channels, job.chunk, CHUNK_BYTES // job.target.size) // width
+    return (
+        math.gcd(view.target[2] * view.channels, job.chunk, CHUNK_BYTES // job.target.size) // width
+    )
 
 
 def _usual(job: ResizeJob, view: View, table: Table) -> tuple[int, ...]:
