@@ -12,6 +12,7 @@ from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Call, Gradients, Problem
 from mlxpool.core.streams import Placed
 from mlxpool.fusion.graph import replay, tracing
+from mlxpool.fusion.graph.simplify import with_deviations
 from mlxpool.fusion.patterns.base import FusedOp
 from mlxpool.fusion.patterns.sweep import SUMS
 from mlxpool.fusion.program import Program
@@ -40,7 +41,7 @@ class FusedBackward:
         op, operands = problem.op, problem.op.operands(problem)
         assert isinstance(op, FusedOp)
         forward = tracing.trace_on(lambda xs: op.unfused(problem, replay.pool, *xs), operands)
-        replay.Replay(forward).prove()
+        forward = with_deviations(replay.Replay(forward).prove().results)
         self._present: list[int] = []
 
         def pull_back(arrays: Sequence[mx.array]) -> list[mx.array]:
@@ -104,6 +105,8 @@ def _pull_back(
             inputs = [values[source] for source in node.inputs]
             if node.primitive == "Pool":
                 add(node.inputs, _pool_vjp(node, inputs, totals[node]))
+            elif node.primitive == "Deviation":
+                add(node.inputs, [_deviation_vjp(inputs[0], node.arguments, totals[node])])
             else:
                 moving = [i for i, source in enumerate(node.inputs) if source in varying]
                 terms = pulled_back(partial(_result, node), inputs, moving, [totals[node]])
@@ -113,6 +116,12 @@ def _pull_back(
 
 def _result(node: Node, *inputs: mx.array) -> list[mx.array]:
     return [replay.run(node, list(inputs))[node.result]]
+
+
+def _deviation_vjp(x: mx.array, axes: Sequence[int], cotangent: mx.array) -> mx.array:
+    """What passes through the mean adds up to zero, or to NaN, which needs no sweep to tell."""
+    mean = mx.mean(x, axes, keepdims=True)
+    return (x - mean) * 2 * (cotangent + (0 * cotangent + 0 * mean))
 
 
 def _pool_vjp(node: Node, inputs: list[mx.array], cotangent: mx.array) -> Sequence[mx.array | None]:

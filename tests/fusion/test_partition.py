@@ -57,6 +57,11 @@ def spp(x):
     return mx.concatenate([*(max_pool2d(x, k, 1, k // 2) for k in (7, 3, 5)), x], -1)
 
 
+def normed(x, weight, axes=(0, 1, 2)):
+    centred = x - x.mean(axes, keepdims=True)
+    return centred * mx.rsqrt(x.var(axes, keepdims=True) + 1e-5) * weight
+
+
 def transposed_mean(x, scale):
     return (x.transpose(0, 3, 1, 2) * scale[:, None, None]).mean((2, 3))
 
@@ -107,7 +112,17 @@ CASES = {
     "squeeze and excite": (
         lambda x: (y := nn.silu(x)) * mx.sigmoid(global_avg_pool(y)),
         [X],
-        ["Sigmoid Multiply Sum Divide Sigmoid"],
+        ["Sigmoid Multiply Sum Divide Sigmoid", "Sigmoid Multiply Multiply"],
+    ),
+    "a norm, and a residual": (
+        lambda x, w, y: nn.relu(normed(x, w) + y),
+        [X, CHANNELS, X],
+        ["Sum Deviation Multiply Multiply Add Rsqrt", "Subtract Multiply Multiply Add Maximum"],
+    ),
+    "a norm of channels-first groups": (
+        lambda x: normed(x.reshape(2, 3, -1), 2, 2).reshape(X) + 1,
+        [X],
+        ["Sum Deviation Multiply Multiply Add Rsqrt", "Subtract Multiply Multiply Add"],
     ),
     "residual": (
         lambda x, y: nn.relu(avg_pool2d(x, 3, 1, 1) + y),
@@ -200,6 +215,19 @@ def test_an_unused_result_does_not_spoil_the_gradient(rehearsal):
 
 
 @pytest.mark.usefixtures("saving")
+def test_batch_norm_trains_in_four_sweeps(rehearsal):
+    layers = mlxpool.fuse(nn.Sequential(nn.BatchNorm(8), nn.ReLU()))
+    (x,) = arrays(X)
+
+    def step(x, weight, bias):
+        layers.layers[0].update({"weight": weight, "bias": bias})
+        return layers(x)
+
+    mx.vjp(step, [x, *arrays(CHANNELS, CHANNELS)], [x])
+    assert rehearsal == ["Sweep"] * 4
+
+
+@pytest.mark.usefixtures("saving")
 def test_the_backward_pass_is_fused(rehearsal):
     fused = mlxpool.fuse(BLOCKS["bn-relu-max"].peer)
     operands = arrays(X, CHANNELS, CHANNELS)
@@ -212,7 +240,15 @@ def test_the_backward_pass_is_fused(rehearsal):
 
 @pytest.mark.usefixtures("saving")
 @pytest.mark.parametrize(
-    "name", ["average and max", "residual", "spp", "mean and deviation", "two pools"]
+    "name",
+    [
+        "average and max",
+        "residual",
+        "spp",
+        "mean and deviation",
+        "two pools",
+        "a norm, and a residual",
+    ],
 )
 def test_transforms(name, rehearsal):
     function, shapes, _ = CASES[name]

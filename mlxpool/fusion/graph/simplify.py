@@ -29,6 +29,10 @@ def simplify(results: Sequence[Node]) -> list[Node]:
         shared = {*results, *(node for node in readers if len(readers[node]) > 1)}
         changes = {node: new for node in readers if (new := rule(node, readers, shared))}
         results = graph.redirect(results, changes)
+    return with_deviations(results)
+
+
+def with_deviations(results: Sequence[Node]) -> list[Node]:
     return graph.rewrite(results, _deviation)
 
 

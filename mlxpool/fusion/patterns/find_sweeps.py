@@ -1,7 +1,7 @@
 """Gathers reductions that read the same arrays, and the work around them, into one pass."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from mlxpool.core import limits
 from mlxpool.core.formula import formulas, graph
@@ -45,14 +45,34 @@ def _words(members: Iterable[Node]) -> int:
     return sum(TALLIES[_tally(node, node).kind][1] for node in members if is_reduction(node))
 
 
+def scaled_by(cutting: Cutting, reductions: Sequence[Node]) -> set[Node]:
+    """The elementwise work that spreads their results over the array again, as a norm layer does.
+
+    Its gradient sums over that array several times, which one sweep does in a single read.
+    """
+    small = {reduction: reduction.inputs[0].size for reduction in reductions}  # and that size
+    spread: set[Node] = set()
+    for node in cutting.readers:
+        size = max((small.get(source, 0) for source in node.inputs), default=0)
+        if node.size < size:
+            small.setdefault(node, size)
+        elif node.primitive == "Broadcast" and node.size == size:
+            spread.add(node)
+        elif node.primitive == "Reshape" or cutting.can_compute(node):
+            spread.update([node] if spread.intersection(node.inputs) else [])
+    return set(filter(cutting.can_compute, spread))
+
+
 class Sweeps:
     """With `apart`, results that may be differentiated without each other share no arithmetic.
 
     A kernel's unused result gets a gradient of zeros, which would turn an infinite slope into NaN.
     """
 
-    def __init__(self, cutting: Cutting, members: Sequence[Node], apart: bool) -> None:
-        self._cutting, self._members, self._apart = cutting, members, apart
+    def __init__(
+        self, cutting: Cutting, members: Sequence[Node], apart: bool, alone: Collection[Node]
+    ) -> None:
+        self._cutting, self._members, self._apart, self._alone = cutting, members, apart, alone
         self._ends: dict[Node, frozenset[Node]] = {}  # the function's results that each leads to
         for node, readers in reversed(cutting.readers.items()):
             own = frozenset([node] if apart and node in cutting.results else [])
@@ -67,10 +87,10 @@ class Sweeps:
         waiting = sorted(self._members, key=lambda node: not is_reduction(node))
         while waiting:
             group = [waiting.pop(0)]
-            for candidate in list(waiting):
-                if self._can_join(group, candidate):
-                    group.append(candidate)
-                    waiting.remove(candidate)
+            # One that joins can make way for an earlier one, which reads it.
+            while joining := next((node for node in waiting if self._can_join(group, node)), None):
+                group.append(joining)
+                waiting.remove(joining)
             self._fuse_group(group)
 
     def _lowered(self, members: Sequence[Node]) -> tuple[Lowering, list[Node]]:
@@ -84,6 +104,8 @@ class Sweeps:
     def _can_join(self, group: list[Node], node: Node) -> bool:
         first, joined = group[0], [*group, node]
         if _term(node).shape != _term(first).shape or len(group) == _MOST_MEMBERS:
+            return False
+        if node in self._alone or first in self._alone:
             return False
         if is_reduction(node):
             alike = self._ends[node] == self._ends[first] or uncast_term(node) is uncast_term(first)

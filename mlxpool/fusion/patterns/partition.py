@@ -50,7 +50,8 @@ def _cut(cutting: Cutting, table: Table, backward: bool) -> None:
     largest = max((node.size for node in nodes), default=0)
     # A reduction's terms that are needed elsewhere are stored by the sweep that computes them.
     terms = {find_sweeps.uncast_term(node) for node in reductions}
-    stored = [x for x in nodes if x in terms or (backward and x.size == largest > 1)]
+    scaled = set() if backward else find_sweeps.scaled_by(cutting, reductions)
+    stored = [x for x in nodes if x in terms or x in scaled or (backward and x.size == largest > 1)]
     stored = [node for node in stored if cutting.can_compute(node)]
 
     absorbed, epilogues = cutting.absorbed({*hosts, *stored}), []
@@ -63,7 +64,7 @@ def _cut(cutting: Cutting, table: Table, backward: bool) -> None:
     absorbed = cutting.absorbed({*hosts, *stored, *cutting.claimed})
     stored = [node for node in stored if node not in absorbed]
     cutting.inline(absorbed)
-    find_sweeps.Sweeps(cutting, [*reductions, *stored], apart=not backward).fuse()
+    find_sweeps.Sweeps(cutting, [*reductions, *stored], not backward, scaled - terms).fuse()
     for node, found in joined.items():
         find_chains.fuse_chain(cutting, node, found)
     for results, epilogue in zip(pools, epilogues, strict=True):

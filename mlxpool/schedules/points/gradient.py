@@ -43,7 +43,10 @@ class SortedBins(Choice):
     @classmethod
     def offers(cls, job: MapGradientJob, table: Table) -> Iterator[Choice]:
         points, width = job.windows, widest(job)
-        batch = even_batch(points.channels // width, (8 if points.corners > 8 else 16) // width)
+        # A thread with more channels shares the cost of finding its points.
+        sums = table.tile_registers // 4 if points.corners <= 8 else 8
+        sums //= 1 + (points.channels_last and (width == 1 or job.source.size == 4))
+        batch = even_batch(points.channels // width, sums // width)
         sorts = sort.usual(points.samples, points.sample_points, points.cells, table)
         yield cls(table.threadgroup, width, batch, usual_band(job), **sorts)
 

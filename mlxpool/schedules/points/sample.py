@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mlxpool.core.job import Job
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
-from mlxpool.core.windows.points import PointGradientJob, SampleJob
+from mlxpool.core.windows.points import PointGradientJob, Points, SampleJob
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.points.seats import (
     MOST_SUMS,
@@ -22,6 +23,11 @@ from mlxpool.schedules.tables import Table
 _FILE = "points/sample"
 
 
+def _most_vectors(job: Job[Points]) -> int:
+    """Channels last, a small team would scatter its narrow loads over many cells."""
+    return min(room(job), 3 if widest(job) == 1 else 4) if job.windows.channels_last else room(job)
+
+
 @dataclass(frozen=True)
 class SamplePoints(Choice):
     name, variant, job_type = "points", "direct", SampleJob
@@ -34,10 +40,10 @@ class SamplePoints(Choice):
     @classmethod
     def offers(cls, job: SampleJob, table: Table) -> Iterator[Choice]:
         points, width = job.windows, widest(job)
-        batch = even_batch(points.channels // width, room(job))
+        batch = even_batch(points.channels // width, _most_vectors(job))
         # With few channels, more rows share the cost of finding a thread's place.
         rows = min(room(job) // batch, 4) if math.prod(points.queries[:-1]) >= 4 else 1
-        yield cls(2 * table.threadgroup, width, batch, rows, usual_band(job))
+        yield cls(table.threadgroup, width, batch, rows, usual_band(job))
 
     def launches(self, job: SampleJob) -> list[Launch] | None:
         points = job.windows
@@ -62,9 +68,8 @@ class PointTeams(Choice):
     def offers(cls, job: PointGradientJob, table: Table) -> Iterator[Choice]:
         width = widest(job)
         vectors = job.windows.channels // width
-        batch = even_batch(vectors, room(job))
-        # Channels first, a team only serves to keep the GPU busy.
-        most = 8 if job.windows.channels_last or vectors >= 16 * batch else 1
+        batch = even_batch(vectors, _most_vectors(job))
+        most = 8 if job.windows.channels_last else 1
         team = even_batch(ceil_div(vectors, batch), most)
         yield cls(2 * table.threadgroup, width, batch, team, usual_band(job))
 
