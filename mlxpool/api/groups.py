@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlxpool.api import operands
 from mlxpool.api.operands import Integers
-from mlxpool.api.sequences import checked_mode, checked_runs, pool_segments
+from mlxpool.api.sequences import checked_mode, checked_runs, pool_segments, token_axis
 from mlxpool.core import arguments
 from mlxpool.core.errors import BadValue
 from mlxpool.core.problem import Problem
@@ -27,42 +27,47 @@ def scatter_pool(
     size: int,
     mode: str = "mean",
     *,
-    axis: int = 0,
+    axis: int | None = None,
     return_indices: bool = False,
+    layout: str | None = None,
     stream: StreamOrDevice = None,
 ) -> Any:
     """One row for each of `size` groups: that of the tokens whose id is its number.
 
     `ids` has an entry for each token along `axis`, in any order. It may have the leading axes of
     `x` too, as (B, T) does for `axis=1`. An id that is negative, or `size` or more, marks padding.
-    `mode`, `return_indices` and empty groups are as in `segment_pool`.
+    `mode`, `return_indices`, `layout` and empty groups are as in `segment_pool`.
     """
     stream = resolved(stream)
     indices = checked_mode(x, mode, return_indices)
-    runs, given = _grouped(x, ids, size, axis, stream)
+    runs, given = _grouped(x, ids, size, axis, layout, stream)
     return pool_segments(runs, x, given, mode, indices, stream)
 
 
 def scatter_softmax(
-    x: mx.array, ids: Integers, size: int, *, axis: int = 0, stream: StreamOrDevice = None
+    x: mx.array,
+    ids: Integers,
+    size: int,
+    *,
+    axis: int | None = None,
+    layout: str | None = None,
+    stream: StreamOrDevice = None,
 ) -> mx.array:
     """Each token's softmax among those with its id. `ids` is as in `scatter_pool`.
 
     Padding gets 0, as does a token whose value is -inf, even if its group has no other.
     """
     stream = resolved(stream)
-    runs, given = _grouped(operands.floating("x", x), ids, size, axis, stream)
+    runs, given = _grouped(operands.floating("x", x), ids, size, axis, layout, stream)
     if not runs.segments:
         return mx.zeros_like(x, stream=stream)
     return apply(Problem(GroupSoftmax(), runs, x.dtype), [x, given], stream)[0]
 
 
 def _grouped(
-    x: mx.array, ids: Integers, size: int, axis: int, stream: Any
+    x: mx.array, ids: Integers, size: int, axis: int | None, layout: str | None, stream: Any
 ) -> tuple[Runs, mx.array]:
-    if not x.ndim:
-        raise BadValue("x needs a token axis, but has shape ()")
-    dim = arguments.integer("axis", axis, -x.ndim, x.ndim - 1) % x.ndim
+    dim = token_axis(axis, layout, x.shape, batched=False)
     count = arguments.integer("size", size, 0, MOST_GROUPS)
     given = operands.labels("ids", ids, count, stream)
     runs = _runs(x.shape, given.shape, dim, count)

@@ -55,7 +55,7 @@ def masked_pool(
     mode = _SAME_MODES.get(arguments.one_of("mode", mode, MASKED_MODES), mode)
     if mask is not None and lengths is not None:
         raise BadValue("give mask or lengths, but not both")
-    dim = _axis(axis, layout, operands.floating("x", x).shape, batched=True)
+    dim = token_axis(axis, layout, operands.floating("x", x).shape, batched=True)
     runs, arrays = _padded(x, lengths, dim, padding_side, stream)
     if mask is not None:
         given = operands.weights("mask", mask, _sum_dtype(x))
@@ -88,7 +88,7 @@ def segment_pool(
     """
     stream = resolved(stream)
     indices = checked_mode(x, mode, return_indices)
-    dim = _axis(axis, layout, x.shape, batched=False)
+    dim = token_axis(axis, layout, x.shape, batched=False)
     bounds = operands.positions("offsets", offsets, x.shape[dim], stream, rising=True)
     if not bounds.size:
         raise BadValue("offsets needs one more entry than there are segments, but is empty")
@@ -130,7 +130,8 @@ def softmax_pool(
     stride: int | None = None,
     *,
     lengths: Integers | None = None,
-    axis: int = 1,
+    axis: int | None = None,
+    layout: str | None = None,
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """The mean of the tokens, weighted by the softmax of `logits`: (B, T, C) gives (B, C).
@@ -140,14 +141,12 @@ def softmax_pool(
     `lengths` are padding, as are those whose logit is -inf. A window of nothing else gives zeros.
     """
     stream = resolved(stream)
-    dim = _axis(axis, None, operands.floating("x", x).shape, batched=True)
+    dim = token_axis(axis, layout, operands.floating("x", x).shape, batched=True)
     runs, arrays = _padded(x, lengths, dim, "right", stream)
     runs = runs._replace(logits=True, weights="cell_weights", weight_dtype=_sum_dtype(x))
     if operands.floating("logits", logits).shape != x.shape:
-        logits, runs = (
-            _per_token("logits", logits, x, dim, stream),
-            runs._replace(weights="token_weights"),
-        )
+        logits = _per_token("logits", logits, x, dim, stream, or_cells=True)
+        runs = runs._replace(weights="token_weights")
     if logits.dtype == x.dtype:
         runs = runs._replace(weight_dtype=x.dtype)
     if kernel_size is not None:
@@ -196,7 +195,7 @@ def stats_pool(
         operands.number("eps", eps, 0),
         operands.number("min_variance", min_variance, 0),
     )
-    dim = _axis(axis, layout, operands.floating("x", x).shape, batched=True)
+    dim = token_axis(axis, layout, operands.floating("x", x).shape, batched=True)
     runs, arrays = _padded(x, lengths, dim, padding_side, stream)
     runs = runs._replace(pooled_shape=(x.shape[0], 2 * runs.sizes[1] * runs.channels))
     if weights is not None:
@@ -205,7 +204,7 @@ def stats_pool(
             dtype = given.dtype if given.dtype in (x.dtype, mx.float32) else _sum_dtype(x)
             runs = runs._replace(weights="cell_weights", weight_dtype=dtype)
         else:
-            given = _per_token("weights", given, x, dim, stream)
+            given = _per_token("weights", given, x, dim, stream, or_cells=True)
             runs = runs._replace(weights="token_weights", weight_dtype=_sum_dtype(x))
             if given.dtype == mx.bool_:
                 runs = runs._replace(weights="mask", weight_dtype=mx.bool_)
@@ -254,7 +253,7 @@ def _sum_dtype(x: mx.array) -> mx.Dtype:
     return mx.float64 if x.dtype == mx.float64 else mx.float32
 
 
-def _axis(axis: int | None, layout: str | None, shape: Shape, batched: bool) -> int:
+def token_axis(axis: int | None, layout: str | None, shape: Shape, batched: bool) -> int:
     """That of the tokens. A layout says where the channels are, as it does for a 1-D pool."""
     rank = len(shape)
     if rank <= batched:
@@ -327,7 +326,9 @@ def _padded(
     return _sequences(shape, dim, "trailing" if left else "leading"), [x, bounds]
 
 
-def _per_token(name: str, given: mx.array, x: mx.array, dim: int, stream: Any) -> mx.array:
+def _per_token(
+    name: str, given: mx.array, x: mx.array, dim: int, stream: Any, or_cells: bool = False
+) -> mx.array:
     """As (batch, length). It may also come with axes of 1, to broadcast over x or its batch."""
     shape, spread = (x.shape[0], x.shape[dim]), [1] * (x.ndim - 1)
     if given.shape == shape:
@@ -335,7 +336,8 @@ def _per_token(name: str, given: mx.array, x: mx.array, dim: int, stream: Any) -
     spread[dim - 1] = shape[1]
     if given.shape[1:] not in (shape[1:], tuple(spread)) or len(given) not in (1, shape[0]):
         raise BadValue(
-            f"{name} must be {shape} for x {x.shape} with axis={dim}, but has shape {given.shape}"
+            f"{name} must be {shape} for x {x.shape} with axis={dim}, "
+            f"{'or have the shape of x, ' * or_cells}but has shape {given.shape}"
         )
     rows = mx.reshape(given, (len(given), shape[1]), stream=stream)
     return mx.broadcast_to(rows, shape, stream=stream)

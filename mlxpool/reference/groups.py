@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .gradients import Linearized, public
-from .sequences import Integers, segment_pool
+from .sequences import Integers, segment_pool, token_axis
 
 
 @public
@@ -18,10 +18,12 @@ def scatter_pool(
     size: int,
     mode: str = "mean",
     *,
-    axis: int = 0,
+    axis: int | None = None,
     return_indices: bool = False,
+    layout: str | None = None,
 ) -> Linearized:
     """Return one row for each id below `size`, and its index if asked."""
+    axis = token_axis(x, axis, layout, 0)
     rows = _tokens_after(x, ids, axis)
     lead = np.ndim(ids) - 1
     whole = mode in ("max", "min") and rows.dtype.kind in "iu"
@@ -49,8 +51,11 @@ def scatter_pool(
 
 
 @public
-def scatter_softmax(x: np.ndarray, ids: Integers, size: int, *, axis: int = 0) -> Linearized:
+def scatter_softmax(
+    x: np.ndarray, ids: Integers, size: int, *, axis: int | None = None, layout: str | None = None
+) -> Linearized:
     """Return each token's softmax among those with its id."""
+    axis = token_axis(x, axis, layout, 0)
     rows, lead = _tokens_after(x, ids, axis), np.ndim(ids) - 1
     softmax = np.zeros(rows.shape)
     for sample, _, members in _groups(ids, size):
@@ -74,9 +79,11 @@ def softmax_pool(
     stride: int | None = None,
     *,
     lengths: Integers | None = None,
-    axis: int = 1,
+    axis: int | None = None,
+    layout: str | None = None,
 ) -> Linearized:
     """Return the softmax-weighted mean of each sequence, or of each of its windows."""
+    axis = token_axis(x, axis, layout, 1)
     rows, scores = np.moveaxis(np.asarray(x, np.float64), axis, 1), np.array(logits, np.float64)
     batch, length, *rest = rows.shape
     if scores.shape == np.shape(x):

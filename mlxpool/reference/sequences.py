@@ -23,7 +23,7 @@ def masked_pool(
     layout: str | None = None,
 ) -> Linearized:
     """Return one vector for each padded sequence."""
-    axis = _token_axis(x, axis, layout, 1)
+    axis = token_axis(x, axis, layout, 1)
     rows = np.moveaxis(np.asarray(x, np.float64), axis, 1)
     weights = _unpadded(rows, lengths, padding_side).astype(np.float64)
     if mask is not None:
@@ -52,7 +52,7 @@ def segment_pool(
     layout: str | None = None,
 ) -> Linearized:
     """Return one row for each run `offsets[i]:offsets[i + 1]`, and its index if asked."""
-    axis, x = _token_axis(x, axis, layout, 0), np.asarray(x)
+    axis, x = token_axis(x, axis, layout, 0), np.asarray(x)
     whole = mode in ("max", "min") and x.dtype.kind in "iu"
     rows = np.moveaxis(x if whole else x.astype(np.float64), axis, 0)
     segments = [slice(*pair) for pair in pairwise(np.clip(offsets, 0, len(rows)))]
@@ -96,7 +96,7 @@ def stats_pool(
     layout: str | None = None,
 ) -> Linearized:
     """Return each sequence's means, followed by its standard deviations."""
-    axis = _token_axis(x, axis, layout, 1)
+    axis = token_axis(x, axis, layout, 1)
     rows = np.moveaxis(np.asarray(x, np.float64), axis, 1)
     weight = np.ones(rows.shape)
     if weights is not None:
@@ -148,7 +148,7 @@ def gem_pool(
     )
 
 
-def _token_axis(x: np.ndarray, axis: int | None, layout: str | None, usual: int) -> int:
+def token_axis(x: np.ndarray, axis: int | None, layout: str | None, usual: int) -> int:
     if axis is not None:
         return axis
     if layout is None or np.ndim(x) == usual + 1:

@@ -126,7 +126,7 @@ X = mx.zeros((2, 5, 3))
         (lambda: mlxpool.scatter_pool(X, [0, 1], 3, "amax"), "mode must be one of"),
         (lambda: mlxpool.scatter_pool(X, [0, 1], 3, return_indices=True), "needs mode 'max'"),
         (lambda: mlxpool.scatter_softmax(X, [0, 1], 3, axis=3), "axis must be from"),
-        (lambda: mlxpool.softmax_pool(X, mx.zeros((2, 3))), r"logits must be \(2, 5\)"),
+        (lambda: mlxpool.softmax_pool(X, mx.zeros((2, 3))), r"must be \(2, 5\).*shape of x"),
         (lambda: mlxpool.softmax_pool(X, X, stride=2), "give kernel_size"),
         (lambda: mlxpool.softmax_pool(X, X, 0), "kernel_size must be from 1"),
     ],
