@@ -103,6 +103,15 @@ def test_segments_of_integers_are_exact(backend, rng, dtype):
         assert values[2].tolist() == getattr(x[3:10], mode)(0).tolist()
 
 
+def test_the_sum_of_a_long_sequence_does_not_drift_on_a_cpu():
+    with mx.stream(mx.cpu):
+        x = mx.full((1, 300_007, 2), 0.1)
+        pooled = [mlxpool.masked_pool(x), mlxpool.softmax_pool(x, x), mlxpool.gem_pool(x, 1)]
+        pooled.append(mlxpool.stats_pool(x.at[:, 0].add(1e-1))[:, :2])
+        for y in pooled:
+            np.testing.assert_allclose(np.array(y), 0.1, 3e-5)
+
+
 def test_a_layout_says_where_the_tokens_are(rng):
     x = normal(rng, (2, 5, 3))
     first = np.ascontiguousarray(x.swapaxes(1, 2))
@@ -114,6 +123,12 @@ def test_a_layout_says_where_the_tokens_are(rng):
         assert_close(module.segment_pool(array(x[0]), [0, 2, 5], layout="channels_last"), packed)
         assert_close(module.segment_pool(array(first[0]), [0, 2, 5], layout="NCL").T, packed)
         assert_close(module.segment_pool(array(x), [0, 2, 5], layout="NLC")[0], packed)
+        for pool in (module.scatter_pool, module.scatter_softmax):
+            grouped = pool(array(x[0]), ids := [1, 0, 1, -1, 0], 2)
+            assert_close(pool(array(x), ids, 2, layout="NLC")[0], grouped)
+            assert_close(pool(array(first), [ids, ids], 2, layout="NCL")[0].T, grouped)
+        weighted = module.softmax_pool(array(first), array(first), 2, layout="channels_first")
+        assert_close(weighted.swapaxes(1, 2), module.softmax_pool(array(x), array(x), 2))
     assert nn.StatsPool(layout="channels_first")(mx.array(first)).shape == (2, 6)
     with pytest.raises(ValueError, match="axis is 1, but layout 'NCL' has the channels"):
         mlxpool.masked_pool(mx.array(first), axis=1, layout="NCL")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlxpool.core import limits
+from mlxpool.core.streams import Placed
 from mlxpool.core.windows.axes import Sliding, ceil_div
 from mlxpool.core.windows.geometry import Shape
 from mlxpool.core.windows.planes import Windows
@@ -43,13 +44,13 @@ def reduce_planes(windows: Windows, x: mx.array, monoid: Monoid, reduction: Redu
     if plane <= limits.MAX_AXIS:
         x, dims = on.flatten(x, first, dims[-1]), dims[:1]
     for dim in dims:
-        x = reduce_axis(x, dim, monoid, reduction)
+        x = reduce_axis(x, dim, on, reduction)
     return on.reshape(x, windows.pooled_shape)
 
 
-def reduce_axis(x: mx.array, dim: int, monoid: Monoid, reduction: Reduction) -> mx.array:
+def reduce_axis(x: mx.array, dim: int, on: Placed, reduction: Reduction) -> mx.array:
     """A long axis is cut into groups, and each is dealt into lanes, reduced side by side."""
-    on, size = monoid.on, x.shape[dim]
+    size = x.shape[dim]
     groups, lanes = _dealing(size, math.prod(x.shape[dim + 1 :]))
     if groups == lanes == 1:
         return reduction(x, dim, keepdims=True)
@@ -57,7 +58,14 @@ def reduce_axis(x: mx.array, dim: int, monoid: Monoid, reduction: Reduction) -> 
     even, *rest = on.split(x, [size - spare], dim) if spare else [x]
     totals = reduction(on.unflatten(even, dim, (groups, run, lanes)), dim + 1)
     totals = on.concatenate([on.flatten(totals, dim, dim + 1), *rest], dim)
-    return reduce_axis(totals, dim, monoid, reduction)
+    return reduce_axis(totals, dim, on, reduction)
+
+
+def long_sum(on: Placed, x: mx.array, dim: int) -> mx.array:
+    """It keeps the axis, and does not drift however long that is."""
+    if x.shape[dim] <= _LONGEST_RUN:
+        return on.sum(x, dim, keepdims=True)
+    return reduce_axis(x, dim, on, on.sum)
 
 
 @lru_cache(maxsize=1024)

@@ -89,7 +89,7 @@ def reduce_windows(windows: Windows, x: mx.array, monoid: Monoid, reduction: Red
     # Outermost first: the early, large steps then run over long contiguous rows.
     for dim, axis in _shrinking_first(spatial(windows), transposed=False):
         if axis.whole:
-            x = reduce_axis(x, dim, monoid, reduction)
+            x = reduce_axis(x, dim, on, reduction)
         else:
             (x,) = fold((x,), monoid, axis, dim)
     return x

@@ -12,6 +12,7 @@ from mlxpool.core.job import Reducer, Spec
 from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.runs import RunGradientJob, RunJob, Runs
+from mlxpool.ops.plain.reductions import long_sum
 
 
 def nan_unless_valid(on: Placed, weights: mx.array) -> mx.array:
@@ -90,7 +91,7 @@ class Tokens:
     def total(self, values: mx.array) -> mx.array:
         on = self.on
         if not self.runs.packed:
-            return on.sum(values, 2, keepdims=True)
+            return long_sum(on, values, 2)
         room = self._room(values, 0)
         totals = on.add_along_axis(room, on.broadcast_to(self._slots, values.shape), values, 2)
         return on.cut(totals, 2, 1, self.runs.segments)

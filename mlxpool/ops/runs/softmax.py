@@ -11,6 +11,7 @@ from mlxpool.core.job import Part, Reducer, Spec
 from mlxpool.core.problem import Arrays, Call, Op, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.core.windows.runs import Runs
+from mlxpool.ops.plain.reductions import long_sum
 from mlxpool.ops.runs.base import TokenGradient, TokenPool, Tokens
 from mlxpool.ops.runs.sequences import TokenSum
 
@@ -39,9 +40,8 @@ def _weighted(on: Placed, values: mx.array, logits: mx.array) -> _Weighted:
     """Of arrays whose stretches lie along axis 2, and their tokens along axis 3."""
     peak = _floored(on, on.max(on.stop_gradient(logits), 3, keepdims=True))
     weights = on.exp(on.subtract(logits, peak))
-    return _Weighted(
-        on.squeeze(peak, 3), on.sum(weights, 3), on.sum(on.multiply(weights, values), 3)
-    )
+    sums = (long_sum(on, terms, 3) for terms in (weights, on.multiply(weights, values)))
+    return _Weighted(*(on.squeeze(x, 3) for x in (peak, *sums)))
 
 
 def _joined(on: Placed, a: _Weighted, b: _Weighted) -> _Weighted:
