@@ -63,10 +63,16 @@ def _was_fitted_to_the_image(node: Node, x: Shape, y: Shape, new_x: Shape, new_y
     return node.was_adaptive or spans_an_axis
 
 
+def _samples_the_old_image(node: Node, x: Shape, y: Shape, new_x: Shape, new_y: Shape) -> bool:
+    """A grid that had a point for each cell was made from the image's size."""
+    return x[2:] == y[2:] == new_y[2:] != new_x[2:]
+
+
 _CHECKS: dict[str, Callable[[Node, Shape, Shape, Shape, Shape], bool]] = {
     **dict.fromkeys(("Resize", "Slice", "Gather", "Expand"), _keeps_old_length),
     **dict.fromkeys(("MaxUnpool", "torch.max_unpool", "ConvTranspose"), _keeps_old_length),
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _was_fitted_to_the_image),
     **dict.fromkeys(("torch.max_pool", "torch.lp_pool"), _was_fitted_to_the_image),
+    "GridSample": _samples_the_old_image,
     "Reshape": _cuts_across_the_image,
 }

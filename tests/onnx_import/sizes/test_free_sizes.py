@@ -92,6 +92,7 @@ BAKED = {
     "Resize": lambda x: F.interpolate(F.max_pool2d(x, 2), (8, 8)),
     "Reshape": lambda x: x.reshape(-1, 2 * 8),
     "Slice": lambda x: x[:, :, 2:6],
+    "GridSample": lambda x: F.grid_sample(x, torch.zeros(1, 8, 8, 2), align_corners=False),
 }
 
 
