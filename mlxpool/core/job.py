@@ -70,6 +70,7 @@ class Reducer(NamedTuple):
     notes: int = 0  # pooled arrays of floats that it keeps for its gradient
     tags: int = 0  # and of integers
     rereads: bool = True  # whether its gradient depends on the source
+    matches: bool = False  # its gradient goes to the cells that equal a note, bit for bit
 
 
 NO_REDUCER = Reducer(Part(""))  # for a schedule that does its own arithmetic

@@ -107,6 +107,21 @@ def test_transforms(name, rehearsal):
         assert_close(*pair)
 
 
+@pytest.mark.usefixtures("saving")
+def test_equal_maxima_are_found_among_values_that_one_kernel_has_rounded(kernels):
+    (x,), pool = arrays((21, 8), dtype=mx.float32), POOLS["segment"][0]
+
+    def function(x):
+        return pool(mx.exp(x))
+
+    with mlxpool.use_backend("mlx"):
+        wanted = outcome(function, [x])
+    with launches(kernels) as ran:
+        for pair in zip(outcome(mlxpool.fuse(function), [x]), wanted, strict=True):
+            assert_close(*pair)
+    assert {"run", "rungradient"} <= ran.keys()
+
+
 def test_a_pyramid_and_many_boxes_take_only_a_store(rehearsal):
     def pyramid(x):
         maps = [nn.relu(x), x[:, ::2, ::2]]

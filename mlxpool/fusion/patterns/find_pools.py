@@ -80,6 +80,8 @@ def fuse_pool(cutting: Cutting, results: list[Node], after: Epilogue, table: Tab
     (problem,), job = pool.arguments, _job(pool)
     before, frame = job.frames
     load, (source, *loaded) = load_of(cutting, pool.inputs[0], before)
+    if not load.can_load(job):
+        raise TooLarge(beneath(pool.inputs[0]))
     store, stored = transforms.identity(job.target, streams=False), list[Node]()
     if after.nodes and frame:
         lowering, given = cutting.lowering(), {pool: store.formula}

@@ -95,7 +95,8 @@ class Transformed(FusedOp):
             return self
         load = self.load._replace(formula=formulas.precise(self.load.formula))
         trained = replace(self, pool=pool, load=load)
-        return trained if load.is_identity or trained.job(problem).load else self
+        job = trained.job(problem)
+        return trained if load.is_identity or (job.load and load.can_load(job)) else self
 
     def contents(self, problem: Problem) -> list[str]:
         before, after = (formulas.steps([each.formula]) for each in (self.load, self.store))

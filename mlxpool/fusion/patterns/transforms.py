@@ -6,9 +6,10 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlxpool.core.formula import formulas, graph, writing
+from mlxpool.core.formula.elementwise import ELEMENTWISE
 from mlxpool.core.formula.formulas import Operand, operand_name
 from mlxpool.core.formula.graph import Node, Shape
-from mlxpool.core.job import Buffers, Part, type_name
+from mlxpool.core.job import Buffers, Job, Part, type_name
 from mlxpool.core.windows.geometry import Frame
 from mlxpool.fusion.graph.lowering import Lowering
 
@@ -41,6 +42,11 @@ class Transform(NamedTuple):
     @property
     def is_identity(self) -> bool:
         return self.formula.primitive == "Input"
+
+    def can_load(self, job: Job) -> bool:
+        """A kernel and MLX may round a step differently, and then no cell would equal a note."""
+        steps = formulas.steps([self.formula])
+        return not job.reducer.matches or all(ELEMENTWISE[step].exact for step in steps)
 
     def buffers(self, role: str, shape: Shape) -> Buffers:
         return tuple((f"{role}.{name}", operand.spec(shape)) for name, operand in self.others)

@@ -66,7 +66,7 @@ class TokenExtreme(TokenPool):
         if not (self.training or self.indices):
             return Reducer(Part(f"PoolTokenBest<{order}>", _FILES), 8)
         if self.split_ties and not self.indices:
-            return Reducer(Part(f"PoolTokenTies<{order}>", _FILES), 8, notes=2)
+            return Reducer(Part(f"PoolTokenTies<{order}>", _FILES), 8, notes=2, matches=True)
         return Reducer(Part(f"PoolTokenWinner<{order}>", _FILES), 8, tags=1, rereads=False)
 
     def gradient_reducer(self, problem: Problem[Runs], of: str) -> Reducer:
