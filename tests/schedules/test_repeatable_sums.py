@@ -16,10 +16,12 @@ from mlxpool.runtime import internals
 from mlxpool.schedules import tables
 from mlxpool.schedules.planner import variants
 from mlxpool.schedules.points.gradient import FixedPoint, SortedBins
+from mlxpool.tools.check.trials import Trial
 from mlxpool.tools.jobs import Application
 from tests import emulator
 from tests.comparing import assert_close, assert_matches_reference, normal
 from tests.conftest import GPU
+from tests.records import each_record
 from tests.spy import launches
 
 sample = partial(mlxpool.grid_sample, layout="channels_first")
@@ -79,6 +81,20 @@ def test_a_gpu_without_simd_groups(emulated_metal, way):
     with emulator.emulating(emulator.Device(has_simd=False)):
         given = (1, 3, 9, 8), places(rng, 1, 20, 20), normal(rng, (1, 3, 20, 20))
         assert_close(*map_gradient(emulated_metal, way, *given))
+
+
+@each_record(
+    ["grid_sample", "deformable_attention", "scatter_pool", "scatter_softmax", "softmax_pool"]
+)
+def test_twenty_runs_of_every_gradient_give_the_same_bits(backend, record):
+    """The examples' own values are exact in any order, so the cotangent is not."""
+    runs = 20 if GPU or backend == "mlx" else 2
+    with mx.stream(mx.cpu if backend == "mlx" else mx.default_device()):
+        for case in record.examples:
+            call = Trial(record, case, "float32", True).applied()
+            cotangent = mx.array(normal(np.random.default_rng(0), call.results()[0].shape))
+            gradients = (call.trained(cotangent)[1] for _ in range(runs))
+            assert len({b"".join(np.array(x).tobytes() for x in run) for run in gradients}) == 1
 
 
 def test_the_sort_is_stable_through_passes_and_blocks(kernels):

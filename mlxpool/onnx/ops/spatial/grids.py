@@ -50,7 +50,7 @@ def _on_centres(grid: mx.array, sizes: Sequence[int]) -> mx.array:
     """ONNX rounds a position before it reflects it, and PyTorch after, which differs at halves."""
     if grid.shape[-1:] != (len(sizes),):
         return grid
-    cells = mx.array(sizes[::-1], mx.float32)
+    cells = mx.array([*reversed(sizes)], mx.float32)
     return (2 * mx.round(((widened(grid) + 1) * cells - 1) / 2) + 1) / cells - 1
 
 
