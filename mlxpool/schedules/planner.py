@@ -68,7 +68,6 @@ SCHEDULES: tuple[type[Choice], ...] = (
     RowVectors,
 )
 THREADGROUPS = (1, 32, 64, 128, 256, 512)
-_STAGED = (Staged, StagedPulling)
 # The model's error hides a smaller gain than this, so the usual choice stays.
 _LEAST_GAIN = 0.02
 _RUNNERS_UP = 8  # how many of the model's best choices tuning also times
@@ -85,7 +84,7 @@ def _usual_choices(job: Job, table: Table) -> Iterator[Choice]:
 def _in_order(kind: type[Job], alone: bool, stages_tiles: bool) -> list[type[Choice]]:
     def rank(schedule: type[Choice]) -> tuple[bool, bool]:
         is_last_resort = alone and schedule.variant in ("reduce", "stacked", "direct")
-        return issubclass(schedule, _STAGED) and not stages_tiles, is_last_resort
+        return issubclass(schedule, Staged) and not stages_tiles, is_last_resort
 
     return sorted((each for each in SCHEDULES if each.job_type is kind), key=rank)
 
@@ -102,7 +101,7 @@ def preferences(job: Job, table: Table) -> Iterable[Choice]:
     offers = (each.alternatives(job, table) for each in SCHEDULES if each.takes(job))
     times = {each: nanoseconds(each, job, table) for each in (*usual, *_within(job, table, offers))}
     ranked = sorted(times, key={**times, first: to_beat}.__getitem__)
-    return sorted(ranked, key=lambda choice: isinstance(choice, _STAGED) and not table.stages_tiles)
+    return sorted(ranked, key=lambda choice: isinstance(choice, Staged) and not table.stages_tiles)
 
 
 def _within(job: Job, table: Table, offers: Iterable[Iterable[Choice]]) -> Iterator[Choice]:

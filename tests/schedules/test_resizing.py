@@ -23,7 +23,7 @@ from tests.views import misaligned
 
 ROUNDS = int(os.environ.get("MLXPOOL_RESIZES", 4))
 # Small groups, so that small arrays need several pieces, bands, stages and chunks of channels.
-STAGED = StagedPulling(32, 1, 2, 2, 12, 1024)
+STAGED = StagedPulling(32, 1, 2, 2, 12, stage=1024)
 NARROW, WIDE = Pushing(32, 1, 2, 2, 3, 24), Pushing(64, 8, 1, 2, 2, 24)
 # The spatial axes, the channels, the options, and the choices that pull and push.
 FORCED = {
@@ -70,6 +70,26 @@ def test_a_schedule_over_many_sizes(kernels, name):
             ):
                 assert_near(ours, np.array(wanted, np.float32), 1e-3, (shape, to))
         assert ran == forced
+
+
+@pytest.mark.parametrize(
+    ("shape", "to", "choice"),
+    [
+        ((3, 9, 7, 3), (20, 28), Pulling(32, 1, 4, 2, 7, 4)),
+        ((5, 9, 2), (42,), Pulling(32, 2, 4, 2, 3, 2)),
+    ],
+)
+def test_runs_of_columns(kernels, shape, to, choice):
+    def resize(x, gain):
+        return mlxpool.interpolate(x, to, mode="linear") * gain
+
+    x, gain = mx.array(noise(*shape), mx.float16), mx.array(noise(*to, shape[-1]), mx.float16)
+    for function in (resize, mlxpool.fuse(resize)):
+        with launches(kernels, {"resize": choice}) as ran:
+            y = function(x, gain)
+        with mlxpool.use_backend("mlx"):
+            assert_near(y, np.array(resize(x, gain), np.float32), 2e-3)
+        assert ran == {"resize": choice}
 
 
 def test_extreme_ratios_and_their_gradients_repeat_bit_for_bit(kernels):

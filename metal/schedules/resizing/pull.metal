@@ -113,7 +113,8 @@ POOL_FN pool_vec<typename K::Target, K::run * K::lanes> pool_blend_run(
     pool_set_part(sums, i * K::lanes, sum);
     pool_set_part(results, i * K::lanes, pool_resize_stored(p, b, at, sum));
   }
-  return K::Store::identity && !K::saturates ? pool_convert(sums, typename K::Target()) : results;
+  if (K::Store::identity && !K::saturates) return pool_convert(sums, typename K::Target());
+  return results;
 }
 
 template <typename K>

@@ -11,7 +11,7 @@ from mlxpool.core.windows.resizing import ResizeJob
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
 from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, View, evenly, widest
-from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, Table
+from mlxpool.schedules.tables import LARGE_JOB_BYTES, NARROWEST_WIDE_LOAD, SECTOR, Table
 
 _MOST_ROWS = 64
 _MOST_THREADS = 256  # that a group grows to
@@ -33,7 +33,8 @@ class Pulling(Choice):
     @classmethod
     def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
         if (view := View.with_rows(job)).marches(pulling=True):
-            yield cls(*_usual(job, view, table))
+            usual = cls(*_usual(job, view, table))
+            yield replace(usual, run=min(_useful_run(job, view, table), usual.columns))
 
     def details(self) -> list[str]:
         return [f"{self.columns} columns of {self.rows} rows", *super().details()]
@@ -83,8 +84,12 @@ class StagedPulling(Pulling):
 
     @classmethod
     def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
-        is_narrow = widest(job) * job.target.size < NARROWEST_WIDE_LOAD
-        if is_narrow and (view := View.with_rows(job)).marches(pulling=True):
+        view, is_narrow = View.with_rows(job), widest(job) * job.target.size < NARROWEST_WIDE_LOAD
+        if not (is_narrow and _goes_by_size(job, table) and view.marches(pulling=True)):
+            return
+        # Staging pays where rows leave sectors partly written, unless arithmetic is the limit.
+        row = view.target[2] * view.channels * job.target.size
+        if view.axes[1].taps < 4 and _useful_run(job, view, table) == 1 and row % SECTOR:
             yield replace(cls(*_usual(job, view, table)), stage=min(table.stage, _STAGE))
 
     def _spread(self, builder: Builder, job: ResizeJob, view: View) -> tuple[int, int, int] | None:
@@ -130,6 +135,18 @@ def _longest_run(job: ResizeJob, view: View, width: int) -> int:
     return (
         math.gcd(view.target[2] * view.channels, job.chunk, CHUNK_BYTES // job.target.size) // width
     )
+
+
+def _goes_by_size(job: ResizeJob, table: Table) -> bool:
+    """Whether the length of a row may pick the kernel. Otherwise a new size compiles nothing."""
+    target = job.writes[0][1]
+    return table.stages_tiles and math.prod(target.shape) * job.target.size >= LARGE_JOB_BYTES
+
+
+def _useful_run(job: ResizeJob, view: View, table: Table) -> int:
+    """Where rows shrink, runs would scatter the loads."""
+    pays = _goes_by_size(job, table) and view.target[2] >= view.source[2]
+    return _longest_run(job, view, widest(job)) if pays else 1
 
 
 def _usual(job: ResizeJob, view: View, table: Table) -> tuple[int, ...]:
