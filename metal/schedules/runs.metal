@@ -50,8 +50,8 @@ POOL_FN void pool_add_chunks(thread const PoolRunParams& p, PoolRunBuffers<K> b,
   constexpr int WIDTH = K::chunk;
   const PoolRange all = run.tokens;
   const device typename K::Source* row = b.source + run.row * p.length;
-  const int head =
-      pool_lesser(all.begin + (-pool_misalignment<WIDTH>(row + all.begin) & (WIDTH - 1)), all.end);
+  const pool_index start = run.row * p.length + all.begin + pool_misalignment<WIDTH>(b.source);
+  const int head = pool_lesser(all.begin + int(-start & (WIDTH - 1)), all.end);
   const int tail = all.end - ((all.end - head) & (WIDTH - 1)), step = team * WIDTH;
   const auto reducer = pool_channel_reducer(p, b, run, 0);
   run.tokens = PoolRange{all.begin, head};

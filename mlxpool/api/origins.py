@@ -1,4 +1,4 @@
-"""Which planes an array of indices counts through, for as long as that very array lives.
+"""Which planes indices or a grid were made for, for as long as that very array lives.
 
 An `mx.array` takes no attributes, and its values cannot be read without waiting. So a pool notes
 its windows here. An array that is made from the indices, even a copy, has no note.
@@ -48,6 +48,17 @@ def check_unpooling(indices: mx.array, windows: Windows, has_output_size: bool) 
         f"indices come from a pool over planes of {before}, but {asked} {after}, where values "
         f"would move or be lost; pass output_size={before}"
     )
+
+
+def check_sampling(grid: mx.array, shape: tuple[int, ...], channels_last: bool) -> None:
+    """Raises if `affine_grid` was given this very shape, and read it in the other layout."""
+    made = origin(grid)
+    spatial = shape[1:-1] if channels_last else shape[2:]
+    if made is not None and made.full_shape == shape and grid.shape[1:-1] != spatial:
+        raise BadValue(
+            f"affine_grid read the shape of x, {shape}, as '{layout_name(made.channels_last)}', "
+            f"and made a grid of {grid.shape[1:-1]}; give it layout='{layout_name(channels_last)}'"
+        )
 
 
 @lru_cache(maxsize=256)

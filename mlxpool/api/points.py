@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.api import operands
+from mlxpool.api import operands, origins
 from mlxpool.core import arguments, limits
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.problem import Problem
@@ -48,6 +48,7 @@ def grid_sample(
     if taps == 4 and x.ndim == 5:
         raise BadValue(f"mode 'bicubic' takes images, but x has shape {x.shape}; use 'bilinear'")
     last = arguments.channels_last(layout)
+    origins.check_sampling(grid, x.shape, last)
     return sample_grid(x, grid, taps, padding_mode, _aligned(align_corners), last, stream)
 
 
@@ -84,7 +85,7 @@ def affine_grid(
     if operands.floating("theta", theta).shape[1:] not in ((2, 3), (3, 4)):
         raise BadValue(f"theta must be (N, 2, 3) or (N, 3, 4), but has shape {theta.shape}")
     (count, rank, _), last = theta.shape, arguments.channels_last(layout)
-    sizes = _integers("size", size)
+    sizes = given = _integers("size", size)
     if len(sizes) == rank + 2 and sizes[0] == count:
         sizes = sizes[1:-1] if last else sizes[2:]
     if len(sizes) != rank:
@@ -94,10 +95,13 @@ def affine_grid(
         )
     arguments.integer("each spatial size", max(sizes), 0, limits.MAX_WINDOW)
     operands.within_limits("the grid has", (count, *sizes, rank))
-    windows = Windows(tuple(Adaptive(cells, cells) for cells in sizes), (count,), rank, True)
-    return apply(
-        Problem(AffineGrid(_aligned(align_corners)), windows, theta.dtype), [theta], stream
-    )[0]
+    axes = tuple(Adaptive(cells, cells) for cells in sizes)
+    op = AffineGrid(_aligned(align_corners))
+    (grid,) = apply(Problem(op, Windows(axes, (count,), rank, True), theta.dtype), [theta], stream)
+    if len(given) > rank:
+        leading, channels = ((count,), given[-1]) if last else (tuple(given[:2]), 1)
+        origins.note(grid, Windows(axes, leading, channels, last))
+    return grid
 
 
 def deformable_attention(

@@ -61,7 +61,7 @@ Windowed = Problem[Windows]
 
 
 @lru_cache(maxsize=1024)
-def _with_op(problem: Problem, op: "Op[Any]") -> Problem:
+def _with_op(problem: Problem, op: "Op[Any]") -> Problem[Any]:
     """Each step of training asks again, and the caches know the same object soonest."""
     return Problem(op, problem.windows, problem.dtype)
 

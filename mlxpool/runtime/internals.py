@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -15,6 +16,23 @@ Function = Callable[..., Any]
 _PLAIN_POOLS = "pooling uses plain MLX operations"
 
 
+@cache
+def _witness() -> mx.array:
+    """An array that counts as traced whenever any transform runs.
+
+    The operands cannot tell: an inner transform unmarks all that its function has read, though an
+    outer one still follows them. No graph holds this array, so it stays marked.
+    """
+    kept: list[mx.array] = []
+
+    def keep(x: mx.array) -> mx.array:
+        kept.append(mx.negative(x, stream=mx.cpu))
+        return x
+
+    mx.vjp(keep, [mx.array(0.0)], [mx.array(0.0)])
+    return kept[0]
+
+
 @relies_on("mx.compile calling the Python function under a transform", "calls take more host time")
 def compile_yields_to_transforms() -> bool:
     calls: list[None] = []
@@ -23,12 +41,16 @@ def compile_yields_to_transforms() -> bool:
         calls.append(None)
         return x
 
+    def beside(x: mx.array) -> mx.array:
+        compiled(_witness())
+        return x
+
     x, compiled = mx.array([0.0]), mx.compile(count)
-    compiled(x)
-    mx.vjp(compiled, [x], [x])
-    mx.jvp(compiled, [x], [x])
-    mx.vmap(compiled)(mx.array([[0.0]]))
-    mx.compile(lambda traced: compiled(traced))(x)
+    compiled(mx.array(0.0))
+    mx.vjp(beside, [x], [x])
+    mx.jvp(beside, [x], [x])
+    mx.vmap(beside)(x)
+    mx.compile(beside)(x)
     return len(calls) == 5
 
 
@@ -96,16 +118,16 @@ def cpu_sums_in_float32() -> bool:
 def replayed(function: Function, bare: Function, operands: Sequence[Spec]) -> Function:
     """`function`, at a third of its cost in Python when no transform is watching.
 
-    Given ordinary arrays, mx.compile replays what it traced, which here is the bare launch. Given
-    a transform's arrays, or on any cache miss, it calls the Python function, which has the rules.
+    Outside any transform, mx.compile replays what it traced, which here is the bare launch. Inside
+    one, or on any cache miss, it calls the Python function, which has the rules.
     """
     if not compile_yields_to_transforms.holds():
         return function
     current = bare
-    compiled = mx.compile(lambda *arrays: current(*arrays))
-    compiled(*(mx.zeros(*spec) for spec in operands))
+    compiled = mx.compile(lambda _, *arrays: current(*arrays))
+    compiled(mx.array(0.0), *(mx.zeros(*spec) for spec in operands))
     current = function
-    return compiled
+    return partial(compiled, _witness())
 
 
 def is_traced(arrays: Sequence[mx.array]) -> bool:
@@ -120,7 +142,7 @@ def is_traced(arrays: Sequence[mx.array]) -> bool:
 
     compiled = mx.compile(count)
     for _ in range(2):
-        compiled(*arrays)
+        compiled(*arrays, _witness())
     return len(calls) > 1
 
 

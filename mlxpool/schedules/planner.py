@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import islice
+from typing import Any
 
 from mlxpool.core.job import Job, WindowJob
 from mlxpool.schedules import cost
@@ -76,7 +77,8 @@ _RUNNERS_UP = 8  # how many of the model's best choices tuning also times
 def _usual_choices(job: Job, table: Table) -> Iterator[Choice]:
     """Each schedule's offers, in the order that suits most jobs of the kind."""
     alone = type(job) is WindowJob and not wants_teams(job, table)
-    schedules = _in_order(type(job), alone, table.stages_tiles)
+    kind: Any = type(job)
+    schedules = _in_order(kind, alone, table.stages_tiles)
     return _within(job, table, (each.offers(job, table) for each in schedules if each.takes(job)))
 
 

@@ -134,3 +134,9 @@ X = mx.zeros((2, 5, 3))
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_rows_that_start_inside_a_wide_load_are_summed_in_one_order(kernels):
+    """The emulator compares the bits that Metal's rule of alignment gives with CUDA's."""
+    x, logits = normal(np.random.default_rng(0), (2, 2, 3, 301))
+    assert_matches_reference("softmax_pool", x, logits, axis=2)

@@ -217,6 +217,24 @@ def test_a_stream_is_passed_down_and_the_default_never_changes(example, monkeypa
     assert_same(mx.grad(loss_of(partial(example, stream=stream)))(x), expected)
 
 
+@pytest.mark.parametrize("name", ["avg_pool2d", "max_pool2d"])
+def test_an_outer_transform_sees_the_calls_during_and_after_an_inner_one(backend, name):
+    x, pool = spaced(0, (1, 4, 4, 4)), partial(getattr(mlxpool, name), kernel_size=2)
+
+    def with_penalty(w):
+        critic = loss_of(lambda x: pool(x * w))
+        return mx.square(mx.grad(critic)(x)).sum() + critic(x + 1)
+
+    def tangent(w):
+        return mx.sin(mx.jvp(lambda w: pool(x * w * w), [w], [mx.ones_like(w)])[1][0]).sum()
+
+    pool(x)
+    for loss in (with_penalty, tangent):
+        with mlxpool.exportable():
+            expected = mx.grad(loss)(mx.array(1.5))
+        assert_close(mx.grad(loss)(mx.array(1.5)), expected)
+
+
 def test_indices_may_be_used_under_every_transform(backend):
     def gathered(x):
         values, indices = mlxpool.max_pool1d(x, 2, return_indices=True)

@@ -165,7 +165,7 @@ def test_benchmark_script(tmp_path):
     pytest.importorskip("onnx2mlx")
     onnx.save(small_cnn()[0], tmp_path / "model.onnx")
     result = run_script(
-        "benchmarks.onnx_model", tmp_path / "model.onnx", "--rounds=1", "--seconds=0"
+        "benchmarks.peers.onnx_model", tmp_path / "model.onnx", "--rounds=1", "--seconds=0"
     )
     assert result.returncode == 0, result.stderr
     rows = {line[:16].strip(): line.split() for line in result.stdout.splitlines()}

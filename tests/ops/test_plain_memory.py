@@ -59,8 +59,10 @@ def cut(monkeypatch):
     return counts
 
 
-# Boxes and points are cut into pieces instead.
-@each_record([name for name in PUBLIC if not any(x in name for x in ("roi", "grid", "attention"))])
+CUT_OTHERWISE = "roi", "grid", "attention", "interpolate"
+
+
+@each_record([name for name in PUBLIC if not any(x in name for x in CUT_OTHERWISE)])
 def test_slabs_match_the_reference(cut, record):
     for seed in range(8):
         assert_right(drawn(record, seed, dtype_name="float32"))

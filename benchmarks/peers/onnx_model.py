@@ -1,6 +1,6 @@
 """Time an ONNX model under mlxpool's importer and under onnx2mlx, both with mx.compile.
 
-    python -m benchmarks.onnx_model u2netp.onnx
+    python -m benchmarks.peers.onnx_model u2netp.onnx
 
 Needs onnx2mlx and onnxruntime. On an NVIDIA GPU, set MLX_ENABLE_TF32=0 to get the full float32
 precision that onnxruntime's outputs are computed in.
