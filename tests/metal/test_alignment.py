@@ -78,3 +78,13 @@ def test_the_emulator_holds_every_kind_of_wide_access_to_cudas_rule(access):
     assert run(misaligned(mx.ones(16), 1)).max().item() == 1  # Metal has no such rule
     with pytest.raises(RuntimeError, match="misaligned address on CUDA"):
         mx.eval(run(mx.ones(16)))
+
+
+def test_a_sum_along_odd_rows_is_not_taken_for_a_race(kernels):
+    """Metal and CUDA start such a row's chunks at different cells, so they round differently."""
+    x = mx.sin(mx.arange(12 * 169)).reshape(3, 4, 13, 13)
+    with launches(kernels) as ran:
+        y = mlxpool.gem_pool(x, layout="channels_first")
+    with mlxpool.use_backend("mlx"):
+        assert_close(y, mlxpool.gem_pool(x, layout="channels_first"))
+    assert ran
