@@ -156,13 +156,13 @@ class Resizing(NamedTuple):
 
 
 def _shorter(axis: Sampling, outputs: int) -> Sampling:
-    """Its start, at a ratio that is no more extreme than 4."""
+    """Its start, at a ratio that is no more extreme than 4, unless the input is too short."""
     if axis.filter == "same":
         return unchanged(min(axis.out, outputs + (axis.out - outputs) % 8))
     placement, slope = axis.placement, axis.placement.slope
-    factor = min(max(slope, 1 / 4), 4) / slope if slope else 1
-    placement = placement._replace(scale=placement.scale * factor, nudge=placement.nudge % -1)
     out = min(axis.out, outputs + (axis.out - outputs) % 8)
+    factor = min(max(slope, min(1 / 4, axis.size / out)), 4) / slope if slope else 1
+    placement = placement._replace(scale=placement.scale * factor, nudge=placement.nudge % -1)
     size = min(axis.size, max(math.ceil(placement.at(out - 1)) + 1, 1))
     stretch = max(axis.stretch * factor, 1.001) if axis.stretched else 1
     return axis._replace(size=size, out=out, placement=placement, stretch=stretch)
