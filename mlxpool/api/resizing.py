@@ -75,7 +75,8 @@ def interpolate(
     shape, last = operands.array("x", x).shape, arguments.channels_last(layout)
     if mode == "area":
         lengths = _lengths(asked, shape, last)
-        arguments.integer("size", max(lengths), 1, limits.MAX_WINDOW)
+        name = "size" if asked.size else "the size that scale_factor gives"
+        arguments.integer(name, max(lengths), 1, limits.MAX_WINDOW)
         return pooling.adaptive_avg_pool(len(lengths), x, lengths, layout=layout, stream=stream)
     return solve(_problems(asked, shape, x.dtype, last), x, stream)
 

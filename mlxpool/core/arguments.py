@@ -58,11 +58,10 @@ def _per_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
 
 def entries(name: str, value: Any) -> Sequence[Any]:
     """One entry, or one per spatial axis, before their number is known."""
-    if not _is_sequence(value):
-        return (value.item() if getattr(value, "ndim", None) == 0 else value,)
-    if not 1 <= len(value) <= 3:
+    given = value if _is_sequence(value) else (value,)
+    if not 1 <= len(given) <= 3:
         raise BadValue(f"{name} needs one value, or one for each spatial axis, but got {value!r}")
-    return value.tolist() if hasattr(value, "tolist") else value
+    return [each.item() if getattr(each, "ndim", None) == 0 else each for each in given]
 
 
 def sizes(name: str, value: Size, rank: int, most: int = limits.MAX_WINDOW) -> tuple[int, ...]:
