@@ -47,15 +47,11 @@ def upsampled(layer: Any, x: mx.array) -> mx.array | None:
     is_known = mode in ("nearest", "linear", "cubic") and not (corners and antialias)
     if not (is_known and 1 <= rank == len(scales) <= 3 and x.size) or x.dtype == mx.complex64:
         return None
-    if mode == "nearest" and _are_whole(scales) and not backends.choose().has_kernels:
-        return None  # it is a single copy
+    if mode == "nearest" and not backends.choose().has_kernels:
+        return None  # it is a single copy or gather
     if mode != "nearest" and not mx.issubdtype(x.dtype, mx.floating):
         x = x.astype(mx.float32)
     return resizing.solve([_problem(scales, mode, corners, antialias, x.shape, x.dtype)], x, None)
-
-
-def _are_whole(scales: tuple[float, ...]) -> bool:
-    return all(scale % 1 == 0 for scale in scales)
 
 
 @lru_cache(maxsize=1024)
@@ -75,7 +71,7 @@ def _problem(
         if size == out and (scale == 1 or corners or mode == "nearest"):
             axes.append(unchanged(size))
         elif mode == "nearest":
-            axes.append(_nearest(size, out, _are_whole(scales)))
+            axes.append(_nearest(size, out, all(each % 1 == 0 for each in scales)))
         else:
             axes.append(_blending(Sampling(size, out, mode), scale, corners, antialias))
     resized = dtype if mode == "nearest" or dtype == mx.float64 else mx.float32

@@ -106,7 +106,7 @@ class Placed:
         """A view's copy, which is quicker to read many times. MLX cannot export that step."""
         return x if self.transformable else self.contiguous(x)
 
-    def scattered(self, x: mx.array, rows: mx.array, combine: str, values: mx.array) -> mx.array:
+    def scattered(self, x: mx.array, rows: Any, combine: str, values: mx.array) -> mx.array:
         """`x.at[rows].add(values)` or the like. It takes no stream, so the default one changes."""
         with nullcontext() if self.stream == current_stream() else mx.stream(self.stream):
             return getattr(x.at[rows], combine)(values)

@@ -1,5 +1,9 @@
 """What other libraries got wrong about resizing, and what `interpolate` refuses."""
 
+import random
+import tracemalloc
+from itertools import product
+
 import mlx.core as mx
 import mlx.nn
 import numpy as np
@@ -10,6 +14,9 @@ from numpy.testing import assert_array_equal
 import mlxpool
 from benchmarks.plain import peak
 from mlxpool import interpolate
+from mlxpool.api.explanation import problems_of
+from mlxpool.core.windows import taps
+from mlxpool.core.windows.resizing import Placement, Sampling
 from mlxpool.ops.plain import resampling
 from tests.resizes import FIRST, Resizing, assert_as_pytorch, assert_near, draw, noise
 
@@ -102,6 +109,11 @@ def test_nearest_takes_any_type(dtype):
     assert_array_equal(y, np.array(x)[:, [0, 0, 1, 1, 2]])
 
 
+def test_scales_may_be_scalar_arrays():
+    scales = mx.array(2.0), np.array(1.5)
+    assert interpolate(mx.zeros((1, 4, 4, 3)), scale_factor=scales).shape == (1, 8, 6, 3)
+
+
 def test_an_empty_batch_stays_empty():
     assert interpolate(mx.zeros((0, 4, 4, 3)), 9, mode="cubic").shape == (0, 9, 9, 3)
 
@@ -118,6 +130,7 @@ def test_an_empty_batch_stays_empty():
         ({"scale_factor": float("nan")}, ValueError, "scale_factor must be from"),
         ({"scale_factor": "2"}, TypeError, "scale_factor must be a number"),
         ({"scale_factor": 0.1}, ValueError, "scale_factor .* leaves no cells"),
+        ({"scale_factor": 1e7, "mode": "area"}, ValueError, "that scale_factor gives must be"),
         ({"size": 4, "mode": "lanczos"}, ValueError, "mode must be one of"),
         ({"size": 4, "mode": "trilinear"}, ValueError, "mode 'trilinear' is for 3"),
         ({"size": 4, "align_corners": False}, ValueError, "align_corners is for the linear"),
@@ -146,6 +159,13 @@ def test_slabs_give_the_same_results(monkeypatch):
         assert_as_pytorch(draw(seed))
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_the_gradient_of_a_few_samples_is_scattered(mode):
+    for size, last in product([(2, 3), (2, 70)], [False, True]):
+        assert_as_pytorch(Resizing((2, 3, 90, 120), {"size": size, "mode": mode}, last))
+    assert taps.taps_of(Sampling(90, 2, "cubic", Placement(scale=45)), backward=True).listed
+
+
 @pytest.mark.parametrize(("side", "size", "antialias"), [(1000, 3000, False), (3000, 400, True)])
 def test_one_large_plane_takes_little_more_memory_than_its_ends(side, size, antialias):
     def resize(x):
@@ -155,3 +175,37 @@ def test_one_large_plane_takes_little_more_memory_than_its_ends(side, size, anti
     y, forward = peak(lambda: resize(x))
     _, backward = peak(lambda: mx.vjp(resize, [x], [y])[1])
     assert max(forward, backward) < 2.5 * (x.nbytes + y.nbytes)
+
+
+@pytest.mark.parametrize(("scale", "antialias"), [(1.5, False), (1 / 3, True)])
+def test_a_long_axis_takes_little_more_memory_than_its_taps(scale, antialias):
+    axis = Sampling(2**19, int(2**19 * scale), "linear", Placement(scale=1 / scale))
+    tracemalloc.start()
+    table = taps._table(axis._replace(stretch=1 / scale if antialias else 1), backward=True)
+    _, most = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert most < 2.5 * (table.cells.nbytes + table.weights.nbytes)
+
+
+def test_blocks_of_an_axis_give_the_same_taps(monkeypatch):
+    r = random.Random(0)
+    for kind, backward, _ in product(["nearest", "linear", "cubic"], [False, True], range(25)):
+        size, out = r.randint(1, 90), r.randint(1, 90)
+        # A crop may lie partly outside.
+        placement = Placement(0.5, size / out * r.choice([1, 1, 0.3, 2]), r.choice([-0.5, -9, 9]))
+        axis = Sampling(size, out, kind, placement, renormalises=r.random() < 0.5)
+        if kind != "nearest" and r.random() < 0.6:
+            axis = axis._replace(stretch=max(size / out, 1))
+        tables = []
+        for block in (5, 500):
+            monkeypatch.setattr(taps, "_BLOCK", block)
+            tables.append(taps._table(axis, backward))
+        np.testing.assert_equal(*tables, str(axis))
+
+
+def test_the_miniature_of_a_vast_enlargement_samples_inside_its_input():
+    """Or the first-use check would try a kernel on a crop, which the call is not."""
+    for size, out in product([1, 2, 3, 50], [70, 255, 1000]):
+        (problem,) = problems_of(lambda x, out=out: interpolate(x, out), mx.zeros((1, size, 1)))
+        for windows in problem.windows.smaller():
+            assert all(axis.placement.at(axis.out - 1) < axis.size for axis in windows.axes)

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from itertools import product
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import mlxpool
-from mlxpool.api import explanation, upsampling
+from mlxpool.api import explanation, resizing, upsampling
 from tests.resizes import assert_near, noise
 from tests.spy import launches
 
@@ -44,6 +45,14 @@ def test_random_layers_keep_their_results_types_and_gradients():
             assert_as_mlx(layer, patched, x.astype(r.choice([mx.float16, mx.bfloat16, mx.int32])))
         assert calls or mode == "nearest"
         assert_as_mlx(*(mx.grad(lambda x, f=f: mx.sin(f(x)).sum()) for f in (layer, patched)), x)
+
+
+def test_nearest_cells_are_mlxs():
+    """A CPU leaves these to MLX, so this poses the problem as a GPU would."""
+    for size, scale in product(range(4, 60, 5), [0.3, 0.5, 1, 1.01, 1.5, 1.6, 2.5, 3]):
+        x = mx.arange(size).reshape(1, size, 1)
+        problem = upsampling._problem((scale,), "nearest", False, False, x.shape, x.dtype)
+        assert mx.array_equal(resizing.solve([problem], x, None), nn.Upsample(scale)(x))
 
 
 @pytest.mark.parametrize(("scale", "mode"), [(3, "nearest"), (1.6, "nearest"), (3, "linear")])

@@ -90,6 +90,15 @@ def test_mlxs_own_layer_joins_with_its_own_type(rehearsal):
     assert_same([y], [Decoder()(*arrays)])
 
 
+def test_an_infinity_stays_one_so_that_a_store_can_clip_it(kernels):
+    """Were it NaN in the plain form alone, the kernel would fail its first-use check."""
+    up, x = nn.Upsample(2, "linear"), noise(1, 4, 5, 8)
+    x[0, 0, 0] = -np.inf
+    with launches(kernels) as ran:
+        y = mlxpool.fuse(lambda x: nn.relu(up(x)))(mx.array(x))
+    assert "resize" in ran and not y[0, :3, :3].any()
+
+
 @pytest.mark.parametrize(
     "block",
     [

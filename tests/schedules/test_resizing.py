@@ -11,7 +11,7 @@ import pytest
 import mlxpool
 from mlxpool.api.explanation import problems_for
 from mlxpool.core.windows.resizing import Placement, Sampling
-from mlxpool.core.windows.taps import _taps
+from mlxpool.core.windows.taps import taps_of
 from mlxpool.schedules import planner, tables
 from mlxpool.schedules.resizing import push
 from mlxpool.schedules.resizing.passes import ResizePasses
@@ -139,7 +139,7 @@ def test_a_group_has_room_for_every_point_that_reaches_its_knots():
         out = r.choice([out, size * r.randint(1, 8)])
         placement = Placement(r.choice([0, 0.5]), size / out, r.choice([0, -0.5]))
         axis = Sampling(size, out, kind, placement, threshold=r.choice([0, 0.5, 1]))
-        cells, knots = _taps(axis).cells, r.randint(1, size)
+        cells, knots = taps_of(axis, False).cells, r.randint(1, size)
         for first in range(0, size, knots):
             reaching = ((cells >= first) & (cells < first + knots)).any(0).sum()
             assert reaching <= push.points_under(axis, knots), (axis, knots)

@@ -18,7 +18,17 @@ _MOST_SEPARATE_TAPS = 8  # more are gathered at once
 
 
 def resampled(on: Placed, x: mx.array, tables: Tables, dtype: mx.Dtype) -> mx.array:
-    """In slabs, as in `core/slabs.py`. A single plane may be large, so any axis can be cut."""
+    x = _in_slabs(on, x, tables, dtype)
+    for dim in sorted(tables, reverse=True):
+        if listed := tables[dim].listed:
+            cells, count = listed
+            zeros = on.zeros((*x.shape[:dim], count, *x.shape[dim + 1 :]), dtype)
+            x = on.scattered(zeros, (*[slice(None)] * dim, mx.array(cells)), "add", x)
+    return x
+
+
+def _in_slabs(on: Placed, x: mx.array, tables: Tables, dtype: mx.Dtype) -> mx.array:
+    """As in `core/slabs.py`. A single plane may be large, so any axis can be cut."""
     shape = [tables[dim].cells.shape[1] if dim in tables else n for dim, n in enumerate(x.shape)]
     read = min((table.cells.size / x.shape[dim] for dim, table in tables.items()), default=1)
     count = min(_SLABS, int(max(x.size * min(read, 1), math.prod(shape))) // _SMALLEST_SLAB)
@@ -53,7 +63,7 @@ def _whole(on: Placed, x: mx.array, tables: Tables, dtype: mx.Dtype) -> mx.array
 
 def _along_first(on: Placed, x: mx.array, table: Taps) -> mx.array:
     """A CPU gathers ten times as fast if what it takes lies in one piece."""
-    (cells, weights), real = table, mx.float64 if x.dtype == mx.float64 else mx.float32
+    (cells, weights, _), real = table, mx.float64 if x.dtype == mx.float64 else mx.float32
     if cells.min() == UNUSED:
         x = on.concatenate([x, on.zeros((1, *x.shape[1:]), x.dtype)])
     elif 2 * cells.size > x.shape[0]:
