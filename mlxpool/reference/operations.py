@@ -1,10 +1,9 @@
 """What each kind of pooling computes, forward and backward."""
 
-import functools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -28,40 +27,29 @@ class Chunk:
         return np.where(self.present, terms, 0).sum(axis=1, keepdims=True)
 
 
-class Pooling(ABC):
-    """Reduce every window of an input to one value."""
+Spread = Callable[[Chunk, np.ndarray], np.ndarray]
 
-    accepts_integers = False
+
+class Pooling:
+    """An input, with its windows."""
 
     def __init__(self, x: np.ndarray, planes: Planes, axes: list[windows.Axis]) -> None:
-        self.planes, self.axes = planes, axes
-        self.table = planes.flatten(widened(x, self.accepts_integers))
-        self.output_sizes = [len(axis.cells) for axis in axes]
+        self.table, self.planes, self.axes = planes.flatten(x), planes, axes
 
-    @abstractmethod
-    def reduce(self, chunk: Chunk) -> np.ndarray:
-        """Return each window's result, as `(windows, 1, planes)`."""
+    def collect(self, pool: Callable[[Chunk], np.ndarray]) -> np.ndarray:
+        """`pool` returns each window's result, as `(windows, 1, planes)`."""
+        results = np.concatenate([pool(chunk) for chunk in self._chunks()])
+        return self.planes.restore(results, [len(axis.cells) for axis in self.axes])
 
-    @abstractmethod
-    def spread(self, chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
-        """Return each tap's part of its window's cotangent."""
-
-    def linearized(self) -> Linearized:
-        return Linearized(self._collect(self.reduce), self._pullback)
-
-    def _pullback(self, cotangent: np.ndarray) -> np.ndarray:
+    def pullback(self, spread: Spread, cotangent: np.ndarray) -> np.ndarray:
+        """`spread` returns each tap's part of its window's cotangent."""
         cotangent = self.planes.flatten(cotangent)[:, None, :]
         gradient = np.zeros(self.table.shape)
         for chunk in self._chunks():
-            parts = self.spread(chunk, cotangent[chunk.outputs])
-            parts = np.broadcast_to(parts, chunk.values.shape)
+            parts = np.broadcast_to(spread(chunk, cotangent[chunk.outputs]), chunk.values.shape)
             present = chunk.present[..., 0]
             np.add.at(gradient, chunk.cells[..., 0][present], parts[present])
         return self.planes.restore(gradient, self.planes.sizes)
-
-    def _collect(self, per_window: Callable[[Chunk], np.ndarray]) -> np.ndarray:
-        results = [per_window(chunk) for chunk in self._chunks()]
-        return self.planes.restore(np.concatenate(results), self.output_sizes)
 
     def _chunks(self) -> Iterator[Chunk]:
         for outputs, cells in windows.chunks(self.axes, self.table.shape[1]):
@@ -69,103 +57,78 @@ class Pooling(ABC):
             yield Chunk(outputs, cells[..., None], present[..., None], self.table[cells])
 
 
-class Extreme(Pooling):
-    """The largest cell of each window, or the `least`. NaN beats everything."""
+def extreme(
+    pooling: Pooling, return_indices: bool = False, ties: str = "first", least: bool = False
+) -> Linearized:
+    """The largest cell of each window, or the `least`. NaN beats everything.
 
-    accepts_integers = True
+    An index is that of the window's winner, flat within its plane.
+    """
+    if ties not in ("first", "split"):
+        raise ValueError(f"ties must be 'first' or 'split', got {ties!r}")
+    dtype, plane = pooling.table.dtype, len(pooling.table)
+    ends = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
-    def __init__(
-        self, x: np.ndarray, planes: Planes, axes: list[windows.Axis], ties: str, least: bool
-    ) -> None:
-        if ties not in ("first", "split"):
-            raise ValueError(f"ties must be 'first' or 'split', got {ties!r}")
-        super().__init__(x, planes, axes)
-        self.ties, self.least = ties, least
+    def best(chunk: Chunk) -> np.ndarray:
+        values = np.where(chunk.present, chunk.values, dtype.type(ends[least]))
+        return (np.min if least else np.max)(values, axis=1, keepdims=True)
 
-    def reduce(self, chunk: Chunk) -> np.ndarray:
-        dtype = self.table.dtype
-        limits = None if dtype.kind == "f" else np.iinfo(dtype)
-        ends = (limits.min, limits.max) if limits else (-np.inf, np.inf)
-        values = np.where(chunk.present, chunk.values, dtype.type(ends[self.least]))
-        return (np.min if self.least else np.max)(values, axis=1, keepdims=True)
-
-    def spread(self, chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
-        if self.ties == "first":
-            return np.where(chunk.cells == self._winner(chunk), cotangent, 0)
-        # Nothing equals NaN, so every cell of a window that holds one gets NaN, as in mlx.nn.
-        tied = chunk.values == self.reduce(chunk)
-        sharers = chunk.total(tied)
-        return np.where(sharers == 0, np.nan, np.where(tied, cotangent / sharers, 0))
-
-    def linearized(self, return_indices: bool = False) -> Linearized:
-        """An index is that of the window's winner, flat within its plane."""
-        values, pullback = super().linearized()
-        dtype = np.int32 if len(self.table) <= np.iinfo(np.int32).max else np.int64
-        results = (values, self._collect(self._winner).astype(dtype)) if return_indices else values
-        return Linearized(results, pullback)
-
-    def _winner(self, chunk: Chunk) -> np.ndarray:
+    def winner(chunk: Chunk) -> np.ndarray:
         """Return the last NaN, else the first maximum, else ABSENT."""
         nan = chunk.present & np.isnan(chunk.values)
         last_nan = np.where(nan, chunk.cells, windows.ABSENT).max(axis=1, keepdims=True)
-        tied = chunk.present & (chunk.values == self.reduce(chunk))
-        first_tied = np.where(tied, chunk.cells, len(self.table)).min(axis=1, keepdims=True)
+        tied = chunk.present & (chunk.values == best(chunk))
+        first_tied = np.where(tied, chunk.cells, plane).min(axis=1, keepdims=True)
         return np.where(tied.any(axis=1, keepdims=True), first_tied, last_nan)
 
+    def spread(chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
+        if ties == "first":
+            return np.where(chunk.cells == winner(chunk), cotangent, 0)
+        # Nothing equals NaN, so every cell of a window that holds one gets NaN, as in mlx.nn.
+        tied = chunk.values == best(chunk)
+        sharers = chunk.total(tied)
+        return np.where(sharers == 0, np.nan, np.where(tied, cotangent / sharers, 0))
 
-class Average(Pooling):
+    values, index_type = pooling.collect(best), np.int32 if plane < 2**31 else np.int64
+    results = (values, pooling.collect(winner).astype(index_type)) if return_indices else values
+    return Linearized(results, partial(pooling.pullback, spread))
+
+
+def average(
+    pooling: Pooling, count_include_pad: bool = False, divisor_override: int | None = None
+) -> Linearized:
     """The sum of each window over a divisor."""
-
-    def __init__(
-        self,
-        x: np.ndarray,
-        planes: Planes,
-        axes: list[windows.Axis],
-        count_include_pad: bool = False,
-        divisor_override: int | None = None,
-    ) -> None:
-        if divisor_override == 0:
-            raise ValueError("divisor_override must not be 0")
-        super().__init__(x, planes, axes)
-        counts = [
-            axis.padded_taps if count_include_pad else (axis.cells != windows.ABSENT).sum(axis=1)
-            for axis in axes
-        ]
-        # A window with no cell sums to 0, and 0 / 1 is the answer wanted for it.
-        divisors = np.maximum(functools.reduce(np.multiply.outer, counts), 1)
-        if divisor_override is not None:
-            divisors = np.full(divisors.shape, float(divisor_override))
-        self.divisors = divisors.reshape(-1, 1, 1)
-
-    def reduce(self, chunk: Chunk) -> np.ndarray:
-        return chunk.total(chunk.values) / self.divisors[chunk.outputs]
-
-    def spread(self, chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
-        return cotangent / self.divisors[chunk.outputs]
+    if divisor_override == 0:
+        raise ValueError("divisor_override must not be 0")
+    counts = [
+        axis.padded_taps if count_include_pad else (axis.cells != windows.ABSENT).sum(axis=1)
+        for axis in pooling.axes
+    ]
+    # A window with no cell sums to 0, and 0 / 1 is the answer wanted for it.
+    divisors = np.maximum(reduce(np.multiply.outer, counts), 1).reshape(-1, 1, 1)
+    if divisor_override is not None:
+        divisors = np.full(divisors.shape, float(divisor_override))
+    return Linearized(
+        pooling.collect(lambda chunk: chunk.total(chunk.values) / divisors[chunk.outputs]),
+        partial(pooling.pullback, lambda chunk, cotangent: cotangent / divisors[chunk.outputs]),
+    )
 
 
-class PowerSum(Pooling):
+def power_sum(pooling: Pooling, power: float, taps: int) -> Linearized:
     """The p-th root of each window's sum of p-th powers, rescaled to a full window."""
 
-    def __init__(
-        self, x: np.ndarray, planes: Planes, axes: list[windows.Axis], power: float, taps: int
-    ) -> None:
-        super().__init__(x, planes, axes)
-        self.power, self.taps = power, taps
+    def scale(chunk: Chunk) -> np.ndarray:
+        return float(taps) / chunk.present.sum(axis=1, keepdims=True)
 
-    def reduce(self, chunk: Chunk) -> np.ndarray:
-        return self._sum(chunk) ** (1 / self.power)
+    def powers(chunk: Chunk) -> np.ndarray:
+        return scale(chunk) * chunk.total(chunk.values**power)
 
-    def spread(self, chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
-        total = self._sum(chunk)
-        slope = self._scale(chunk) * chunk.values ** (self.power - 1)
-        return np.where(total == 0, 0, cotangent * total ** (1 / self.power - 1) * slope)
+    def spread(chunk: Chunk, cotangent: np.ndarray) -> np.ndarray:
+        total, slope = powers(chunk), scale(chunk) * chunk.values ** (power - 1)
+        return np.where(total == 0, 0, cotangent * total ** (1 / power - 1) * slope)
 
-    def _sum(self, chunk: Chunk) -> np.ndarray:
-        return self._scale(chunk) * chunk.total(chunk.values**self.power)
-
-    def _scale(self, chunk: Chunk) -> np.ndarray:
-        return float(self.taps) / chunk.present.sum(axis=1, keepdims=True)
+    roots = pooling.collect(lambda chunk: powers(chunk) ** (1 / power))
+    return Linearized(roots, partial(pooling.pullback, spread))
 
 
 def unpooled(x: np.ndarray, indices: Any, planes: Planes, sizes: list[int]) -> Linearized:
@@ -192,7 +155,7 @@ def unpooled(x: np.ndarray, indices: Any, planes: Planes, sizes: list[int]) -> L
     return Linearized(planes.restore(result, sizes), pullback)
 
 
-def widened(x: np.ndarray, accept_integers: bool) -> np.ndarray:
+def widened(x: np.ndarray, accept_integers: bool = False) -> np.ndarray:
     if x.dtype.kind == "f":
         return x.astype(np.float64, copy=False)
     if x.dtype.kind in "iu" and accept_integers:

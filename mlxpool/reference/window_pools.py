@@ -8,7 +8,7 @@ import numpy as np
 
 from . import windows
 from .gradients import Linearize, Linearized, public, public_in_ranks
-from .operations import Average, Extreme, PowerSum, unpooled, widened
+from .operations import Pooling, average, extreme, power_sum, unpooled, widened
 from .planes import Planes
 from .windows import Padding, Size
 
@@ -32,7 +32,7 @@ def _extreme_pool(name: str, least: bool) -> Linearize:
         """Return the extreme of each window, and its index if asked."""
         planes = Planes(x.shape, rank, layout)
         axes = windows.sliding(planes.sizes, kernel_size, stride, padding, dilation, ceil_mode)
-        return Extreme(x, planes, axes, ties, least).linearized(return_indices)
+        return extreme(Pooling(widened(x, True), planes, axes), return_indices, ties, least)
 
     pool.__name__ = name
     return pool
@@ -59,7 +59,7 @@ def avg_pool(
     """Return the average of each window."""
     planes = Planes(x.shape, rank, layout)
     axes = windows.sliding(planes.sizes, kernel_size, stride, padding, dilation, ceil_mode)
-    return Average(x, planes, axes, count_include_pad, divisor_override).linearized()
+    return average(Pooling(widened(x), planes, axes), count_include_pad, divisor_override)
 
 
 @public_in_ranks(1, 2, 3)
@@ -79,13 +79,12 @@ def lp_pool(
     planes = Planes(x.shape, rank, layout)
     axes = windows.sliding(planes.sizes, kernel_size, stride, 0, 1, ceil_mode)
     if norm_type == math.inf:
-        x = widened(x, accept_integers=False)
-        largest, pullback = Extreme(np.abs(x), planes, axes, "first", False).linearized()
+        largest, pullback = extreme(Pooling(np.abs(widened(x)), planes, axes))
         return Linearized(
             largest, lambda cotangent: pullback(cotangent) * np.nan_to_num(np.sign(x))
         )
     taps = math.prod(windows.positive_sizes("kernel_size", kernel_size, rank))
-    return PowerSum(x, planes, axes, float(norm_type), taps).linearized()
+    return power_sum(Pooling(widened(x), planes, axes), float(norm_type), taps)
 
 
 @public_in_ranks(1, 2, 3)
@@ -94,7 +93,7 @@ def adaptive_avg_pool(
 ) -> Linearized:
     """Average windows chosen to give `output_size`."""
     planes = Planes(x.shape, rank, layout)
-    return Average(x, planes, windows.adaptive(planes.sizes, output_size)).linearized()
+    return average(Pooling(widened(x), planes, windows.adaptive(planes.sizes, output_size)))
 
 
 @public_in_ranks(1, 2, 3)
@@ -109,7 +108,7 @@ def adaptive_max_pool(
     """Take the maximum of windows chosen to give `output_size`."""
     planes = Planes(x.shape, rank, layout)
     axes = windows.adaptive(planes.sizes, output_size)
-    return Extreme(x, planes, axes, "first", False).linearized(return_indices)
+    return extreme(Pooling(widened(x, True), planes, axes), return_indices)
 
 
 @public
