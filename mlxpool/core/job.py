@@ -144,14 +144,6 @@ class Job(Generic[G]):
         return f"{name} {type_name(self.full_dtype).removesuffix('_t')} {self.traits} {size}"
 
 
-def plane_frames(windows: Windows, backward: bool) -> tuple[Frame, Frame]:
-    full, pooled = (
-        Frame(shape, len(windows.leading), windows.channels_last)
-        for shape in (windows.full_shape, windows.pooled_shape)
-    )
-    return (pooled, full) if backward else (full, pooled)
-
-
 class WindowJob(Job[Windows]):
     """Forward, each pooled cell reduces its window. Backward, each full cell reduces its windows.
 
@@ -166,7 +158,7 @@ class WindowJob(Job[Windows]):
 
     @property
     def frames(self) -> tuple[Frame, Frame]:
-        return plane_frames(self.windows, self.backward)
+        return self.windows.frames(self.backward)
 
     @cached_property
     def streams(self) -> dict[str, mx.Dtype]:

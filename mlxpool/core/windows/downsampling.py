@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.job import Job, plane_frames
+from mlxpool.core.job import Job
 from mlxpool.core.windows.axes import Adaptive
 from mlxpool.core.windows.geometry import Frame, Shape, channel_trait, magnitude
 from mlxpool.core.windows.planes import Windows
@@ -15,7 +15,7 @@ from mlxpool.core.windows.planes import Windows
 class BlurJob(Job[Windows]):
     @property
     def frames(self) -> tuple[Frame, Frame]:
-        return plane_frames(self.windows, self.backward)
+        return self.windows.frames(self.backward)
 
 
 class Fractions(NamedTuple):
@@ -72,4 +72,4 @@ class Fractions(NamedTuple):
 class FractionalJob(Job[Fractions]):
     @property
     def frames(self) -> tuple[Frame, Frame]:
-        return plane_frames(self.windows.grid, self.backward)
+        return self.windows.grid.frames(self.backward)

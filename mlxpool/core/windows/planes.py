@@ -2,26 +2,28 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
+from typing_extensions import NamedTuple, Self
 
 from mlxpool.core import limits
 from mlxpool.core.windows.axes import UNIT_AXIS, Adaptive, Axis, Sliding
-from mlxpool.core.windows.geometry import Shape, channel_trait, magnitude
+from mlxpool.core.windows.geometry import Frame, Shape, channel_trait, magnitude
 
 ENOUGH_SAMPLES = 8  # to cut an array between them, which copies nothing
 _SMALL_WINDOW = 16
+_Axis = TypeVar("_Axis", bound=Any)  # with a `size` of cells, which become `out`
 
 
-class Windows(NamedTuple):
-    """Over an array of shape `(*leading, *spatial)` or, channels last, `(*leading, *spatial, C)`.
+class Planes(NamedTuple, Generic[_Axis]):
+    """An array of shape `(*leading, *spatial)` or, channels last, `(*leading, *spatial, C)`.
 
     Channels-first arrays have their channels among the leading axes, so `channels` is 1 and both
     layouts are the same thing to a kernel: samples of (depth, height, width, channels).
     """
 
-    axes: tuple[Axis, ...]
+    axes: tuple[_Axis, ...]
     leading: Shape
     channels: int
     channels_last: bool
@@ -47,6 +49,25 @@ class Windows(NamedTuple):
     @property
     def plane(self) -> int:
         return math.prod(axis.size for axis in self.axes)
+
+    @property
+    def channel_axis(self) -> int:
+        return len(self.leading) + (len(self.axes) if self.channels_last else -1)
+
+    def frames(self, backward: bool = False) -> tuple[Frame, Frame]:
+        """Of a job's source and target."""
+        full, pooled = (
+            Frame(shape, len(self.leading), self.channels_last)
+            for shape in (self.full_shape, self.pooled_shape)
+        )
+        return (pooled, full) if backward else (full, pooled)
+
+    def mapped(self, count: int) -> Self:
+        return self._replace(leading=(count, *self.leading))
+
+
+class Windows(Planes[Axis]):
+    """They slide or adapt."""
 
     @property
     def taps(self) -> int:
@@ -110,9 +131,6 @@ class Windows(NamedTuple):
         """The narrowest type that numbers every tap and has its two highest values to spare."""
         narrow = (mx.uint8, mx.uint16, mx.uint32)
         return next((each for each in narrow if self.spanned < mx.iinfo(each).max), mx.uint64)
-
-    def mapped(self, count: int) -> "Windows":
-        return self._replace(leading=(count, *self.leading))
 
     @property
     def separable(self) -> int:

@@ -7,14 +7,15 @@ is each input that touches few outputs. A pass *pulls* if it makes points, and o
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlxpool.core.job import Job
-from mlxpool.core.windows.geometry import Frame, Shape, channel_trait, magnitude
+from mlxpool.core.windows.geometry import Frame, channel_trait, magnitude
+from mlxpool.core.windows.planes import Planes
 
 TAPS = {"same": 1, "nearest": 1, "linear": 2, "cubic": 4}
 LONGEST_ROW = 2**30  # elements that a kernel counts with 32 bits, whatever its offsets are
@@ -102,40 +103,11 @@ def unchanged(size: int) -> Sampling:
     return Sampling(size, size)
 
 
-class Resizing(NamedTuple):
-    """Over an array of shape `(*leading, *spatial)` or `(*leading, *spatial, C)`, as `Windows`."""
-
-    axes: tuple[Sampling, ...]
-    leading: Shape
-    channels: int
-    channels_last: bool
-
-    def shape(self, spatial: Sequence[int]) -> Shape:
-        return (*self.leading, *spatial, *([self.channels] if self.channels_last else []))
-
-    @property
-    def full_shape(self) -> Shape:
-        return self.shape([axis.size for axis in self.axes])
-
-    @property
-    def pooled_shape(self) -> Shape:
-        return self.shape([axis.out for axis in self.axes])
-
-    @property
-    def samples(self) -> int:
-        return math.prod(self.leading)
-
+class Resizing(Planes[Sampling]):
     @property
     def copies(self) -> bool:
         """Whether each output is one input."""
         return all(TAPS[axis.filter] == 1 for axis in self.axes)
-
-    def mapped(self, count: int) -> "Resizing":
-        return self._replace(leading=(count, *self.leading))
-
-    @property
-    def channel_axis(self) -> int:
-        return len(self.leading) + (len(self.axes) if self.channels_last else -1)
 
     @property
     def traits(self) -> str:
@@ -143,8 +115,7 @@ class Resizing(NamedTuple):
             f"{axis.filter}{'~' * axis.stretched}2^{round(math.log2(axis.out / axis.size))}"
             for axis in self.axes
         )
-        plane = magnitude(math.prod(axis.size for axis in self.axes))
-        return f"{axes} {channel_trait(self.channels)} plane={plane}"
+        return f"{axes} {channel_trait(self.channels)} plane={magnitude(self.plane)}"
 
     def smaller(self) -> Iterator["Resizing"]:
         """Whole eights of channels and outputs go, so that the same vectors divide the rest."""
@@ -181,12 +152,7 @@ class ResizeJob(Job[Resizing]):
 
     @property
     def frames(self) -> tuple[Frame, Frame]:
-        windows = self.windows
-        full, resized = (
-            Frame(shape, len(windows.leading), windows.channels_last)
-            for shape in (windows.full_shape, windows.pooled_shape)
-        )
-        return (resized, full) if self.backward else (full, resized)
+        return self.windows.frames(self.backward)
 
     @property
     def value(self) -> mx.Dtype:

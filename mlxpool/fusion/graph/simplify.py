@@ -10,7 +10,6 @@ from mlxpool.core.formula.elementwise import ELEMENTWISE, FLOATS
 from mlxpool.core.formula.graph import Node
 from mlxpool.core.problem import Windowed
 from mlxpool.core.windows.axes import Sliding
-from mlxpool.core.windows.planes import Windows
 from mlxpool.fusion.graph import replay
 from mlxpool.fusion.graph.views import VIEWS, Layout, NeedsCopy, View, beneath
 from mlxpool.ops.average import Average, AverageGradient
@@ -140,10 +139,6 @@ def _varies_by_channel_only(node: Node) -> bool:
     return layout is not None and layout.strides == (*[0] * (len(node.shape) - 1), 1)
 
 
-def _spatial_axes(windows: Windows) -> range:
-    return range(len(windows.leading), len(windows.leading) + len(windows.axes))
-
-
 def _global_pool_as_reduction(node: Node, readers: Readers, shared: set[Node]) -> Node | None:
     """A pool with nothing before or beside it keeps its own kernels, which know more layouts."""
     problem = _problem(node, Average, AverageGradient, Extreme)
@@ -159,10 +154,10 @@ def _global_pool_as_reduction(node: Node, readers: Readers, shared: set[Node]) -
     beside = any(other.size < source.size or other.primitive == "Subtract" for other in others)
     if not beside and beneath(source).primitive not in ELEMENTWISE:
         return None
+    axes = windows.frames()[0].spatial
     if isinstance(op, Extreme):
-        axes = tuple(_spatial_axes(windows))
         return graph.make("GlobalPool", [source], (op, *axes), node.shape, node.dtype)
-    total = graph.reduction("Sum", graph.cast(source, mx.float32), _spatial_axes(windows))
+    total = graph.reduction("Sum", graph.cast(source, mx.float32), axes)
     return graph.cast(graph.arithmetic("Divide", total, windows.plane), node.dtype)
 
 

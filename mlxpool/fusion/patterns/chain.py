@@ -7,10 +7,9 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlxpool.core.formula import formulas, writing
-from mlxpool.core.job import Part, Reducer, Spec, plane_frames, type_name
+from mlxpool.core.job import Part, Reducer, Spec, type_name
 from mlxpool.core.problem import Arrays, Problem, Run, Windowed
 from mlxpool.core.windows.axes import Sliding
-from mlxpool.core.windows.geometry import Frame
 from mlxpool.core.windows.planes import Windows
 from mlxpool.fusion.patterns.base import FusedOp
 from mlxpool.fusion.patterns.transforms import Transform
@@ -66,7 +65,7 @@ class Chain(FusedOp[Windows]):
 
     def results(self, problem: Windowed) -> tuple[Spec, ...]:
         shape = list(problem.windows.full_shape)
-        shape[channel_axis(problem.windows)] *= self.parts
+        shape[problem.windows.channel_axis] *= self.parts
         return (Spec(tuple(shape), problem.dtype),)
 
     def unfused(self, problem: Windowed, run: Run, *arrays: mx.array) -> Arrays:
@@ -75,7 +74,7 @@ class Chain(FusedOp[Windows]):
         for link in self.links:
             read = source if link.reads is None else joined[self.links[link.reads].part]
             (joined[link.part],) = run(_pooling(problem, link), read)
-        return (mx.concatenate(joined, channel_axis(problem.windows)),)
+        return (mx.concatenate(joined, problem.windows.channel_axis),)
 
     def contents(self, problem: Windowed) -> list[str]:
         pools = [link.pool.job(_pooling(problem, link)).name for link in self.links]
@@ -104,7 +103,7 @@ class Chain(FusedOp[Windows]):
         sizes = (problem.dtype.size if isinstance(link.pool, Extreme) else 4 for link in links)
         state = sum(size * (link.taps[0] - 1) for size, link in zip(sizes, links, strict=True))
         reads = ["source", *(f"load.{name}" for name, _ in self.load.others)]
-        load, reducer = self.load.as_load(frame_of(problem.windows)), Reducer(part, state)
+        load, reducer = self.load.as_load(problem.windows.frames()[0]), Reducer(part, state)
         return self.pose(
             ChainJob, "chain", problem, reducer, reads, load=load, parts=self.parts, margins=margins
         )
@@ -133,14 +132,6 @@ class Chain(FusedOp[Windows]):
             "thread PoolWalker& me, thread Above<K::lanes>& above, int h, PoolChainValue<K> source"
         )
         yield from writing.method(f"void step({given})", calls, "typename K")
-
-
-def frame_of(windows: Windows) -> Frame:
-    return plane_frames(windows, backward=False)[0]
-
-
-def channel_axis(windows: Windows) -> int:
-    return len(windows.full_shape) - 1 if windows.channels_last else len(windows.leading) - 1
 
 
 def _pooling(problem: Windowed, link: Link) -> Windowed:

@@ -9,7 +9,7 @@ from mlxpool.core.problem import Problem, Windowed
 from mlxpool.core.windows.axes import Sliding
 from mlxpool.core.windows.planes import Windows
 from mlxpool.fusion.patterns import transforms
-from mlxpool.fusion.patterns.chain import Chain, Link, channel_axis, frame_of
+from mlxpool.fusion.patterns.chain import Chain, Link
 from mlxpool.fusion.patterns.cutting import Cutting
 from mlxpool.fusion.patterns.find_pools import load_of
 from mlxpool.ops.average import Average
@@ -68,7 +68,7 @@ def find(cutting: Cutting, node: Node, table: Table) -> Found | None:
     windows, *others = (_of_single_cells(pool.arguments[0]) for pool in pools)
     if any(other != windows for other in others) or not (windows.channels_last or windows.leading):
         return None
-    if node.arguments[0] % len(node.shape) != channel_axis(windows):
+    if node.arguments[0] % len(node.shape) != windows.channel_axis:
         return None
     # A link follows the one that it reads, and any smaller one that it can extend.
     pools.sort(key=lambda pool: (_depth(pool, source), _margins(pool)))
@@ -101,6 +101,6 @@ def _link(pool: Node, pools: list[Node], part: int) -> Link:
 
 def fuse_chain(cutting: Cutting, joined: Node, found: Found) -> None:
     assert isinstance(found.problem.op, Chain)
-    load, operands = load_of(cutting, found.source, frame_of(found.problem.windows))
+    load, operands = load_of(cutting, found.source, found.problem.windows.frames()[0])
     problem = found.problem.replace(op=replace(found.problem.op, load=load))
     cutting.replace([joined], cutting.launch(problem, operands), operands)
