@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -126,17 +127,20 @@ def reduction(primitive: str, source: Node, axes: Sequence[int]) -> Node:
     return make(primitive, [source], tuple(axes), shape, source.dtype)
 
 
-def ordered(results: Iterable[Node]) -> list[Node]:
-    """`results` and all that they depend on. Inputs precede their readers."""
-    order: dict[Node, None] = {}
+def ordered(
+    results: Iterable[Node], sources: Callable[[Node], Sequence[Node]] = attrgetter("inputs")
+) -> list[Node]:
+    """`results` and all that they depend on. A node's `sources` precede it."""
+    order, seen = list[Node](), set[Node]()
     pending = [(node, False) for node in reversed(list(results))]
     while pending:
         node, ready = pending.pop()
         if ready:
-            order[node] = None
-        elif node not in order:
-            pending += [(node, True), *((source, False) for source in reversed(node.inputs))]
-    return list(order)
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            pending += [(node, True), *((source, False) for source in reversed(sources(node)))]
+    return order
 
 
 def rewrite(results: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:
@@ -150,15 +154,11 @@ def rewrite(results: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]
 def redirect(results: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """Replaces nodes by others, which may themselves read nodes that are replaced."""
     new: dict[Node, Node] = {}
-    pending = list(results)
-    while pending:
-        node = pending[-1]
-        sources = (replacements[node],) if node in replacements else node.inputs
-        if missing := [source for source in sources if source not in new]:
-            pending += missing
-            continue
-        rebuilt = [new[source] for source in sources]
-        new[pending.pop()] = rebuilt[0] if node in replacements else node.reading(rebuilt)
+    for node in ordered(results, lambda x: [replacements[x]] if x in replacements else x.inputs):
+        if node in replacements:
+            new[node] = new[replacements[node]]
+        else:
+            new[node] = node.reading(new[source] for source in node.inputs)
     return [new[node] for node in results]
 
 

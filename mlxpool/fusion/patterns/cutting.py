@@ -61,12 +61,7 @@ class Cutting:
 
     def after(self, nodes: Iterable[Node]) -> set[Node]:
         """`nodes` and all that has to wait for them."""
-        found, pending = set(), list(nodes)
-        while pending:
-            if (node := pending.pop()) not in found:
-                found.add(node)
-                pending += [*self.readers[node], *self._waiting.get(node, ())]
-        return found
+        return set(graph.ordered(nodes, lambda x: [*self.readers[x], *self._waiting.get(x, ())]))
 
     def launch(self, problem: Problem, operands: Sequence[Node]) -> list[Node]:
         distinct = list(dict.fromkeys(operands))
@@ -91,12 +86,9 @@ class Cutting:
 
     def left_over(self) -> list[Node]:
         """The nodes of the uncut graph that still run."""
-        running, pending = set(), list(self.results)
-        while pending:
-            if (node := pending.pop()) not in running:
-                running.add(node)
-                pending += [self.replaced[node]] if node in self.replaced else node.inputs
-        return [node for node in self.readers if node in running and node not in self.replaced]
+        new = self.replaced
+        running = set(graph.ordered(self.results, lambda x: [new[x]] if x in new else x.inputs))
+        return [node for node in self.readers if node in running and node not in new]
 
     def _find_compared(self) -> set[Node]:
         """The nodes whose last bit can change a result by more than rounding."""

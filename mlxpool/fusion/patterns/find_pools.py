@@ -142,12 +142,5 @@ def _is_simple(job: WindowJob, rank: int) -> bool:
 
 
 def _only_feeds(cutting: Cutting, node: Node, pool: Node) -> bool:
-    pending, seen = [node], {pool}
-    while pending:
-        node = pending.pop()
-        readers = {*cutting.readers[node]} - seen
-        if node in cutting.results or not readers <= cutting.inlined:
-            return False
-        seen |= readers
-        pending += readers
-    return True
+    *between, _ = graph.ordered([node], lambda x: [y for y in cutting.readers[x] if y is not pool])
+    return cutting.inlined.issuperset(between) and cutting.results.isdisjoint([node, *between])
