@@ -16,7 +16,7 @@ from mlxpool.schedules.tables import SECTOR, Table
 from mlxpool.schedules.windows import tile_work
 from mlxpool.schedules.windows.geometry import WindowBuilder
 from mlxpool.schedules.windows.tile_work import Tile
-from mlxpool.schedules.windows.tiles import Tiles, describe_tile
+from mlxpool.schedules.windows.tiles import Tiles
 from mlxpool.schedules.windows.tiling import LONGEST_UNROLLED_ROW, Tiling
 
 _LEAST_OVERLAP = 16  # windows that hold each cell
@@ -156,8 +156,7 @@ class Separable(Tiles):
         if down.span > LONGEST_UNROLLED_ROW or not (zone := self._zone(job, down, across)):
             return None
         builder = WindowBuilder(job, self.width)
-        describe_tile(builder, down, across, self.width, chunked=False, unrolled=True)
-        self._describe_depth(builder)
+        self._describe(builder, down, across, unrolled=True)
         builder.constants(clamped=False, skips_rows=True)
         counts = self._counts(job, down, across, zone)
         builder.items([1, zone.down, zone.across])

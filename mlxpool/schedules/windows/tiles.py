@@ -29,6 +29,7 @@ _MOST_HOLISTIC_BULK = 400  # all of such a tile is unrolled, on any GPU
 class Tiles(Choice):
     holds_windows = True
     interleaves: ClassVar[tuple[bool, bool]] = False, False  # down, and across
+    chunked: ClassVar[bool] = False  # whether wide loads run along the row
 
     tile_h: int
     tile_w: int
@@ -96,10 +97,6 @@ class Tiles(Choice):
         rolled = _unrolling(job, *tilings, lanes)[0] == 1 and job.dhw[1].taps > 1
         return Tile(job, self._deep(job), *tilings, lanes, rolled)
 
-    def _describe_depth(self, builder: WindowBuilder) -> None:
-        builder.constants(marching=builder.job.dhw[0].taps if self.tile_d > 1 else 1)
-        builder.field("tile_depth", self._deep(builder.job).tile, fixed=self.tile_d == 1)
-
     def _held(self) -> int:
         """The cells whose results a thread holds at once."""
         return self.tile_h * self.tile_w
@@ -110,24 +107,66 @@ class Tiles(Choice):
     @abstractmethod
     def _applies(self, job: WindowJob, across: Tiling) -> bool: ...
 
-    @abstractmethod
-    def _work(self, tile: Tile) -> Work | None: ...
+    def _widths(self, job: WindowJob) -> tuple[int, int]:
+        """Elements in each load and each store."""
+        return _chunk_widths(job, self.tile_w) if self.chunked else (self.vector_width,) * 2
 
-    @abstractmethod
-    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None: ...
+    def _work(self, tile: Tile) -> Work | None:
+        return tile_work.from_device(tile, self.threadgroup, *self._widths(tile.job))
 
-    def _from_device(
-        self, job: WindowJob, down: Tiling, across: Tiling, lanes: int, chunked: bool
-    ) -> Launch:
-        windows = job.windows
-        builder = WindowBuilder(job, lanes, fixed_channels=chunked)
-        describe_tile(builder, down, across, lanes, chunked)
-        self._describe_depth(builder)
+    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
+        """Straight from and to device memory."""
+        windows, lanes = job.windows, self._lanes(job)
+        builder = WindowBuilder(job, lanes, fixed_channels=self.chunked)
+        self._describe(builder, down, across)
         tiles = builder.items([self._deep(job).tiles, down.tiles, across.tiles])
         threads = windows.samples * tiles * (windows.channels // lanes)
         if not job.backward:
             builder.contiguous_strides()
         return builder.cover("pool_tiles", "windows/tiles", threads, self.threadgroup)
+
+    def _describe(
+        self, builder: WindowBuilder, down: Tiling, across: Tiling, unrolled: bool = False
+    ) -> None:
+        job, chunked = builder.job, self.chunked
+        lanes = self._lanes(job)
+        builder.files.append(f"schedules/windows/tile_{direction(job)}")
+        unrolling = (down.span, across.span) if unrolled else _unrolling(job, down, across, lanes)
+        sides = zip(job.sliding_dhw[1:], (down, across), unrolling, strict=True)
+        for name, (axis, tiles, unroll) in zip(("Down", "Across"), sides, strict=True):
+            builder.nested(
+                name,
+                tile=tiles.tile,
+                step=tiles.step,
+                span=tiles.span,
+                first=tiles.first,
+                taps=axis.kernel,
+                stride=axis.stride,
+                dilation=axis.dilation // tiles.spacing,
+                spacing=tiles.spacing,
+                unroll=unroll,
+                before=axis.before * _repeats_cells(job),
+                after=axis.after * _repeats_cells(job),
+            )
+        builder.field("shift_h", down.shift, fixed=len(job.axes) == 1)
+        builder.field("shift_w", across.shift, fixed=chunked)
+        read, write = self._widths(job)
+        builder.trusted_lanes = max(read, write)
+        clamped = _repeats_cells(job) or (not chunked and _can_clamp(job))
+        # A branch for each row keeps its loads from starting early, which only costly rows can afford.
+        long_rows = not chunked and min(down.span, across.span) >= (8 if job.keyed else 16)
+        builder.constants(
+            chunked=chunked,
+            read_width=read,
+            write_width=write,
+            lead=-across.shift * lanes % read if chunked else 0,
+            clamped=clamped,
+            pad_mode=f"POOL_PAD_{job.windows.pad_mode or 'constant'}".upper(),
+            skips_rows=long_rows and not (clamped or job.reducer.holistic),
+            deep=len(job.axes) == 3,
+            marching=job.dhw[0].taps if self.tile_d > 1 else 1,
+        )
+        builder.field("tile_depth", self._deep(job).tile, fixed=self.tile_d == 1)
 
 
 @dataclass(frozen=True)
@@ -172,19 +211,13 @@ class Vector(Tiles):
     def _applies(self, job: WindowJob, across: Tiling) -> bool:
         return job.windows.channels % self.width == 0
 
-    def _work(self, tile: Tile) -> Work:
-        return tile_work.from_device(tile, self.threadgroup, self.width, self.width)
-
-    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch:
-        return self._from_device(job, down, across, self.width, chunked=False)
-
 
 @dataclass(frozen=True)
 class Chunked(Tiles):
     """Wide loads run along the row, there being few channels."""
 
     name, variant = "chunked", "tiled"
-    interleaves = True, False
+    interleaves, chunked = (True, False), True
 
     width: int = 1
 
@@ -226,12 +259,6 @@ class Chunked(Tiles):
             and job.target_size(axis) * channels % write == 0
             and job.source_size(axis) * channels < 2**30
         )
-
-    def _work(self, tile: Tile) -> Work:
-        return tile_work.from_device(tile, self.threadgroup, *_chunk_widths(tile.job, self.tile_w))
-
-    def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch:
-        return self._from_device(job, down, across, job.windows.channels, chunked=True)
 
 
 @dataclass(frozen=True)
@@ -279,8 +306,7 @@ class Staged(Tiles):
         if zone is None:
             return None
         builder = WindowBuilder(job, fixed_channels=True)
-        describe_tile(builder, down, across, 1, chunked=False)
-        self._describe_depth(builder)
+        self._describe(builder, down, across)
         staging.describe(builder, zone)
         file, groups = "windows/staged_tiles", staging.groups(zone)
         return builder.launch("pool_staged_tiles", file, groups, self.threadgroup, self.stage)
@@ -334,50 +360,4 @@ def _unrolling(job: WindowJob, down: Tiling, across: Tiling, lanes: int) -> tupl
     return (
         height.kernel if rows * row_steps <= _MOST_UNROLLED_STEPS // 4 else 1,
         width.kernel if row_steps <= LONGEST_UNROLLED_ROW else 8,
-    )
-
-
-def describe_tile(
-    builder: WindowBuilder,
-    down: Tiling,
-    across: Tiling,
-    lanes: int,
-    chunked: bool,
-    unrolled: bool = False,
-) -> None:
-    job = builder.job
-    builder.files.append(f"schedules/windows/tile_{direction(job)}")
-    unrolling = (down.span, across.span) if unrolled else _unrolling(job, down, across, lanes)
-    sides = zip(job.sliding_dhw[1:], (down, across), unrolling, strict=True)
-    for name, (axis, tiles, unroll) in zip(("Down", "Across"), sides, strict=True):
-        builder.nested(
-            name,
-            tile=tiles.tile,
-            step=tiles.step,
-            span=tiles.span,
-            first=tiles.first,
-            taps=axis.kernel,
-            stride=axis.stride,
-            dilation=axis.dilation // tiles.spacing,
-            spacing=tiles.spacing,
-            unroll=unroll,
-            before=axis.before * _repeats_cells(job),
-            after=axis.after * _repeats_cells(job),
-        )
-    builder.field("shift_h", down.shift, fixed=len(job.axes) == 1)
-    builder.field("shift_w", across.shift, fixed=chunked)
-    read, write = _chunk_widths(job, across.tile) if chunked else (lanes, lanes)
-    builder.trusted_lanes = max(read, write)
-    clamped = _repeats_cells(job) or (not chunked and _can_clamp(job))
-    # A branch for each row keeps its loads from starting early, which only costly rows can afford.
-    long_rows = not chunked and min(down.span, across.span) >= (8 if job.keyed else 16)
-    builder.constants(
-        chunked=chunked,
-        read_width=read,
-        write_width=write,
-        lead=-across.shift * lanes % read if chunked else 0,
-        clamped=clamped,
-        pad_mode=f"POOL_PAD_{job.windows.pad_mode or 'constant'}".upper(),
-        skips_rows=long_rows and not (clamped or job.reducer.holistic),
-        deep=len(job.axes) == 3,
     )
