@@ -8,7 +8,7 @@ Arrays = Sequence[mx.array]
 Function = Callable[..., Arrays]
 
 
-def _of_some(function: Function, arrays: Arrays, varying: Sequence[int]) -> Function:
+def of_some(function: Function, arrays: Arrays, varying: Sequence[int]) -> Function:
     def restricted(*given: mx.array) -> Arrays:
         replaced = dict(zip(varying, given, strict=True))
         return list(function(*(replaced.get(place, x) for place, x in enumerate(arrays))))
@@ -20,7 +20,7 @@ def pulled_back(
     function: Function, arrays: Arrays, varying: Sequence[int], cotangents: Arrays
 ) -> Arrays:
     primals = [arrays[place] for place in varying]
-    return mx.vjp(_of_some(function, arrays, varying), primals, list(cotangents))[1]
+    return mx.vjp(of_some(function, arrays, varying), primals, list(cotangents))[1]
 
 
 def pushed_on(
@@ -28,4 +28,4 @@ def pushed_on(
 ) -> Arrays:
     """There is a tangent for every operand, varying or not."""
     primals, moved = ([each[place] for place in varying] for each in (arrays, tangents))
-    return mx.jvp(_of_some(function, arrays, varying), primals, moved)[1]
+    return mx.jvp(of_some(function, arrays, varying), primals, moved)[1]

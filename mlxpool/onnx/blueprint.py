@@ -1,13 +1,13 @@
 """All of a model but its parameters' values, and how it is made from a parsed graph."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from mlx.utils import tree_map
 
 from mlxpool import stored
 
@@ -152,21 +152,16 @@ _RECORDED = {kind.__name__: kind for kind in (Blueprint, Input, Node, Parameter,
 
 def _to_records(value: Any) -> Any:
     if type(value) not in _RECORDED.values():
-        return _within(value, _to_records)
-    return SimpleNamespace(record_of=type(value).__name__, **_to_records(fields_only(value)))
+        return value
+    members = tree_map(_to_records, fields_only(value))
+    return SimpleNamespace(record_of=type(value).__name__, **members)
 
 
 def from_records(value: Any) -> Any:
     """The objects that a pickle holds as records."""
     if (kind := _RECORDED.get(getattr(value, "record_of", ""))) is None:
-        return _within(value, from_records)
-    return kind(*(from_records(getattr(value, each.name)) for each in fields(kind)))
-
-
-def _within(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: change(x) for key, x in value.items()}
-    return type(value)(map(change, value)) if isinstance(value, list | tuple) else value
+        return value
+    return kind(*tree_map(from_records, [getattr(value, each.name) for each in fields(kind)]))
 
 
 def build_blueprint(graph: Graph, free_sizes: bool) -> tuple[Blueprint, dict[str, np.ndarray]]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 import mlx.core as mx
 
@@ -42,10 +43,7 @@ class Blur(Linear[Windows]):
 
 
 def _filtered(on: Placed, x: mx.array, dim: int, axis: Sliding) -> mx.array:
-    total = None
-    for tap in range(axis.kernel):
-        weight = math.comb(axis.kernel - 1, tap) / 2 ** (axis.kernel - 1)
-        term = on.multiply(on.cut(x, dim, tap, axis.out, axis.stride), weight)
-        total = term if total is None else on.add(total, term)
-    assert total is not None
-    return total
+    last = axis.kernel - 1
+    weights = (math.comb(last, tap) / 2**last for tap in range(axis.kernel))
+    taps = (on.cut(x, dim, tap, axis.out, axis.stride) for tap in range(axis.kernel))
+    return reduce(on.add, map(on.multiply, taps, weights))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlxpool.api.explanation import problems_for
+from mlxpool.core.derivatives import of_some
 from mlxpool.core.job import Job
 from mlxpool.core.problem import Problem
 from mlxpool.runtime import backends
@@ -33,13 +34,9 @@ class Application(NamedTuple):
 
     def trained(self, cotangent: mx.array) -> tuple[list[mx.array], list[mx.array]]:
         """The first result alone in a list, and the gradients."""
-
-        def first(*varied: mx.array) -> mx.array:
-            given = dict(zip(self.differentiated, varied, strict=True))
-            operands = [given.get(place, each) for place, each in enumerate(self.operands)]
-            return self._replace(operands=operands).results()[0]
-
-        return mx.vjp(first, [self.operands[place] for place in self.differentiated], [cotangent])
+        varied = self.differentiated
+        first = of_some(lambda *xs: listed(self.function(*xs))[:1], self.operands, varied)
+        return mx.vjp(first, [self.operands[place] for place in varied], [cotangent])
 
     def outline(self) -> list[mx.array]:
         """Arrays of the results' shapes and types, for which nothing is compiled."""

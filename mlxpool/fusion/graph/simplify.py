@@ -74,8 +74,8 @@ def _count(node: Node) -> Node | None:
     return graph.view("Reshape", total, node.shape) if counts else None
 
 
-def _problem(node: Node, *kinds: type) -> Windowed | None:
-    """Of a pool of floats whose op is one of `kinds`."""
+def pool_of(node: Node, *kinds: type) -> Windowed | None:
+    """The problem of a pool of floats whose op is one of `kinds`."""
     if node.primitive != "Pool" or node.dtype not in FLOATS or not node.size:
         return None
     (problem,) = node.arguments
@@ -84,7 +84,7 @@ def _problem(node: Node, *kinds: type) -> Windowed | None:
 
 def _pooled_before_convolving(node: Node, readers: Readers, shared: set[Node]) -> Node | None:
     """A true mean commutes with a 1x1 convolution, and with the bias after it."""
-    problem = _problem(node, Average)
+    problem = pool_of(node, Average)
     if problem is None or not _is_true_mean(problem):
         return None
     windows, (source,) = problem.windows, node.inputs
@@ -141,7 +141,7 @@ def _varies_by_channel_only(node: Node) -> bool:
 
 def _global_pool_as_reduction(node: Node, readers: Readers, shared: set[Node]) -> Node | None:
     """A pool with nothing before or beside it keeps its own kernels, which know more layouts."""
-    problem = _problem(node, Average, AverageGradient, Extreme)
+    problem = pool_of(node, Average, AverageGradient, Extreme)
     if problem is None or not problem.windows.whole or problem.windows.plane == 1:
         return None
     op, windows, (source,) = problem.op, problem.windows, node.inputs

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from mlxpool.core.formula.elementwise import FLOATS
 from mlxpool.core.formula.graph import Node
 from mlxpool.core.problem import Problem, Windowed
 from mlxpool.core.windows.axes import Sliding
 from mlxpool.core.windows.planes import Windows
+from mlxpool.fusion.graph.simplify import pool_of
 from mlxpool.fusion.patterns import transforms
 from mlxpool.fusion.patterns.chain import Chain, Link
 from mlxpool.fusion.patterns.cutting import Cutting
@@ -31,10 +31,8 @@ class Found(NamedTuple):
 
 def _margins(node: Node) -> tuple[Margins, Margins] | None:
     """The padding of a pool that keeps its input's size, or None for any other node."""
-    if node.primitive != "Pool" or node.dtype not in FLOATS or not node.size:
-        return None
-    (problem,) = node.arguments
-    if type(problem.op) not in (Extreme, Average) or len(problem.windows.axes) > 2:
+    problem = pool_of(node, Extreme, Average)
+    if problem is None or len(problem.windows.axes) > 2:
         return None
     margins = [(0, 0)]
     for axis in problem.windows.axes:

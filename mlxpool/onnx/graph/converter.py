@@ -67,10 +67,7 @@ class Converter:
         self, *inputs: Any, opset: int = NEWEST_OPSET, output_count: int = 1, **attributes: Any
     ) -> list[mx.array]:
         attributes = {name: decode_text(value) for name, value in attributes.items()}
-        values = [
-            on_host(value) if index in self.host_slots else value
-            for index, value in enumerate(inputs)
-        ]
+        values = self._fetched(inputs)
         problems = list(self.problems(values, attributes, output_count))
         if problems:
             raise ValueError(f"{self.op_type}: {'; '.join(problems)}")
@@ -147,10 +144,7 @@ class Converter:
         output_count: int,
     ) -> list[Value]:
         """Run a checked node, on the host if it can be, and keep channels last if they are."""
-        arguments = [
-            on_host(value) if index in self.host_slots else value
-            for index, value in enumerate(inputs)
-        ]
+        arguments = self._fetched(inputs)
         ndim = None if self.layout == "own" else self._arrange(arguments)
         context = zip(_CONTEXT, (opset, output_count, ndim is not None), strict=True)
         wanted = {name: value for name, value in context if name in self._parameters}
@@ -169,6 +163,9 @@ class Converter:
         if len(outputs) < output_count:
             raise ValueError(f"the node has {output_count} outputs and got {len(outputs)}")
         return outputs
+
+    def _fetched(self, inputs: Sequence[Any]) -> list[Any]:
+        return [on_host(x) if slot in self.host_slots else x for slot, x in enumerate(inputs)]
 
     def _arrange(self, arguments: list[Any]) -> int | None:
         """Put the operands in the function's layout. Returns their rank if it is channels-last."""

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from ..graph.dtypes import MLX_DTYPES
 from ..graph.nodes import Graph, Input
 from ..graph.values import Value
 from ..passes.placement import place
 from ..running.execution import run_as_written
-from ..running.tracing import Shapes, Trace, trace, unobserved
+from ..running.tracing import Shapes, Trace, placeholders, trace, unobserved
 from .batches import BatchRewriter, batch_refusal
 from .images import nodes_with_old_size
 
@@ -73,11 +72,8 @@ def compare(graph: Graph, fixed: Mapping[str, Value], arguments: Mapping[str, Va
         return Finding()
 
     def run_at(sizes: Shapes) -> Trace:
-        values = {**fixed, **arguments}
-        for x in graph.inputs:
-            if isinstance(values.get(x.name), mx.array):
-                shape = sizes.get(x.name, shapes[x.name])
-                values[x.name] = mx.zeros(shape, MLX_DTYPES[x.element_type])
+        on_device = (x for x in graph.inputs if isinstance(arguments.get(x.name), mx.array))
+        values = {**fixed, **arguments, **placeholders(on_device, {**shapes, **sizes})}
         return unobserved(trace, graph.nodes, values, run_as_written)
 
     run = run_at(resized)

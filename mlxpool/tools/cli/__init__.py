@@ -10,6 +10,8 @@ from mlxpool.tools.cli.check import check_command, info_command
 from mlxpool.tools.cli.explain import explain_command
 from mlxpool.tools.cli.onnx_commands import inspect_command, run_command
 
+COMMANDS = bench_command, check_command, explain_command, info_command, inspect_command, run_command
+
 
 class _TerseGroup(click.Group):
     """Reports a bad option in one line, without the usage text above it."""
@@ -21,18 +23,9 @@ class _TerseGroup(click.Group):
             raise click.UsageError(error.format_message()) from None
 
 
-@click.group(cls=_TerseGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_TerseGroup, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="mlxpool")
 def main() -> None:
     """Fast, complete pooling for MLX."""
-
-
-for _command in (
-    bench_command,
-    check_command,
-    explain_command,
-    info_command,
-    inspect_command,
-    run_command,
-):
-    main.add_command(_command)
