@@ -99,14 +99,12 @@ class Fused(Transparent):
         if (entry := self._owned.get(key := id(instance))) is None:
             own = object.__new__(type(self))
             vars(own).update(vars(self), _cache=Cache(), _owned={})
+            forget = functools.partial(self._owned.pop, key)
             try:
-                entry = self._owned[key] = own, weakref.ref(instance, self._forgetting(key))
+                entry = self._owned[key] = own, weakref.ref(instance, forget)
             except TypeError:  # it has slots, and none for weak references
                 return MethodType(self, instance)
         return MethodType(entry[0], instance)
-
-    def _forgetting(self, key: int) -> Callable[[Any], Any]:
-        return functools.partial(self._owned.pop, key)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name where it took its function's place, and otherwise as a call of `fuse`."""

@@ -30,11 +30,9 @@ class Divisor:
 
     def _settled(self, windows: Windows) -> "Divisor":
         """Only a sliding axis has padding to count, and a global pool's kernel sees none."""
-        if self.fixed or not self.counts_padding:
+        if self.fixed or not (self.counts_padding and windows.whole):
             return self
-        if windows.whole:
-            return Divisor(math.prod(int(self._along(axis)[0]) for axis in windows.axes))
-        return self
+        return Divisor(math.prod(int(self._along(axis)[0]) for axis in windows.axes))
 
     def _along(self, axis: Axis) -> np.ndarray:
         if not (self.counts_padding and isinstance(axis, Sliding)):

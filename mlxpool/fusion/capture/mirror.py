@@ -148,7 +148,7 @@ class Mirror:
             return self._array(source)
         if kind is list and id(value) in self._spared:
             self._ledger.read(source, reading.integers)
-            decoy = Integers(partial(self._refuse_use, label), partial(self._lift, source))
+            decoy = Integers(partial(self._refuse_use, label), lift=partial(self._lift, source))
             return self.decoys.setdefault(id(value), (label, decoy))[1]
         if issubclass(kind, reading.Overlay):
             return self._copy(self._ledger.read(source, reading.fields, ("beneath",))[0], label)
@@ -368,7 +368,8 @@ class Mirror:
 
         for name, value in entries.items():
             stand_in = PendingProperty if hasattr(type(value), "__set__") else Pending
-            pending[name] = stand_in(partial(self._refuse_use, f"`{name}`"), partial(fetch, name))
+            refuse = partial(self._refuse_use, f"`{name}`")
+            pending[name] = stand_in(refuse, fetch=partial(fetch, name))
             # Code that gets past the stand-ins' hooks could test for these with `is`.
             is_singleton = value is None or type(value) is bool
             put(name, names.read(name).value if is_singleton else pending[name])

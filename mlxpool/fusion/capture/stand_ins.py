@@ -23,8 +23,9 @@ class Decoy:
 
     __slots__ = ("refuse",)
 
-    def __init__(self, refuse: Callable[[], NoReturn]) -> None:
-        object.__setattr__(self, "refuse", refuse)
+    def __init__(self, refuse: Callable[[], NoReturn], **own: Any) -> None:
+        for name, value in {"refuse": refuse, **own}.items():
+            object.__setattr__(self, name, value)
 
     def __getattribute__(self, *args: Any, **kwargs: Any) -> Any:
         _own(self, "refuse")()
@@ -58,10 +59,8 @@ class Substitute(Decoy):
     __slots__ = ("call", "names")
 
     def __init__(self, refuse: Callable[[], NoReturn], call: Callable[..., Any], real: Any) -> None:
-        Decoy.__init__(self, refuse)
         names = {name: getattr(real, name, MISSING) for name in _NAMES}
-        object.__setattr__(self, "call", call)
-        object.__setattr__(self, "names", {**names, "__class__": type(real)})
+        Decoy.__init__(self, refuse, call=call, names={**names, "__class__": type(real)})
 
     def __getattribute__(self, name: str) -> Any:
         if name not in _own(self, "names"):
@@ -87,13 +86,9 @@ class SubstituteMethod(Substitute):
 
 
 class Pending(Decoy):
-    """An attribute that is copied when it is first read. In a class, it does so by itself."""
+    """An attribute that `fetch` copies when it is first read. In a class, it does so by itself."""
 
     __slots__ = ("fetch",)
-
-    def __init__(self, refuse: Callable[[], NoReturn], fetch: Callable[[], Any]) -> None:
-        Decoy.__init__(self, refuse)
-        object.__setattr__(self, "fetch", fetch)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         member = fetched(self)
@@ -119,10 +114,6 @@ class PendingProperty(Pending):
 
 class Integers(SequenceDecoy, Later):
     """A list whose values the trace does without, as long as it only hands them to a pool."""
-
-    def __init__(self, refuse: Callable[[], NoReturn], lift: Callable[..., mx.array]) -> None:
-        Decoy.__init__(self, refuse)
-        object.__setattr__(self, "lift", lift)
 
     def converted(self, convert: Callable[[Any], mx.array]) -> mx.array:
         return _own(self, "lift")(convert)

@@ -71,11 +71,9 @@ class Layout(NamedTuple):
     @property
     def order(self) -> tuple[int, ...]:
         """The axes from slowest to fastest in memory. Those without a stride keep their places."""
-        moving = iter(sorted((a for a, s in enumerate(self.strides) if s), key=self._slowness))
+        strided = (axis for axis, stride in enumerate(self.strides) if stride)
+        moving = iter(sorted(strided, key=lambda axis: -self.strides[axis]))
         return tuple(next(moving) if stride else axis for axis, stride in enumerate(self.strides))
-
-    def _slowness(self, axis: int) -> int:
-        return -self.strides[axis]
 
     def packed(self, node: Node) -> Node:
         """`node`, whose layout this is, with these axes. Those that repeat it have size 1."""

@@ -23,26 +23,23 @@ class Sharing(FusedOp):
     def batches(self) -> bool:  # type: ignore[override]
         return self.kernel.batches
 
-    def _launched(self, problem: Problem) -> Problem:
-        return problem.replace(op=self.kernel)
-
     def operands(self, problem: Problem) -> tuple[Spec, ...]:
-        specs = self.kernel.operands(self._launched(problem))
+        specs = self.kernel.operands(problem)
         return tuple(dict(zip(self.sources, specs, strict=True)).values())
 
     def results(self, problem: Problem) -> tuple[Spec, ...]:
-        return self.kernel.results(self._launched(problem))
+        return self.kernel.results(problem)
 
     def unfused(self, problem: Problem, run: Run, *arrays: mx.array) -> Arrays:
-        return self.kernel.unfused(self._launched(problem), run, *(arrays[i] for i in self.sources))
+        return self.kernel.unfused(problem, run, *(arrays[i] for i in self.sources))
 
     def steps(
         self, problem: Problem, on: Placed, run: Run, /, *arrays: Any, **kwargs: Any
     ) -> Arrays:
-        return run(self._launched(problem), *(arrays[i] for i in self.sources))
+        return run(problem.replace(op=self.kernel), *(arrays[i] for i in self.sources))
 
     def for_training(self, problem: Problem) -> "Sharing":
-        return replace(self, kernel=self.kernel.for_training(self._launched(problem)))
+        return replace(self, kernel=self.kernel.for_training(problem))
 
     def contents(self, problem: Problem) -> list[str]:
-        return self.kernel.contents(self._launched(problem))
+        return self.kernel.contents(problem)

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..graph.nodes import Node
 from ..graph.values import TensorSequence, Value, integers
+from ..ops.layers.activation import softmax_axes
 from ..ops.layers.onnxruntime_fused import DOMAIN
 from ..ops.spatial.pooling import POOLING_OPS
 from ..ops.spatial.pytorch_pools import PYTORCH_POOLS
@@ -100,9 +101,8 @@ def _elementwise(op: _TracedNode, axes: Sequence[int] = ()) -> Subscripts:
 
 
 def _softmax(op: _TracedNode) -> Subscripts:
-    if op.attribute("opset", op.node.opset) >= 13:
-        return op.along([op.attribute("axis", -1)])
-    return op.along(range(op.attribute("axis", 1) % op.rank(), op.rank()))
+    opset = op.attribute("opset", op.node.opset)
+    return op.along(softmax_axes(op.rank(), op.axis, opset, channels_last=False))
 
 
 def _row_norm(op: _TracedNode) -> Subscripts:

@@ -109,9 +109,7 @@ class AlignedAverage(_Aligned):
         # In a product of matrices, a weight of zero would carry a NaN into every bin. So the cells
         # that are not finite are counted apart, once with their signs and once without.
         fixed = on.stop_gradient(x)
-        signs = on.astype(
-            on.subtract(*_as_bytes(on, on.isposinf(fixed), on.isneginf(fixed))), x.dtype
-        )
+        signs = on.where(on.isinf(fixed), on.sign(fixed), 0)
         finite = on.isfinite(fixed)
         values, others = on.where(finite, x, 0), on.astype(on.logical_not(finite), x.dtype)
 
@@ -124,10 +122,6 @@ class AlignedAverage(_Aligned):
             return on.add(_filtered(bins, values, *weights), on.where(count, infinite, 0))
 
         return pool
-
-
-def _as_bytes(on: Placed, *flags: mx.array) -> list[mx.array]:
-    return [on.astype(each, mx.int8) for each in flags]
 
 
 def _divisor(side: Side) -> mx.array:

@@ -72,7 +72,7 @@ class RoundedMax(RegionPool):
         return 3 * cells * bins.across.size.bit_length() + 6 * math.prod(bins.shape), 0
 
     def over_whole_map(self, on: Placed, x: mx.array, tags: bool) -> Callable[[Bins], mx.array]:
-        return partial(_winners if tags else _greatest, x)
+        return partial(_winners if tags else _best, x)
 
 
 def _cover(side: Side) -> tuple[mx.array, mx.array]:
@@ -92,7 +92,7 @@ def _blocks(on: Placed, x: mx.array, dim: int) -> Iterator[mx.array]:
         x = on.maximum(x, on.roll(x, -(1 << power), dim))
 
 
-def _best(x: mx.array, bins: Bins, empty: int) -> mx.array:
+def _best(x: mx.array, bins: Bins, empty: int = 0) -> mx.array:
     on, bins = bins.on, bins.picked(bins.on.arange(math.prod(bins.shape)))
     (tall, rows), (wide, columns) = _cover(bins.down), _cover(bins.across)
     stacked = bins._replace(image=on.add(on.multiply(wide, len(x)), bins.image))
@@ -105,10 +105,6 @@ def _best(x: mx.array, bins: Bins, empty: int) -> mx.array:
         blocks = on.take(on.flatten(table, 0, 2), on.squeeze(taps.cells, 2), 0)
         best = on.where(on.equal(tall, power), on.max(blocks, 0), best)
     return on.where(taps.real, best, empty)
-
-
-def _greatest(x: mx.array, bins: Bins) -> mx.array:
-    return _best(x, bins, 0)
 
 
 def _winners(x: mx.array, bins: Bins) -> mx.array:

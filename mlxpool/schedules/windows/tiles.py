@@ -153,7 +153,7 @@ class Tiles(Choice):
         read, write = self._widths(job)
         builder.trusted_lanes = max(read, write)
         clamped = _repeats_cells(job) or (not chunked and _can_clamp(job))
-        # A branch for each row keeps its loads from starting early, which only costly rows can afford.
+        # A branch for each row holds its loads back, which only costly rows can afford.
         long_rows = not chunked and min(down.span, across.span) >= (8 if job.keyed else 16)
         builder.constants(
             chunked=chunked,

@@ -103,14 +103,14 @@ def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
 
 @builtin("Softmax", layout="first_input")
 def softmax(x: mx.array, *, axis: int | None = None, opset: int, channels_last: bool) -> mx.array:
-    return mx.softmax(x, axis=_softmax_axes(x, axis, opset, channels_last), precise=True)
+    return mx.softmax(x, axis=softmax_axes(x.ndim, axis, opset, channels_last), precise=True)
 
 
 @builtin("LogSoftmax", layout="first_input")
 def log_softmax(
     x: mx.array, *, axis: int | None = None, opset: int, channels_last: bool
 ) -> mx.array:
-    axes = _softmax_axes(x, axis, opset, channels_last)
+    axes = softmax_axes(x.ndim, axis, opset, channels_last)
     if not x.size:
         return x
     shifted = widened(x) - mx.stop_gradient(x.max(axes, keepdims=True))
@@ -120,14 +120,12 @@ def log_softmax(
     return (shifted - mx.log1p(terms.sum(axes, keepdims=True) + ties)).astype(x.dtype)
 
 
-def _softmax_axes(
-    x: mx.array, axis: int | None, opset: int, channels_last: bool
-) -> tuple[int, ...]:
+def softmax_axes(ndim: int, axis: int | None, opset: int, channels_last: bool) -> tuple[int, ...]:
     if opset >= 13:
-        return stored_axes([-1 if axis is None else axis], x.ndim, channels_last)
+        return stored_axes([-1 if axis is None else axis], ndim, channels_last)
     # Older opsets normalise over the axis and all that follow it, taken together.
-    first = stored_axis(1 if axis is None else axis, x.ndim)
-    return stored_axes(range(first, x.ndim), x.ndim, channels_last)
+    first = stored_axis(1 if axis is None else axis, ndim)
+    return stored_axes(range(first, ndim), ndim, channels_last)
 
 
 @builtin(
