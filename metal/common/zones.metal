@@ -5,10 +5,8 @@
 
 template <typename K>
 struct PoolStagedViews {
-  typedef PoolStagedRows<typename K::Source> SourceRows;
-  typedef PoolStagedRows<typename K::Key> KeyRows;
-  SourceRows source;
-  KeyRows key;
+  PoolStagedRows<typename K::Source> source;
+  PoolStagedRows<typename K::Key> key;
   PoolStagedRows<typename K::Twin> twin;
   PoolStagedRows<typename K::Target> target;
   PoolStagedRows<typename K::Tag> tags;

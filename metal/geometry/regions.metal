@@ -55,8 +55,8 @@ POOL_FN PoolRegion pool_region(thread const PoolRegionParams& p, const device fl
                  (K::levels == 1 || area >= 0.0f);
   if (!region.valid) return region;
   region.image = pool_lesser(int(box[0]), p.images - 1);
-  region.h = K::Rule::side(top, bottom, K::bins_h, level.height);
-  region.w = K::Rule::side(left, right, K::bins_w, level.width);
+  region.h = K::Rule::Sampling::side(top, bottom, K::bins_h, level.height);
+  region.w = K::Rule::Sampling::side(left, right, K::bins_w, level.width);
   return region;
 }
 

@@ -144,36 +144,6 @@ POOL_FN void pool_add_line(thread pool_vec<float, LANES>& total, float weight,
   }
 }
 
-template <int LANES, typename K>
-POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolPlace at) {
-  typedef typename K::H H;
-  typedef PoolAcross<typename K::W, false, LANES, K::along && (LANES > 1)> Across;
-  const Across across = Across::of(p, at);
-  pool_vec<float, LANES> totals[K::rows];
-  POOL_UNROLL
-  for (int r = 0; r < K::rows; r++) totals[r] = pool_splat<LANES>(0.0f);
-  POOL_UNROLL
-  for (int i = 0; i < (K::rows - 1) * H::stride + H::taps; i++) {
-    const int place = at.h * H::stride - H::before + i, cell = H::cell(place, p.height);
-    const pool_index row = (at.sample * p.height + cell) * p.width * p.channels;
-    const auto line =
-        Across::line(across, b.load, pool_strip_site<K>(p, at, cell, false), b.source + row);
-    POOL_UNROLL
-    for (int r = 0; r < K::rows; r++) {
-      const int tap = i - r * H::stride;
-      if (!pool_within(tap, H::taps)) continue;
-      pool_add_line(totals[r], H::weight(tap), line, !H::zeros || pool_within(place, p.height));
-    }
-  }
-  POOL_UNROLL
-  for (int r = 0; r < K::rows; r++) {
-    if (at.h + r >= p.out_height) continue;
-    const pool_index cell = (at.sample * p.out_height + at.h + r) * p.out_width + at.w;
-    pool_store_through<K::along>(b.store, pool_strip_site<K>(p, at, at.h + r, true),
-                                 b.target + (cell * p.channels + at.channel), totals[r]);
-  }
-}
-
 // K::rows is a multiple of the stride, so every strip meets its windows at the same taps.
 template <int LANES, typename K>
 POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolPlace at) {
@@ -229,11 +199,33 @@ POOL_FN void pool_unblur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K
 }
 
 template <int LANES, typename K>
-POOL_FN void pool_blur_lanes(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolPlace at) {
-  if (K::backward) {
-    pool_unblur_strip<LANES>(p, b, at);
-  } else {
-    pool_blur_strip<LANES>(p, b, at);
+POOL_FN void pool_blur_strip(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, PoolPlace at) {
+  if (K::backward) return pool_unblur_strip<LANES>(p, b, at);
+  typedef typename K::H H;
+  typedef PoolAcross<typename K::W, false, LANES, K::along && (LANES > 1)> Across;
+  const Across across = Across::of(p, at);
+  pool_vec<float, LANES> totals[K::rows];
+  POOL_UNROLL
+  for (int r = 0; r < K::rows; r++) totals[r] = pool_splat<LANES>(0.0f);
+  POOL_UNROLL
+  for (int i = 0; i < (K::rows - 1) * H::stride + H::taps; i++) {
+    const int place = at.h * H::stride - H::before + i, cell = H::cell(place, p.height);
+    const pool_index row = (at.sample * p.height + cell) * p.width * p.channels;
+    const auto line =
+        Across::line(across, b.load, pool_strip_site<K>(p, at, cell, false), b.source + row);
+    POOL_UNROLL
+    for (int r = 0; r < K::rows; r++) {
+      const int tap = i - r * H::stride;
+      if (!pool_within(tap, H::taps)) continue;
+      pool_add_line(totals[r], H::weight(tap), line, !H::zeros || pool_within(place, p.height));
+    }
+  }
+  POOL_UNROLL
+  for (int r = 0; r < K::rows; r++) {
+    if (at.h + r >= p.out_height) continue;
+    const pool_index cell = (at.sample * p.out_height + at.h + r) * p.out_width + at.w;
+    pool_store_through<K::along>(b.store, pool_strip_site<K>(p, at, at.h + r, true),
+                                 b.target + (cell * p.channels + at.channel), totals[r]);
   }
 }
 
@@ -245,10 +237,10 @@ POOL_FN void pool_blur(thread const PoolBlurParams& p, PoolBlurBuffers<K> b, Poo
   at.w = pool_take_digit(at.sample, p.by_columns) * (K::along ? K::lanes : 1);
   at.h = pool_take_digit(at.sample, p.by_strips) * K::rows;
   if (at.sample >= p.samples) return;
-  if (!pool_is_wary()) return pool_blur_lanes<K::lanes>(p, b, at);
+  if (!pool_is_wary()) return pool_blur_strip<K::lanes>(p, b, at);
   POOL_ROLLED
   for (int c = 0; c < K::lanes; c++) {
-    pool_blur_lanes<1>(p, b, at);
+    pool_blur_strip<1>(p, b, at);
     at.w += int(K::along), at.channel += int(!K::along);
   }
 }

@@ -1,6 +1,6 @@
 // Pools the bins of boxes with K::Rule, and gathers their gradient without atomics.
 //
-//   static PoolSide side(float low, float high, int bins, int size);
+//   static PoolSide Sampling::side(float low, float high, int bins, int size);
 //   static void pool(thread PoolBin&, PoolImage, PoolRegion, int row, int column);
 //   static void collect(thread PoolPatch&, PoolBins, PoolRegion, PoolRange rows, PoolRange
 //   columns);

@@ -7,21 +7,11 @@
 #include "common/vectors.metal"
 #include "dialect_math.metal"
 
-template <typename R, typename F, typename E, int N>
-POOL_FN pool_vec<R, N> pool_map(pool_vec<E, N> x) {
-  pool_vec<decltype(F::of(0.0f)), N> results;
+template <typename R, typename F, int N, typename... E>
+POOL_FN pool_vec<R, N> pool_map(pool_vec<E, N>... x) {
+  pool_vec<decltype(F::of(float(pool_get(x, 0))...)), N> results;
   POOL_UNROLL
-  for (int i = 0; i < N; i++) pool_set(results, i, F::of(float(pool_get(x, i))));
-  return pool_convert(results, R());
-}
-
-template <typename R, typename F, typename E, int N>
-POOL_FN pool_vec<R, N> pool_map(pool_vec<E, N> x, pool_vec<E, N> y) {
-  pool_vec<decltype(F::of(0.0f, 0.0f)), N> results;
-  POOL_UNROLL
-  for (int i = 0; i < N; i++) {
-    pool_set(results, i, F::of(float(pool_get(x, i)), float(pool_get(y, i))));
-  }
+  for (int i = 0; i < N; i++) pool_set(results, i, F::of(float(pool_get(x, i))...));
   return pool_convert(results, R());
 }
 

@@ -69,10 +69,6 @@ struct PoolSampling {
 template <int RATIO, bool ALIGNED>
 struct PoolAlignedAverage {
   typedef PoolSampling<RATIO, ALIGNED> Sampling;
-  static POOL_FN PoolSide side(float low, float high, int bins, int size) {
-    return Sampling::side(low, high, bins, size);
-  }
-
   static POOL_FN float share(PoolRegion region) {
     const float samples = float(Sampling::count(region.h)) * float(Sampling::count(region.w));
     return samples > 1.0f ? 1.0f / samples : 1.0f;
@@ -148,10 +144,6 @@ template <int RATIO, bool ALIGNED, bool CORNERS>
 struct PoolAlignedMax {
   typedef PoolSampling<RATIO, ALIGNED> Sampling;
   POOL_CONSTANT int each = CORNERS ? 2 : 1;
-  static POOL_FN PoolSide side(float low, float high, int bins, int size) {
-    return Sampling::side(low, high, bins, size);
-  }
-
   static POOL_FN bool all_inside(PoolSide side, int bin) {
     return Sampling::sample(side, bin, 0).inside &&
            Sampling::sample(side, bin, side.count - 1).inside;

@@ -4,6 +4,8 @@
 #include "geometry/regions.metal"
 
 struct PoolRoundedMax {
+  typedef PoolRoundedMax Sampling;
+
   // Halves go away from zero.
   static POOL_FN int rounded(float corner) {
     const float size = pool_abs(corner), whole = pool_floor(size);

@@ -23,24 +23,19 @@ struct PoolConvolving {
 
 // K::Down and K::Across describe the convolution, and an output reads K::depth channels.
 // K::span cells lie under a row of the tile.
-template <typename K, int N>
-struct PoolConvolvedRow {
-  pool_vec<float, N> cell[K::span];
-};
-
+//
 // The row of cells from `first` on. Those beyond the convolution's output hold anything.
 template <typename K, int N>
-POOL_FN PoolConvolvedRow<K, N> pool_convolve(thread const PoolParams& p, PoolBuffers<K> b,
-                                          PoolPlace first) {
+POOL_FN void pool_convolve(thread const PoolParams& p, PoolBuffers<K> b, PoolPlace first,
+                           thread pool_vec<float, N>* row) {
   typedef typename K::Down Down;
   typedef typename K::Across Across;
   constexpr int READ = K::depthwise ? N : 1;
   constexpr int REACH = (K::span - 1) * Across::stride + (Across::taps - 1) * Across::dilation + 1;
   const int channels = K::depthwise ? p.channels : K::depth;
   const int left = first.w * Across::stride - Across::before;
-  PoolConvolvedRow<K, N> row;
   POOL_UNROLL
-  for (int j = 0; j < K::span; j++) row.cell[j] = pool_splat<N>(0.0f);
+  for (int j = 0; j < K::span; j++) row[j] = pool_splat<N>(0.0f);
   POOL_ROLLED
   for (int tap = 0; tap < Down::taps; tap++) {
     const int h = first.h * Down::stride - Down::before + tap * Down::dilation;
@@ -66,13 +61,12 @@ POOL_FN PoolConvolvedRow<K, N> pool_convolve(thread const PoolParams& p, PoolBuf
           const pool_vec<float, READ> cell = x[j * Across::stride + k * Across::dilation];
           POOL_UNROLL
           for (int i = 0; i < N; i++) {
-            row.cell[j].lane[i] += cell.lane[i % READ] * weight.lane[i];
+            row[j].lane[i] += cell.lane[i % READ] * weight.lane[i];
           }
         }
       }
     }
   }
-  return row;
 }
 
 template <typename K, int N>
@@ -85,11 +79,12 @@ POOL_FN void pool_convolved_tile(thread const PoolParams& p, PoolBuffers<K> b,
   for (int i = 0; i < K::tile; i++) states[i] = pool_start<N>(b.reducer);
   POOL_ROLLED
   for (int h = rows.begin; h < rows.end; h++) {
-    const PoolConvolvedRow<K, N> row = pool_convolve<K, N>(p, b, pool_moved(window, 0, h, left));
+    pool_vec<float, N> row[K::span];
+    pool_convolve(p, b, pool_moved(window, 0, h, left), row);
     POOL_UNROLL
     for (int j = 0; j < K::span; j++) {
       if (!pool_within(left + j, p.w.size)) continue;
-      const auto cells = pool_convert(row.cell[j], typename K::Source());
+      const auto cells = pool_convert(row[j], typename K::Source());
       const auto lifted = pool_lift(p, b, pool_moved(window, 0, h, left + j), cells, 0, true);
       POOL_UNROLL
       for (int i = 0; i < K::tile; i++) {

@@ -46,11 +46,10 @@ POOL_FN void pool_along(PoolForward, thread const PoolParams& p, PoolBuffers<K> 
 template <typename K, typename Cell>
 POOL_FN void pool_along(PoolBackward, thread const PoolParams& p, PoolBuffers<K> b, PoolPlace tile,
                         int r, thread Cell* cells) {
-  const auto no_key = pool_splat<K::lanes>(typename K::Key(K::Reducer::no_key()));
+  const typename K::Key no_key = K::Reducer::no_key();
   const auto sources =
       pool_line<K>(p, pool_device_rows(b.source, p.w.source, p.channels), tile, 0, r, pool_padding(b));
-  const auto keys =
-      pool_line<K>(p, pool_device_rows(b.key, p.w.source, p.channels), tile, 0, r, pool_get(no_key, 0));
+  const auto keys = pool_line<K>(p, pool_device_rows(b.key, p.w.source, p.channels), tile, 0, r, no_key);
   const auto no_twin = pool_splat<K::lanes>(typename K::Twin(0.0f));
   POOL_UNROLL
   for (int j = 0; j < K::Across::tile; j++) cells[j] = pool_no_totals<K::lanes>(b);
@@ -58,7 +57,7 @@ POOL_FN void pool_along(PoolBackward, thread const PoolParams& p, PoolBuffers<K>
   for (int c = 0; c < K::Across::span; c++) {
     const PoolShares<K, K::lanes> shares =
         pool_shares(p, b, pool_line_place(sources, c), pool_line_cell(sources, c),
-                    K::has_key ? pool_line_cell(keys, c) : pool_part<K::lanes>(no_key, 0),
+                    K::has_key ? pool_line_cell(keys, c) : pool_splat<K::lanes>(no_key),
                     pool_is_real(sources, c));
     POOL_UNROLL
     for (int j = 0; j < K::Across::tile; j++) {
@@ -110,11 +109,13 @@ POOL_FN void pool_down(PoolBackward, thread const PoolParams& p, PoolBuffers<K> 
 }
 
 // Threadgroup memory holds samples of by_team rows, of by_columns cells of by_adjacent vectors.
-template <typename K, typename Cell>
-POOL_FN void pool_both_passes(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t, Cell nothing) {
+template <typename K>
+POOL_FN void pool_separable(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
   typedef typename K::Down Down;
   typedef typename K::Across Across;
   const typename K::Direction direction = {};
+  typedef decltype(pool_nothing(direction, b)) Cell;
+  const Cell nothing = pool_nothing(direction, b);
   pool_index group = t.group;
   const int vectors = p.by_adjacent.value, first_vector = pool_take_digit(group, p.by_parts) * vectors;
   const PoolZone tiles = pool_group_zone(p, group);
@@ -152,9 +153,4 @@ POOL_FN void pool_both_passes(thread const PoolParams& p, PoolBuffers<K> b, Pool
     const PoolColumn<K, Cell> column = {cells, index, pitch, row, p.h.source, nothing};
     pool_down(direction, p, b, column, top, pool_tap(p, 0, down * Down::step, w % Across::tile * Across::stride));
   }
-}
-
-template <typename K>
-POOL_FN void pool_separable(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
-  pool_both_passes(p, b, t, pool_nothing(typename K::Direction(), b));
 }

@@ -33,7 +33,7 @@ POOL_FN void pool_gather_row(thread const PoolParams& p, PoolBuffers<K> b, Views
   if (pool_skips_row<K>(p, at, r)) return;
   const auto sources = pool_line<K>(p, v.source, at, d, r, pool_padding(b));
   const typename K::Key no_key = K::Reducer::no_key();
-  auto keys = PoolLine<K, typename Views::KeyRows, typename K::Key>();
+  auto keys = PoolLine<K, decltype(v.key), typename K::Key>();
   if (K::has_key) keys = pool_line<K>(p, v.key, at, d, r, no_key);
   const int tap_d = at.d - pool_first_tap(p.d, d);
 

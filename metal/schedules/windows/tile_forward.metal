@@ -3,13 +3,31 @@
 #include "schedules/windows/direct.metal"
 #include "schedules/windows/tile.metal"
 
+// Dilated windows share cells but no runs of them. A cell that no window holds is never read.
+template <typename Axis, typename R, typename Items, typename States>
+POOL_FN void pool_slide_dilated(R reducer, thread const Items& items, thread States* out) {
+  constexpr int SPAN = Axis::tile > 1 && Axis::dilation > 1 ? Axis::span : 1;
+  POOL_UNROLL
+  for (int j = 0; j < SPAN; j++) {
+    const States cell = pool_item(items, j);
+    POOL_UNROLL
+    for (int i = 0; i < Axis::tile; i++) {
+      const int distance = j - i * Axis::stride;
+      if (distance < 0 || distance % Axis::dilation || distance / Axis::dilation >= Axis::taps) continue;
+      if (distance == 0) out[i] = cell;
+      if (distance > 0) out[i] = pool_combine(reducer, out[i], cell);
+    }
+  }
+}
+
 // Reduces Axis::tile windows of Axis::taps cells; `pool_item(items, j)` is cell j.
 //
 // Windows that overlap share a pivot cell. Each is then a suffix of the run before the pivot and a
 // prefix of the run after it (van Herk, Gil and Werman), so an output costs about three combines
 // whatever the window's length, and nothing is ever subtracted.
 template <typename Axis, typename R, typename Items, typename States>
-POOL_FN void pool_slide_sharing(R reducer, thread const Items& items, thread States* out) {
+POOL_FN void pool_slide(R reducer, thread const Items& items, thread States* out) {
+  if (Axis::tile > 1 && Axis::dilation > 1) return pool_slide_dilated<Axis>(reducer, items, out);
   constexpr int STRIDE = Axis::stride, DILATION = Axis::dilation, UNROLL = Axis::unroll;
   // The cells that every window holds count as one, which leaves windows of LENGTH.
   constexpr int LAST_START = (Axis::tile - 1) * STRIDE;
@@ -58,32 +76,6 @@ POOL_FN void pool_slide_sharing(R reducer, thread const Items& items, thread Sta
         out[start / STRIDE] = pool_combine(reducer, out[start / STRIDE], run);
       }
     }
-  }
-}
-
-// Dilated windows share cells but no runs of them. A cell that no window holds is never read.
-template <typename Axis, typename R, typename Items, typename States>
-POOL_FN void pool_slide_dilated(R reducer, thread const Items& items, thread States* out) {
-  constexpr int SPAN = Axis::tile > 1 && Axis::dilation > 1 ? Axis::span : 1;
-  POOL_UNROLL
-  for (int j = 0; j < SPAN; j++) {
-    const States cell = pool_item(items, j);
-    POOL_UNROLL
-    for (int i = 0; i < Axis::tile; i++) {
-      const int distance = j - i * Axis::stride;
-      if (distance < 0 || distance % Axis::dilation || distance / Axis::dilation >= Axis::taps) continue;
-      if (distance == 0) out[i] = cell;
-      if (distance > 0) out[i] = pool_combine(reducer, out[i], cell);
-    }
-  }
-}
-
-template <typename Axis, typename R, typename Items, typename States>
-POOL_FN void pool_slide(R reducer, thread const Items& items, thread States* out) {
-  if (Axis::tile > 1 && Axis::dilation > 1) {
-    pool_slide_dilated<Axis>(reducer, items, out);
-  } else {
-    pool_slide_sharing<Axis>(reducer, items, out);
   }
 }
 
@@ -162,8 +154,7 @@ POOL_FN void pool_march(thread const PoolParams& p, PoolBuffers<K> b, Views v, P
   Row open[OPEN][K::Down::tile];
   POOL_UNROLL
   for (int i = 0; i < OPEN * K::Down::tile; i++) open[i / K::Down::tile][i % K::Down::tile] = nothing;
-  PoolSourcePatch<K, typename Views::SourceRows> patch = {&p, b, v.source, tile, first - p.d.before,
-                                                          0};
+  PoolSourcePatch<K, decltype(v.source)> patch = {&p, b, v.source, tile, first - p.d.before, 0};
   POOL_ROLLED
   for (; patch.tap_d < slices; patch.tap_d++, patch.d++) {
     Row slice[K::Down::tile];
@@ -187,7 +178,7 @@ template <typename K, typename Views>
 POOL_FN void pool_tile(PoolForward, thread const PoolParams& p, PoolBuffers<K> b, Views v,
                        PoolPlace tile) {
   if (K::marching > 1) return pool_march(p, b, v, tile);
-  PoolSourcePatch<K, typename Views::SourceRows> patch = {&p, b, v.source, tile, 0, 0};
+  PoolSourcePatch<K, decltype(v.source)> patch = {&p, b, v.source, tile, 0, 0};
   PoolTileRow<K, typename K::Reducer::State> states[K::Down::tile];
   if (!K::deep) {
     pool_slide<typename K::Down>(b.reducer, patch, states);

@@ -5,10 +5,8 @@
 
 template <typename K>
 struct PoolDeviceViews {
-  typedef PoolDeviceRows<const typename K::Source> SourceRows;
-  typedef PoolDeviceRows<const typename K::Key> KeyRows;
-  SourceRows source;
-  KeyRows key;
+  PoolDeviceRows<const typename K::Source> source;
+  PoolDeviceRows<const typename K::Key> key;
   PoolDeviceRows<const typename K::Twin> twin;
   PoolDeviceRows<typename K::Target> target;
   PoolDeviceRows<typename K::Tag> tags;
