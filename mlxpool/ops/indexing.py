@@ -37,8 +37,8 @@ def positions(problem: Windowed, on: Placed) -> mx.array:
     return on.broadcast_to(on.reshape(numbers, one_plane), windows.full_shape)
 
 
-def to_taps(windows: Windows, on: Placed, indices: mx.array, stray: int = -1) -> mx.array:
-    """An index outside its own window, such as -1, becomes `stray`."""
+def to_taps(windows: Windows, on: Placed, indices: mx.array) -> mx.array:
+    """An index outside its own window, such as -1, becomes -1, in the taps' unsigned type."""
     rest, taps, weight = on.astype(indices, mx.int64), mx.array(0), 1
     inside = on.logical_and(on.greater_equal(rest, 0), on.less(rest, mx.array(windows.plane)))
     for dim, axis in reversed(spatial(windows)):
@@ -46,7 +46,7 @@ def to_taps(windows: Windows, on: Placed, indices: mx.array, stray: int = -1) ->
         distance = on.subtract(cell, along(windows, dim, axis.starts(np.arange(axis.out))))
         inside = on.logical_and(inside, on.equal(distance, on.clip(distance, 0, axis.span - 1)))
         taps, weight = on.add(taps, on.multiply(distance, mx.array(weight))), weight * axis.span
-    return on.astype(on.where(inside, taps, stray), windows.tap_dtype)
+    return on.astype(on.where(inside, taps, -1), windows.tap_dtype)
 
 
 def to_indices(windows: Windows, on: Placed, taps: mx.array) -> mx.array:

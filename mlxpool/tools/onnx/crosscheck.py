@@ -17,16 +17,12 @@ _INTEGER_PRODUCTS = {
 
 
 def run_onnxruntime(
-    model: onnx.ModelProto,
-    inputs: Mapping[str, np.ndarray],
-    outputs: Sequence[str] = (),
-    *,
-    optimised: bool = True,
+    model: onnx.ModelProto, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] = ()
 ) -> list[np.ndarray]:
     """The model's outputs, or the named values, according to onnxruntime's CPU provider.
 
-    Every call draws the same random numbers. Unless it is `optimised`, it runs the nodes as they
-    are written: on some CPUs the integer kernels that it would put in their place overflow.
+    Every call draws the same random numbers. It runs the nodes as they are written: on some CPUs
+    the integer kernels that its optimiser would put in their place overflow.
     """
     import onnxruntime
 
@@ -37,8 +33,7 @@ def run_onnxruntime(
         model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    if not optimised:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     onnxruntime.set_seed(0)
     try:
         session = onnxruntime.InferenceSession(

@@ -68,7 +68,7 @@ def compare_nodes(
         return outputs
 
     outputs = model.run_with(follow, **inputs)
-    expected = run_onnxruntime(proto, inputs, model.output_names, optimised=False)
+    expected = run_onnxruntime(proto, inputs, model.output_names)
     errors = map(largest_error, map(on_host, outputs), expected)
     found.errors = dict(zip(model.output_names, errors, strict=True))
     return found
@@ -103,7 +103,7 @@ class _Reference:
             names = list(self.pending)
             start = max(names.index(name) - _TENSORS_AT_ONCE // 4, 0)
             names = names[start : start + _TENSORS_AT_ONCE]
-            values = run_onnxruntime(self.proto, self.inputs, names, optimised=False)
+            values = run_onnxruntime(self.proto, self.inputs, names)
             self.fetched = dict(zip(names, values, strict=True))
         self.pending.pop(name, None)
         return self.fetched.pop(name, None)

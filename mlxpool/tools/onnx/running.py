@@ -144,7 +144,7 @@ def _check(
 ) -> None:
     # onnxruntime takes only the declared types.
     inputs = {**given, **{name: on_host(x) for name, x in model.checked_inputs(**given).items()}}
-    expected = run_onnxruntime(proto, inputs, model.output_names, optimised=False)
+    expected = run_onnxruntime(proto, inputs, model.output_names)
     errors = dict(zip(model.output_names, map(largest_error, results, expected), strict=True))
     name, worst = max(errors.items(), key=lambda item: item[1])
     if worst <= tolerance:
