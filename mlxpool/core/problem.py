@@ -190,6 +190,10 @@ class Op(ABC, Generic[G]):
         varying = self.varying(call.problem)
         return tuple(pushed_on(call.smooth, call.fixed_but(varying), varying, tangents))
 
+    def inexact_types(self) -> set[mx.Dtype]:
+        """Those in which a step of its kernel may round otherwise than the plain form's."""
+        return set()
+
     def example(self, problem: Problem[G], on: Placed, rng: np.random.Generator) -> Arrays:
         """Valid operands, for trying a kernel on."""
         return tuple(draw(spec, on, rng) for spec in self.operands(problem))

@@ -78,7 +78,7 @@ def prove(
         for index, (result, expected) in enumerate(zip(results, wanted, strict=True)):
             actual = to_numpy(result)
             with np.errstate(all="ignore"):
-                wrong = _differs(actual, expected, result.dtype)
+                wrong = _differs(actual, expected, result.dtype, small.op.inexact_types())
                 for nudged in _nudged(inputs, cpu) if wrong.any() else ():
                     wrong &= ~_excused(actual, expected, plain(nudged)[index])
             if wrong.any():
@@ -109,13 +109,16 @@ def _receipt(problem: Problem, choice: Choice, plan: Plan) -> Path:
     return tuning.cache_folder() / "checked" / digest.hexdigest()[:32]
 
 
-def _differs(actual: np.ndarray, expected: np.ndarray, dtype: mx.Dtype) -> np.ndarray:
+def _differs(
+    actual: np.ndarray, expected: np.ndarray, dtype: mx.Dtype, earlier: Iterable[mx.Dtype] = ()
+) -> np.ndarray:
+    """A result is no more exact than the `earlier` types in which its steps were rounded."""
     if dtype not in parity.TOLERANCE:
         return actual != expected
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     # Measured against the results' own size: a large window's gradient is nearly zero.
     sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
-    relative = parity.TOLERANCE[dtype]
+    relative = max(parity.TOLERANCE.get(each, 0) for each in (dtype, *earlier))
     absolute = relative * (np.median(sizes) if sizes.size else 1)
     absolute += _FLOAT16_SPACING * (dtype == mx.float16)
     close = np.isclose(actual, expected, relative, absolute, equal_nan=True)

@@ -115,3 +115,17 @@ def test_other_concatenations_are_left_to_mlx(rehearsal, block):
     arrays = mx.array(noise(2, 4, 4, 4)), mx.array(noise(2, 8, 8, 4))
     assert_same(mlxpool.fuse(function)(*arrays), function(*arrays))
     assert "Joined" not in rehearsal
+
+
+def test_a_half_precision_step_may_lead_to_a_float32_result(kernels):
+    """The first-use check has to allow for the rounding of the narrower type."""
+
+    def block(x, gain):
+        return mx.sigmoid(interpolate(x.astype(mx.float16), 8)) * gain
+
+    arrays = mx.array(noise(2, 4, 4, 8)), mx.array(noise(8))
+    with launches(kernels) as ran:
+        y = mlxpool.fuse(block)(*arrays)
+    with mlxpool.use_backend("mlx"):
+        assert_near(y, np.array(block(*arrays)), 2e-3)
+    assert "resize" in ran

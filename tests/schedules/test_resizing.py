@@ -137,7 +137,7 @@ def test_a_group_has_room_for_every_point_that_reaches_its_knots():
             r.choice(["nearest", "linear", "cubic"]),
         )
         out = r.choice([out, size * r.randint(1, 8)])
-        placement = Placement(r.choice([0, 0.5]), size / out, r.choice([0, -0.5]))
+        placement = Placement(r.choice([0, 0.5]), size / out, r.choice([0, -0.5, -9, 9]))
         axis = Sampling(size, out, kind, placement, threshold=r.choice([0, 0.5, 1]))
         cells, knots = taps_of(axis, False).cells, r.randint(1, size)
         for first in range(0, size, knots):

@@ -79,5 +79,8 @@ class ConvolvedPool(FusedOp[Windows]):
         weights, *rest = super().example(problem, on, rng)
         return on.nan_to_num(weights, 0.5, 1, -1), *rest
 
+    def inexact_types(self) -> set[mx.Dtype]:
+        return self.then.inexact_types()
+
     def contents(self, problem: Windowed) -> list[str]:
         return ["Convolution", *self.then.contents(problem)]

@@ -50,6 +50,9 @@ class Joined(FusedOp[Resizing]):
         parts.insert(self.place, *self.kernel.unfused(problem, run, *arrays[:own]))
         return (mx.concatenate(parts, problem.windows.channel_axis),)
 
+    def inexact_types(self) -> set[mx.Dtype]:
+        return self.kernel.inexact_types()
+
     def contents(self, problem: Problem[Resizing]) -> list[str]:
         return [*self.kernel.contents(problem), "Concatenate"]
 

@@ -33,8 +33,16 @@ def _rounding(axis: Sampling) -> float:
     return 0 if is_clear or axis.filter == "same" else 1 + axis.points / 2**21
 
 
+def _is_cropped(axis: Sampling) -> bool:
+    """Whether any number of points lie outside the axis, and so reach a knot at its edge."""
+    at = axis.placement.at
+    return not axis.stretched and (at(0) < -1 or at(axis.out - 1) > axis.size)
+
+
 def points_under(axis: Sampling, knots: int) -> int:
     """The most that reach so many adjacent knots."""
+    if _is_cropped(axis):
+        return axis.points
     # Before the first knot, a linear filter's points all have the same taps.
     reached = max(knots, 2 * (axis.filter == "linear")) + _spare_knots(axis)
     return int(min(reached * axis.density + _rounding(axis), axis.points))
@@ -44,9 +52,7 @@ def knots_over(axis: Sampling, points: int) -> int:
     """The most adjacent knots that no more than so many points reach. It may be 0."""
     if points >= axis.points:
         return axis.knots
-    placement = axis.placement
-    is_cropped = placement.at(0) < -1 or placement.at(axis.out - 1) > axis.size
-    if is_cropped and not axis.stretched:
+    if _is_cropped(axis):
         return 0
     knots = int((points - _rounding(axis)) / axis.density) - _spare_knots(axis)
     return min(knots, axis.knots) if knots > 0 and points_under(axis, knots) <= points else 0
