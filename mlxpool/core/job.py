@@ -144,13 +144,33 @@ class Job(Generic[G]):
         return f"{name} {type_name(self.full_dtype).removesuffix('_t')} {self.traits} {size}"
 
 
-class WindowJob(Job[Windows]):
+class _OverWindows(Job[Windows]):
+    headroom = 1
+
+    @cached_property
+    def furthest(self) -> int:
+        """A bound on the offsets, positions and taps that a kernel computes."""
+        cells, overhang, taps, product = 1, 0, 1, 0
+        for axis in reversed(self.windows.axes):
+            # Tiles compute offsets for cells beyond the array's edge, though they never read them.
+            if isinstance(axis, Adaptive):
+                beyond = LARGEST_TILE
+                product = max(product, (axis.size + 1) * (axis.out + 1) * (axis.out > 1))
+            else:
+                beyond = axis.span + axis.before + axis.after
+                beyond += LARGEST_TILE * min(axis.stride, LARGEST_TILE)
+            overhang += beyond * cells + beyond * taps
+            cells *= max(axis.size, axis.out)
+            taps *= axis.span
+        offsets = (self.windows.samples * cells + overhang) * self.windows.channels
+        return max(offsets, taps, product)
+
+
+class WindowJob(_OverWindows):
     """Forward, each pooled cell reduces its window. Backward, each full cell reduces its windows.
 
     The arrays are described in metal/common/kernel.metal.
     """
-
-    headroom = 1
 
     @property
     def task(self) -> str:
@@ -165,10 +185,6 @@ class WindowJob(Job[Windows]):
         """The arrays that the schedule itself moves."""
         names = ("source", "key", "twin", "target", "tags")
         return {name: self.buffers[name].dtype for name in names if name in self.buffers}
-
-    @cached_property
-    def furthest(self) -> int:
-        return _furthest(self.windows)
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -212,31 +228,10 @@ class WindowJob(Job[Windows]):
         return math.gcd(self.chunk, self.windows.channels)
 
 
-class CellJob(Job[Windows]):
+class CellJob(_OverWindows):
     """Each pooled cell is worked out alone, by a rule. See metal/schedules/windows/cells.metal.
 
     A second result, "greatest", is the greatest value of the first, as an array of one element.
     """
 
-    role, headroom = "rule", 1
-
-    @property
-    def furthest(self) -> int:
-        return _furthest(self.windows)
-
-
-def _furthest(windows: Windows) -> int:
-    """A bound on the offsets, positions and taps that a kernel computes."""
-    cells, overhang, taps, product = 1, 0, 1, 0
-    for axis in reversed(windows.axes):
-        # Tiles compute offsets for cells beyond the array's edge, though they never read them.
-        if isinstance(axis, Adaptive):
-            beyond = LARGEST_TILE
-            product = max(product, (axis.size + 1) * (axis.out + 1) * (axis.out > 1))
-        else:
-            beyond = axis.span + axis.before + axis.after
-            beyond += LARGEST_TILE * min(axis.stride, LARGEST_TILE)
-        overhang += beyond * cells + beyond * taps
-        cells *= max(axis.size, axis.out)
-        taps *= axis.span
-    return max((windows.samples * cells + overhang) * windows.channels, taps, product)
+    role = "rule"

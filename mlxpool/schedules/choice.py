@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import islice
 from typing import Any, ClassVar
 
 from mlxpool.core.job import CHUNK_BYTES, Job, WindowJob
@@ -48,12 +49,12 @@ class Choice(ABC):
         return type(job) is cls.job_type and (cls.holds_windows or not job.reducer.holistic)
 
     @classmethod
-    @abstractmethod
     def offers(cls, job: Any, table: Table) -> Iterator["Choice"]:
-        """The usual choices for such a job. Some may turn out not to apply.
+        """The usual choices for such a job, by default the first alternative. Some may not apply.
 
         Sizes should only pick among a few for a given window, since most are a compilation.
         """
+        return islice(cls.alternatives(job, table), 1)
 
     @classmethod
     def alternatives(cls, job: Any, table: Table) -> Iterator["Choice"]:

@@ -68,6 +68,10 @@ class Sliding(NamedTuple):
         """The most cells that so many neighbouring windows read."""
         return min(self.size, (windows - 1) * self.stride + self.span)
 
+    def holding(self, cells: int) -> int:
+        """The most windows whose span holds any of so many neighbouring cells."""
+        return min(self.out, (cells + self.span - 2) // self.stride + 1)
+
     def clipped(self) -> "Sliding":
         """Without the taps that miss the array in every window, if those are most of the window.
 
@@ -123,6 +127,9 @@ class Adaptive(NamedTuple):
 
     def reach(self, windows: int) -> int:
         return min(self.size, ceil_div(windows * self.size, self.out) + 1)
+
+    def holding(self, cells: int) -> int:
+        return Adaptive(self.out, self.size).reach(cells)
 
 
 Axis = Sliding | Adaptive

@@ -3,7 +3,7 @@
 import math
 
 from mlxpool.core.job import WindowJob
-from mlxpool.core.windows.axes import Adaptive, Axis, ceil_div
+from mlxpool.core.windows.axes import Adaptive, Axis
 from mlxpool.schedules import cost
 from mlxpool.schedules.cost import Work
 
@@ -16,7 +16,7 @@ def visits(job: WindowJob, axis: Axis) -> float:
         return axis.taps
     if isinstance(axis, Adaptive):
         return (axis.overlap + (axis.size + axis.out - math.gcd(*axis)) / axis.size) / 2
-    return min(ceil_div(axis.span, axis.stride), axis.out)
+    return axis.holding(1)
 
 
 def looping(job: WindowJob, width: int, together: int, batch: int = 1, items: int = 1) -> Work:

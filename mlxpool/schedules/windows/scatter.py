@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import mlx.core as mx
 
@@ -44,8 +43,8 @@ class Scatter(Choice):
             return None
         colours = math.prod(map(_colours, job.axes))
         along = (
-            ceil_div(_windows(*each), _colours(each[0]))
-            for each in zip(job.dhw, zone[1:], strict=True)
+            ceil_div(axis.holding(cells), _colours(axis))
+            for axis, cells in zip(job.dhw, zone[1:], strict=True)
         )
         of_a_colour = zone.samples * math.prod(along) * job.windows.channels
         # Threads with no window left still find that out.
@@ -74,7 +73,7 @@ class Scatter(Choice):
         staging.describe(builder, zone)
         for name, axis, cells in zip(AXIS_NAMES, job.dhw, zone[1:], strict=True):
             builder.field(f"{name}.colours", _colours(axis), fixed=not _overlapping(job))
-            builder.divisor(f"{name}.by_windows", ceil_div(_windows(axis, cells), _colours(axis)))
+            builder.divisor(f"{name}.by_windows", ceil_div(axis.holding(cells), _colours(axis)))
         file, groups = "windows/scatter", staging.groups(zone)
         return [builder.launch("pool_scatter", file, groups, self.threadgroup, self.stage)]
 
@@ -91,8 +90,7 @@ def _suits(job: WindowJob) -> bool:
 
 def _colours(axis: Axis) -> int:
     """How many windows apart two must lie to share no cell."""
-    sharing = axis.overlap if isinstance(axis, Adaptive) else ceil_div(axis.span, axis.stride)
-    return min(sharing, axis.out)
+    return min(axis.overlap, axis.out) if isinstance(axis, Adaptive) else axis.holding(1)
 
 
 def _overlapping(job: WindowJob) -> bool:
@@ -103,13 +101,6 @@ def _total(job: WindowJob) -> mx.Dtype:
     return mx.float32 if _overlapping(job) else job.target
 
 
-def _windows(axis: Axis, cells: int) -> int:
-    """The most windows that hold any of so many neighbouring cells."""
-    if isinstance(axis, Adaptive):
-        return Adaptive(axis.out, axis.size).reach(cells)
-    return min((cells + axis.span - 2) // axis.stride + 1, axis.out)
-
-
 def _staging(job: WindowJob) -> Staging:
-    extents = [Extent(axis.size, partial(_windows, axis), lambda n: n) for axis in job.dhw]
+    extents = [Extent(axis.size, axis.holding, lambda n: n) for axis in job.dhw]
     return Staging(job, extents, {**job.streams, "target": _total(job)}, lambda zone: 0)

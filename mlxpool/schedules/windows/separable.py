@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 from mlxpool.core.job import WindowJob
@@ -38,10 +37,6 @@ class Separable(Tiles):
 
     width: int
     stage: int
-
-    @classmethod
-    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
-        yield from islice(cls.alternatives(job, table), 1)
 
     @classmethod
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
@@ -30,10 +29,6 @@ class Stacked(Choice):
     stack: int
     width: int = 1
     batch: int = 1  # taps along a row that a thread loads at once
-
-    @classmethod
-    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
-        yield from islice(cls.alternatives(job, table), 1)
 
     @classmethod
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:

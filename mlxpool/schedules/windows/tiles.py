@@ -2,13 +2,13 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows.axes import Sliding, ceil_div
+from mlxpool.core.windows.axes import ceil_div
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
 from mlxpool.schedules.cost import Work
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD, SHORTEST_DIRECT_ROW, Table
@@ -289,7 +289,8 @@ class Staged(Tiles):
         return self.threadgroup % SIMD_WIDTH == 0 and (near or not _repeats_cells(job))
 
     def _zones(self, job: WindowJob, down: Tiling, across: Tiling) -> tuple[Staging, Zone | None]:
-        deep, source_slices = self._deep(job), _depth_cells(job, job.sliding_dhw[0])
+        deep, depth = self._deep(job), job.dhw[0]
+        source_slices = depth.holding if job.backward else depth.reach
         slices = Extent(deep.tiles, lambda n: source_slices(n * deep.tile), lambda n: n * deep.tile)
         staging = Staging(job, [slices, down.extent(), across.extent()], job.streams)
         zone = staging.best_zone(self.stage, self.threadgroup)
@@ -338,12 +339,6 @@ def _can_clamp(job: WindowJob) -> bool:
         and (axis.out - 1) * axis.stride < axis.size + axis.before
         for axis in job.sliding_dhw
     )
-
-
-def _depth_cells(job: WindowJob, axis: Sliding) -> Callable[[int], int]:
-    if job.backward:
-        return lambda cells: (cells + axis.span - 2) // axis.stride + 1
-    return axis.reach
 
 
 def _unrolling(job: WindowJob, down: Tiling, across: Tiling, lanes: int) -> tuple[int, int]:
