@@ -9,8 +9,7 @@ import json
 import math
 import random
 import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,15 +20,16 @@ import torch
 from tabulate import tabulate
 
 import mlxpool
+from benchmarks.pytorch import Torch
+from mlxpool.tools.bench.timing import measure
 
 _KINDS = ("nearest", "linear", "linear", "cubic", "antialias", "grid")
 _SIZES = {1: (333, 1500, 8000), 2: (14, 20, 37, 64, 128, 200, 518), 3: (8, 16, 33)}
 _RATIOS = (0.5, 0.75, 1.3, 2, 2, 2, 3.7, 4, 8)
 _OWN_RATIOS = {"antialias": (0.125, 0.25, 0.43, 0.5, 0.7), "grid": (1,)}
 _CHANNELS = (1, 3, 3, 9, 21, 32, 64, 150, 256, 768)
-_CALLS = 20  # of ours in a batch. PyTorch's take long enough one by one.
-_SLOW = 0.005  # seconds, from which one timing of PyTorch is enough
-DEVICE = "cuda"
+_SECONDS = 0.01
+PYTORCH = Torch("cuda")
 
 
 class Row(NamedTuple):
@@ -81,43 +81,6 @@ def _options(r: random.Random, rank: int) -> dict[str, dict[str, Any]]:
     }
 
 
-def mlx_seconds(call: Callable[[], Any]) -> float:
-    """Each call has its own evaluation, so that calls share no cache."""
-
-    def batch() -> float:
-        mx.synchronize()
-        start = time.perf_counter()
-        for _ in range(_CALLS):
-            mx.async_eval(call())
-        mx.synchronize()
-        return (time.perf_counter() - start) / _CALLS
-
-    for _ in range(2):
-        mx.eval(call())
-    return statistics.median(batch() for _ in range(3))
-
-
-def torch_seconds(call: Callable[[], Any], calls: int = 1) -> float:
-    def batch() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(calls):
-            call()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / calls / 1e3
-
-    call()
-    first = batch()
-    return first if first > _SLOW else statistics.median(batch() for _ in range(3))
-
-
-def copy_bandwidth() -> float:
-    source = torch.randn(2**28, device=DEVICE)
-    target = torch.empty_like(source)
-    return 2 * source.nbytes / torch_seconds(lambda: target.copy_(source), 8)
-
-
 def _noise(row: Row, sizes: tuple[int, ...]) -> mx.array:
     batch, channels = row.shape[:2]
     shape = (batch, *sizes, channels) if row.channels_last else (batch, channels, *sizes)
@@ -130,7 +93,7 @@ def _channels_first(row: Row, tensor: torch.Tensor) -> torch.Tensor:
 
 def _last_sample(row: Row, array: mx.array) -> torch.Tensor:
     bits = torch.from_numpy(np.array(array[-1:].view(mx.uint8), copy=False).copy())
-    return _channels_first(row, bits.to(DEVICE).view(getattr(torch, row.dtype))).float()
+    return _channels_first(row, bits.to(PYTORCH.device).view(getattr(torch, row.dtype))).float()
 
 
 def _is_close(row: Row, ours: mx.array, theirs: torch.Tensor) -> bool:
@@ -158,19 +121,18 @@ def run_resize(row: Row, bytes_per_second: float) -> Result:
     right = _is_close(row, y, expected.detach()) and _is_close(row, gradient, sample.grad)
     del y, gradient
 
-    leaf = torch.randn(x.shape, device=DEVICE, dtype=getattr(torch, row.dtype))
+    leaf = torch.randn(x.shape, device=PYTORCH.device, dtype=getattr(torch, row.dtype))
     leaf = _channels_first(row, leaf).requires_grad_()
     given = torch.randn_like(theirs(leaf))
     pytorch = (
-        torch_seconds(lambda: theirs(leaf)),
-        torch_seconds(lambda: torch.autograd.grad(theirs(leaf), leaf, given)),
+        measure(lambda: theirs(leaf), _SECONDS / 2, PYTORCH.queue).median,
+        measure(
+            lambda: torch.autograd.grad(theirs(leaf), leaf, given), _SECONDS / 2, PYTORCH.queue
+        ).median,
     )
     floor = (x.nbytes + cotangent.nbytes) / bytes_per_second
-    timings = mlx_seconds(lambda: ours(x)), mlx_seconds(train)
+    timings = measure(lambda: ours(x), _SECONDS).median, measure(train, _SECONDS).median
     return Result(row, right, (floor, 2 * floor), timings, pytorch)
-
-
-RUNNERS = dict.fromkeys(("nearest", "linear", "cubic", "antialias"), run_resize)
 
 
 def report(results: list[Result]) -> str:
@@ -182,8 +144,8 @@ def report(results: list[Result]) -> str:
             shares = statistics.geometric_mean(ours), min(ours), statistics.geometric_mean(theirs)
             yield from (f"{share:.1%}" for share in shares)
 
-    kinds = {kind: [each for each in results if each.row.kind == kind] for kind in RUNNERS}
-    kinds["all resizes"] = [each for each in results if each.row.kind != "grid"]
+    kinds = {kind: [each for each in results if each.row.kind == kind] for kind in _KINDS}
+    kinds["all resizes"] = results
     headers = ["Kind", "Rows", "Forward", "Worst", "PyTorch", "Training", "Worst", "PyTorch"]
     table = tabulate([[*line(*each)] for each in kinds.items() if each[1]], headers, "github")
     wrong = sum(not each.right for each in results)
@@ -196,12 +158,12 @@ def report(results: list[Result]) -> str:
 @click.option("--count", default=90, show_default=True)
 @click.option("--json", "file", type=Path, help="Also write every row here.")
 def main(seed: int, count: int, file: Path | None) -> None:
-    results, bytes_per_second = [], copy_bandwidth()
+    results, bytes_per_second = [], PYTORCH.copy_bandwidth()
     for row in rows(seed, count):
-        if row.kind in RUNNERS:
-            results.append(RUNNERS[row.kind](row, bytes_per_second))
+        if row.kind != "grid":  # those are timed by benchmarks.points
+            results.append(run_resize(row, bytes_per_second))
             mx.clear_cache()
-            torch.cuda.empty_cache()
+            PYTORCH.release()
     if file:
         file.write_text(json.dumps([each._asdict() for each in results]))
     click.echo(report(results))

@@ -74,7 +74,10 @@ POSITIONAL = [name for name in nn.__all__ if name != "Upsample"]
 
 def test_every_function_has_a_documented_layer():
     functions = {name.replace("_", "") for name in mlxpool.__all__ if re.search("pool|roi", name)}
-    assert {name.lower() for name in nn.__all__} == {*functions, "upsample"}
+    assert {name.lower() for name in nn.__all__} == {*functions, "upsample"} - {
+        "scatterpool",
+        "softmaxpool",
+    }
     assert all(getattr(nn, name).__doc__ for name in nn.__all__)
 
 

@@ -33,6 +33,8 @@ class Pulling(Choice):
     @classmethod
     def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
         if (view := View.with_rows(job)).marches(pulling=True):
+            if _goes_by_size(job, table) and _repays_staging(job, view):
+                yield from StagedPulling.offers(job, table)
             usual = cls(*_usual(job, view, table))
             yield replace(usual, run=min(_useful_run(job, view, table), usual.columns))
 
@@ -84,12 +86,8 @@ class StagedPulling(Pulling):
 
     @classmethod
     def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
-        view, is_narrow = View.with_rows(job), widest(job) * job.target.size < NARROWEST_WIDE_LOAD
-        if not (is_narrow and _goes_by_size(job, table) and view.marches(pulling=True)):
-            return
-        # Staging pays where rows leave sectors partly written, unless arithmetic is the limit.
-        row = view.target[2] * view.channels * job.target.size
-        if view.axes[1].taps < 4 and _useful_run(job, view, table) == 1 and row % SECTOR:
+        is_narrow = widest(job) * job.target.size < NARROWEST_WIDE_LOAD
+        if is_narrow and (view := View.with_rows(job)).marches(pulling=True):
             yield replace(cls(*_usual(job, view, table)), stage=min(table.stage, _STAGE))
 
     def _spread(self, builder: Builder, job: ResizeJob, view: View) -> tuple[int, int, int] | None:
@@ -132,15 +130,21 @@ class StagedPulling(Pulling):
 def _longest_run(job: ResizeJob, view: View, width: int) -> int:
     if job.neighbours and job.windows.channels_last:
         return 1
-    return (
-        math.gcd(view.target[2] * view.channels, job.chunk, CHUNK_BYTES // job.target.size) // width
-    )
+    chunk = min(job.chunk, CHUNK_BYTES // job.target.size)
+    return math.gcd(view.target[2] * view.channels, chunk) // width
 
 
 def _goes_by_size(job: ResizeJob, table: Table) -> bool:
     """Whether the length of a row may pick the kernel. Otherwise a new size compiles nothing."""
     target = job.writes[0][1]
     return table.stages_tiles and math.prod(target.shape) * job.target.size >= LARGE_JOB_BYTES
+
+
+def _repays_staging(job: ResizeJob, view: View) -> bool:
+    """Rows leave sectors partly written, and arithmetic is not the limit."""
+    row = view.target[2] * view.channels * job.target.size
+    only_widens = job.windows.copies and view.target[2] > view.source[2]
+    return row % SECTOR > 0 and (only_widens or (row < 1.5 * SECTOR and view.axes[1].taps < 4))
 
 
 def _useful_run(job: ResizeJob, view: View, table: Table) -> int:
@@ -154,6 +158,8 @@ def _usual(job: ResizeJob, view: View, table: Table) -> tuple[int, ...]:
     width, taps = widest(job), view.axes[0].taps * view.axes[2].taps
     room = table.tile_registers // 4 // (taps * max(width * job.source.size // 4, 1))
     columns = max(min(4 // width, room // 2), 1)
-    rows = view.rows_to_fill(view.target, width * columns, 3 * table.busy_threads)
+    # A band's set-up grows with its taps. Where that is cheap, short bands write in better order.
+    waves, shortest, longest = (1, 8, _MOST_ROWS) if taps >= 4 else (6, 4, 8 * taps)
+    rows = view.rows_to_fill(view.target, width * columns, waves * table.busy_threads)
     batch = max(min(room // columns, 4), 1)
-    return table.threadgroup, width, columns, batch, min(max(rows, 4), 32)
+    return table.threadgroup, width, columns, batch, min(max(rows, shortest), longest)

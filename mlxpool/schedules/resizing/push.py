@@ -87,7 +87,8 @@ class Pushing(Choice):
         threads = table.threadgroup * (1 if view.channels <= 4 or width == 8 else 2)
         columns, h = max(table.tile_registers // 32 // width, 1), view.axes[1]
         depth = max(min(table.stage, _SUMS) // (4 * threads * columns * width), 2)
-        batch = 4 if table.stages_tiles else 2
+        is_crowded = width == 1 and threads > table.threadgroup
+        batch = (4 if is_crowded else 8) if table.stages_tiles else 2
         rows = view.rows_to_fill(view.source, width * columns, 2 * table.busy_threads)
         while rows < min(max(_UNSHARED * (h.taps - 1) * h.density, 16), _MOST_ROWS):
             rows *= 2

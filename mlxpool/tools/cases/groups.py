@@ -58,10 +58,18 @@ def _draw_weighted(dice: Dice) -> Case:
     return call("softmax_pool", Values(shape), logits, *window, **options, axis=axis)
 
 
-def _nodes(mode: str, tokens: int, layout: str) -> Case:
+def _random_ids(tokens: int) -> tuple[np.ndarray, int]:
     size = max(tokens // 16, 1)
-    ids = np.random.default_rng(0).integers(0, size, tokens).astype(np.int32)
-    return call("scatter_pool", Values((tokens, 128), normal), ids, size, mode)
+    return np.random.default_rng(0).integers(0, size, tokens).astype(np.int32), size
+
+
+def _nodes(mode: str, tokens: int, layout: str) -> Case:
+    return call("scatter_pool", Values((tokens, 128), normal), *_random_ids(tokens), mode)
+
+
+def _edges(tokens: int, layout: str) -> Case:
+    """Attention over a graph: a logit for each head of each edge."""
+    return call("scatter_softmax", Values((tokens, 8), normal), *_random_ids(tokens))
 
 
 def _compressed(batch: int, layout: str) -> Case:
@@ -102,6 +110,7 @@ RECORDS = [
         "scatter_softmax",
         [call("scatter_softmax", Values((2, 45, 4), _logits), _IDS, 5, axis=1)],
         _draw_softmax,
+        {"scatter-softmax": Workload(_edges, 2**22)},
     ),
     Record(
         "softmax_pool",

@@ -109,7 +109,16 @@ RECORDS = [
         grid=lambda: [*_GRIDS, *_OTHER_MODES],
         gradient_reads="input",
     ),
-    Record("affine_grid", [call("affine_grid", Values((2, 2, 3)), (2, 1, 4, 5))], _draw_affine),
+    Record(
+        "affine_grid",
+        [call("affine_grid", Values((2, 2, 3)), (2, 1, 4, 5))],
+        _draw_affine,
+        {
+            "affine-grid": Workload(
+                lambda batch, _: call("affine_grid", Values((batch, 2, 3), normal), (512, 512)), 256
+            )
+        },
+    ),
     Record(
         "deformable_attention",
         [_attention(2, ((4, 5), (2, 3)), 7, 2, 8, 2)],
