@@ -13,6 +13,7 @@ from mlxpool.fusion.graph.simplify import simplify
 from mlxpool.fusion.patterns.base import Derive
 from mlxpool.fusion.patterns.layouts import suit_layouts
 from mlxpool.fusion.patterns.partition import partition
+from mlxpool.runtime.internals import compiled_outside_transforms
 from mlxpool.runtime.plain import Backend
 from mlxpool.schedules import tables
 
@@ -31,7 +32,7 @@ class Program:
         results, self.cutting = partition(results, table, derive, backward)
         self.replay = Replay(results).prove()
         self.has_pools = any(node.primitive == "Pool" for node in self.replay.nodes)
-        self.compiled = mx.compile(partial(_unless_shapeless, self.replay))
+        self.compiled = compiled_outside_transforms(partial(_unless_shapeless, self.replay))
 
 
 def _unless_shapeless(replay: Replay, *arrays: mx.array) -> list[mx.array] | None:

@@ -115,6 +115,11 @@ def cpu_sums_in_float32() -> bool:
     return all(each.tolist() == [count] * 2 for each in sums)
 
 
+def compiled_outside_transforms(function: Function) -> Function:
+    """`mx.compile`, whose kernels have no rules, so that any transform gets `function` itself."""
+    return partial(mx.compile(lambda _, *arrays: function(*arrays)), _witness())
+
+
 def replayed(function: Function, bare: Function, operands: Sequence[Spec]) -> Function:
     """`function`, at a third of its cost in Python when no transform is watching.
 

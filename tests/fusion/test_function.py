@@ -164,6 +164,22 @@ def test_under_compile_and_export(tmp_path):
     assert_close(mx.import_function(path)(-X)[0], fused(-X))
 
 
+def test_an_outer_transform_sees_a_call_after_an_inner_one(rehearsal):
+    def block(x):
+        return mx.tanh(mx.sin(max_pool2d(x, 2) @ mx.eye(4)))  # mx.compile would join the last two
+
+    def gradient(function):
+        def loss(x):
+            y = x * 2
+            return mx.grad(lambda w: (w * y).sum())(mx.array(1.0)) + function(y).sum()
+
+        return mx.grad(loss)(X)
+
+    expected, fused = gradient(block), fuse(block)
+    assert_close(gradient(fused), expected)
+    assert not refusal(fused, X)
+
+
 def test_threads_share_a_function():
     fused, results = fuse(lambda x: max_pool2d(-x, 2)), {}
 
