@@ -55,6 +55,22 @@ def test_sweep_along_the_last_axis(kernels):
     check(kernels, "sweep", lambda x, m: mx.where(m, x, 0).var(-1, ddof=1), [x, mask > 0])
 
 
+@pytest.mark.parametrize("task", ["sweep", "chain"])
+def test_a_half_precision_step_may_lead_to_a_float32_result(task, kernels):
+    """The first-use check has to allow for the rounding of the narrower type."""
+
+    def block(x, gain):
+        y = mx.sigmoid(x.astype(mx.float16)) * gain
+        return y.max(1) if task == "sweep" else mx.concatenate([y, max_pool2d(y, 3, 1, 1)], -1)
+
+    x, gain = arrays((1,), (1, 6, 6, 8), dtype=mx.float32)[1], mx.linspace(1, 2, 8)
+    with launches(kernels) as ran:
+        y = mlxpool.fuse(block)(x, gain)
+    with mlxpool.use_backend("mlx"):
+        assert mx.allclose(y, block(x, gain), 2e-3).item()
+    assert task in ran
+
+
 def test_a_variance_far_from_zero_keeps_its_digits(kernels):
     (x,) = arrays((1,), (2, 64, 8), dtype=mx.float32)[1:]
     with launches(kernels):

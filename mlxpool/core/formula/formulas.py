@@ -57,6 +57,10 @@ def effort(formula: Node) -> float:
     return sum(of(node) for node in graph.ordered([formula]) if node.inputs)
 
 
+def inexact_types(formulas: Iterable[Node]) -> set[mx.Dtype]:
+    return {node.dtype for node in graph.ordered(formulas) if node.inputs and node.arguments}
+
+
 def precise(formula: Node) -> Node:
     """Without quick forms."""
 

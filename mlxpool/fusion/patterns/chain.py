@@ -80,6 +80,9 @@ class Chain(FusedOp[Windows]):
         pools = [link.pool.job(_pooling(problem, link)).name for link in self.links]
         return [*formulas.steps([self.load.formula]), *pools, "Concatenate"]
 
+    def inexact_types(self) -> set[mx.Dtype]:
+        return formulas.inexact_types([self.load.formula])
+
     def _shortened(self) -> Iterator[tuple[Link, Halo]]:
         """The links with the smallest windows that do, and how far each reaches in the source."""
         halos: list[Halo] = []

@@ -100,6 +100,11 @@ class Sweep(FusedOp[Domain]):
         kinds = [tally.kind for tally in self.tallies]
         return [*formulas.steps(self._passing), *kinds, *formulas.steps(self.finished)]
 
+    def inexact_types(self) -> set[mx.Dtype]:
+        """A sum is inexact too, since its terms are added in another order."""
+        sums = {tally.term.dtype for tally in self.tallies if tally.kind in SUMS}
+        return sums | formulas.inexact_types([*self._passing, *self.finished])
+
     def job(self, problem: Problem[Domain]) -> SweepJob:
         text = writing.struct(_BODY, _Body(self, problem.windows).members())
         words = sum(TALLIES[tally.kind][1] for tally in self.tallies)

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxpool.core.formula import formulas, graph
+from mlxpool.core.formula import formulas
 from mlxpool.core.formula.elementwise import FLOATS
 from mlxpool.core.job import Buffers, Job, Spec, WindowJob
 from mlxpool.core.problem import Arrays, Op, Problem, Run
@@ -103,8 +103,7 @@ class Transformed(FusedOp):
         return [*before, self._pooling(problem)[1].name, *after]
 
     def inexact_types(self) -> set[mx.Dtype]:
-        nodes = graph.ordered([self.load.formula, self.store.formula])
-        return {node.dtype for node in nodes if node.inputs and node.arguments}
+        return formulas.inexact_types([self.load.formula, self.store.formula])
 
     def example(self, problem: Problem, on: Placed, rng: np.random.Generator) -> Arrays:
         (pooling, job), drawn = self._pooling(problem), super().example(problem, on, rng)
