@@ -214,6 +214,50 @@ def test_an_unused_result_does_not_spoil_the_gradient(rehearsal):
     assert_close(gradient, mx.full((2, 4, 8), 0.25))
 
 
+# At zero, each has an infinite slope that the gradient of its first result does not pass.
+STEEP = {
+    "a stored root": lambda x: (x.mean(1), (root := mx.sqrt(x)).max(1), root),
+    "a stored term": lambda x: (y := x * 2, mx.sqrt(y).mean(1), y.mean(1)),
+    "a deviation of a stored term": lambda x: (y := x * 2, y.std(1)),
+    "a stopped deviation": lambda x: (x.mean(1) + mx.stop_gradient(x.std(1) @ mx.eye(8)),),
+    "a stopped scaling": lambda x: (x + mx.stop_gradient(x / (x.std(1, keepdims=True) + 1)),),
+    "a stopped load": lambda x: (avg_pool2d(x + mx.stop_gradient(root := mx.sqrt(x)), 2), root),
+}
+
+
+@pytest.mark.usefixtures("saving")
+@pytest.mark.parametrize("name", STEEP)
+def test_work_that_a_gradient_does_not_pass_does_not_spoil_it(name, rehearsal):
+    def gradient(function):
+        return mx.grad(lambda x: function(x)[0].sum())(mx.zeros(X))
+
+    expected = gradient(STEEP[name])
+    assert mx.isfinite(expected).all().item()
+    assert_close(gradient(mlxpool.fuse(STEEP[name])), expected)
+    assert {"Sweep", "Transformed", "Sharing"} & {*rehearsal}
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16], ids=str)
+def test_a_residual_stream_is_not_added_up_again_in_each_kernel(dtype, rehearsal):
+    def layers(x, weight):
+        for _ in range(6):
+            wide = x.astype(mx.float32)
+            normed = (wide - wide.mean(-1, keepdims=True)) * mx.rsqrt(wide.var(-1, True) + 1)
+            x = x + normed.astype(dtype) @ weight
+        return x
+
+    explanation = mlxpool.explain(mlxpool.fuse(layers), *arrays(X, (8, 8), dtype=dtype))
+    assert max(kernel.steps.count("Add") for kernel in explanation.kernels) <= 2
+
+
+def test_a_mean_that_was_widened_does_not_overflow_in_its_variance(rehearsal):
+    def spread(x):
+        return mx.square(x - x.astype(mx.float32).mean(1, keepdims=True).astype(x.dtype)).sum(1)
+
+    (x,) = arrays((1, 256, 2), dtype=mx.float16)
+    assert assert_same(spread, [x + 400]).kernels
+
+
 @pytest.mark.usefixtures("saving")
 def test_batch_norm_trains_in_four_sweeps(rehearsal):
     layers = mlxpool.fuse(nn.Sequential(nn.BatchNorm(8), nn.ReLU()))

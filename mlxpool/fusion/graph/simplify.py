@@ -187,6 +187,9 @@ def _deviation(node: Node) -> Node:
         return node
     if x not in (total.inputs[0], _uncast(total.inputs[0])):
         return node
+    # Its gradient takes the mean in its own type, in which the sum may overflow.
+    if node.dtype == mx.float16 != total.dtype:
+        return node
     return graph.reduction("Deviation", graph.cast(x, node.dtype), node.arguments)
 
 

@@ -48,6 +48,24 @@ class Cutting:
                 found.add(node)
         return found
 
+    def keep_forks(self, hosts: Collection[Node], before: Iterable[Node]) -> None:
+        """Stores what several hosts would each compute from several arrays, on the way to `before`.
+
+        Each kernel along a residual stream would otherwise add up all the branches again.
+        """
+        absorbed, ends = self.absorbed(hosts), dict[Node, set[Node]]()
+        inner = graph.ordered(before, lambda x: [y for y in x.inputs if y in absorbed])
+        for node in sorted(absorbed, key=self.position.__getitem__, reverse=True):
+            ends[node] = {end for x in self.readers[node] for end in ends.get(x, [x])}
+        reads: dict[Node, set[Node]] = {}
+        for node in filter(absorbed.__contains__, inner):
+            large = (x for x in node.inputs if beneath(x).size == node.size)
+            arrays = {array for x in large for array in reads.get(x, [x])}
+            if min(len(arrays), len(self.readers[node]), len(ends[node])) > 1:
+                self.needed.add(node)
+            else:
+                reads[node] = arrays
+
     def inline(self, nodes: Iterable[Node]) -> None:
         """Leaves these nodes to be computed within kernels, and casts of stored arrays too."""
         self.inlined = set(nodes)
@@ -63,7 +81,12 @@ class Cutting:
         """`nodes` and all that has to wait for them."""
         return set(graph.ordered(nodes, lambda x: [*self.readers[x], *self._waiting.get(x, ())]))
 
-    def launch(self, problem: Problem, operands: Sequence[Node]) -> list[Node]:
+    def launch(self, problem: Problem, operands: Sequence[Node], old: Sequence[Node]) -> list[Node]:
+        """The results of a kernel that is to replace `old`."""
+        stopped = self._stopped(old, {*map(beneath, operands)})
+        operands = [
+            graph.arithmetic("StopGradient", x) if beneath(x) in stopped else x for x in operands
+        ]
         distinct = list(dict.fromkeys(operands))
         if len(distinct) < len(operands) and isinstance(problem.op, Transformed):
             problem = problem.replace(op=Sharing(problem.op, tuple(map(distinct.index, operands))))
@@ -74,6 +97,18 @@ class Cutting:
             graph.make("Pool", operands, (problem,), *spec, result)
             for result, spec in enumerate(problem.op.results(problem))
         ]
+
+    def _stopped(self, nodes: Sequence[Node], arrays: set[Node]) -> set[Node]:
+        """The `arrays` that no gradient of `nodes` reaches.
+
+        A kernel would give them zeros, which turn an infinite slope before it into NaN.
+        """
+
+        def followed(node: Node) -> Sequence[Node]:
+            is_read = node in arrays and node not in self.inlined
+            return () if is_read or node.primitive == "StopGradient" else node.inputs
+
+        return arrays.difference(graph.ordered(nodes, followed))
 
     def replace(self, old: Sequence[Node], new: Sequence[Node], operands: Sequence[Node]) -> None:
         """`new` are the results of one kernel, in the flat order of `old`."""

@@ -101,4 +101,4 @@ def fuse_chain(cutting: Cutting, joined: Node, found: Found) -> None:
     assert isinstance(found.problem.op, Chain)
     load, operands = load_of(cutting, found.source, found.problem.windows.frames()[0])
     problem = found.problem.replace(op=replace(found.problem.op, load=load))
-    cutting.replace([joined], cutting.launch(problem, operands), operands)
+    cutting.replace([joined], cutting.launch(problem, operands, [joined]), operands)

@@ -105,8 +105,8 @@ def fuse_pool(cutting: Cutting, results: list[Node], after: Epilogue, table: Tab
         return
     if fused.op is op and load.is_identity and store.is_identity:
         return
-    new = cutting.launch(fused, operands)
     old = [after.last if node is pool else node for node in results]
+    new = cutting.launch(fused, operands, old)
     cutting.replace(old, [new[node.result] for node in results], operands)
 
 

@@ -73,10 +73,11 @@ class Sweeps:
         self, cutting: Cutting, members: Sequence[Node], apart: bool, alone: Collection[Node]
     ) -> None:
         self._cutting, self._members, self._apart, self._alone = cutting, members, apart, alone
-        self._ends: dict[Node, frozenset[Node]] = {}  # the function's results that each leads to
+        self._ends: dict[Node, frozenset[Node]] = {}  # the results whose gradients reach each
         for node, readers in reversed(cutting.readers.items()):
             own = frozenset([node] if apart and node in cutting.results else [])
-            self._ends[node] = own.union(*(self._ends[reader] for reader in readers))
+            followed = (reader for reader in readers if reader.primitive != "StopGradient")
+            self._ends[node] = own.union(*(self._ends[reader] for reader in followed))
 
         self._streamed = {
             node: {node, *(array for array in self._read([node]) if array.size == _term(node).size)}
@@ -107,11 +108,11 @@ class Sweeps:
             return False
         if node in self._alone or first in self._alone:
             return False
-        if is_reduction(node):
-            alike = self._ends[node] == self._ends[first] or uncast_term(node) is uncast_term(first)
-            if node.shape != first.shape or not alike or _words(joined) > MOST_WORDS:
-                return False
         if not any(self._streamed[node] & self._streamed[member] for member in group):
+            return False
+        if is_reduction(node) and (node.shape != first.shape or _words(joined) > MOST_WORDS):
+            return False
+        if len({self._ends[each] for each in joined}) > 1 and len({*map(uncast_term, joined)}) > 1:
             return False
         try:
             return not self._read(joined) & self._cutting.after(joined)
@@ -124,9 +125,12 @@ class Sweeps:
         if len({self._ends[node] for node in reductions}) != 1:
             return inside
         later = cutting.after(members)
+        may_go_unused = any(self._ends[node] != self._ends[reductions[0]] for node in members)
         for node in sorted(later, key=cutting.position.__getitem__):
             is_free = cutting.can_compute(node) and node not in self._members
             if not (is_free or node.primitive == "Reshape") or node.size != reductions[0].size:
+                continue
+            if may_go_unused and not _has_fixed_slope(node):
                 continue
             ready = all(source in inside or source not in later for source in node.inputs)
             alike = self._ends[node] == self._ends[reductions[0]]
@@ -177,7 +181,8 @@ class Sweeps:
             tuple(finished),
             self._apart,
         )
-        results = cutting.launch(Problem(op, domain, arrays[0].dtype), operands)
+        old = [*stored, *leaving]
+        results = cutting.launch(Problem(op, domain, arrays[0].dtype), operands, old)
         shapes = [shape] * len(stored) + [reduction.shape for reduction in reductions[:1]] * len(
             leaving
         )
@@ -188,7 +193,13 @@ class Sweeps:
             for result, sizes in zip(results, shapes, strict=True)
         ]
         cutting.claimed |= inside
-        cutting.replace([*stored, *leaving], restored, operands)
+        cutting.replace(old, restored, operands)
+
+
+def _has_fixed_slope(node: Node) -> bool:
+    if node.primitive in ("Multiply", "Divide"):
+        return beneath(node.inputs[1]).primitive == "Constant"
+    return node.primitive in ("AsType", "Reshape")
 
 
 def uncast_term(reduction: Node) -> Node:

@@ -75,5 +75,5 @@ def join(cutting: Cutting, last: Node, fused: Problem, operands: list[Node]) -> 
         return False
     joined = Joined(op, tuple(part.shape[axis] for part in others), node.inputs.index(last))
     operands = [*operands, *others]
-    cutting.replace([node], cutting.launch(fused.replace(op=joined), operands), operands)
+    cutting.replace([node], cutting.launch(fused.replace(op=joined), operands, [node]), operands)
     return True

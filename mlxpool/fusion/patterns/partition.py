@@ -53,6 +53,7 @@ def _cut(cutting: Cutting, table: Table, backward: bool) -> None:
     scaled = set() if backward else find_sweeps.scaled_by(cutting, reductions)
     stored = [x for x in nodes if x in terms or x in scaled or (backward and x.size == largest > 1)]
     stored = [node for node in stored if cutting.can_compute(node)]
+    cutting.keep_forks({*hosts, *stored}, scaled)
 
     absorbed, epilogues = cutting.absorbed({*hosts, *stored}), []
     for first, *_ in pools:
