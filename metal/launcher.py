@@ -86,14 +86,16 @@ def compiled(kernel: Kernel) -> Any:
     return mx.fast.metal_kernel(**definition(kernel))
 
 
-def _in_device_space(array: mx.array, stream: Any) -> mx.array:
-    """The kernels take `device` pointers to their arrays."""
+def in_device_space(array: mx.array, stream: Any) -> mx.array:
+    """The kernels take `device` pointers, so a small array goes as a longer view of its memory.
+
+    A view costs no dispatch. It has the array's row-major strides, and nothing reads its overhang.
+    """
     if array.size >= FEWEST_DEVICE_ELEMENTS:
         return array
     if not array.size:
-        return mx.zeros(FEWEST_DEVICE_ELEMENTS, array.dtype, stream=stream)
-    copy = array if array.ndim else mx.reshape(array, (1,), stream=stream)
-    return mx.concatenate([copy] * FEWEST_DEVICE_ELEMENTS, stream=stream)
+        return mx.array([0] * FEWEST_DEVICE_ELEMENTS, array.dtype)
+    return mx.as_strided(array, (FEWEST_DEVICE_ELEMENTS, *array.shape[1:]), stream=stream)
 
 
 def _in_pairs(values: Sequence[int]) -> mx.array:
@@ -107,7 +109,7 @@ def bound(function: Any, launch: Launch) -> Launcher:
     options = launch.options()
 
     def run(inputs: Sequence[mx.array], stream: Any) -> list[mx.array]:
-        arrays = [_in_device_space(array, stream) for array in inputs]
+        arrays = [in_device_space(array, stream) for array in inputs]
         return function(inputs=[*arrays, *arguments], stream=stream, **options)
 
     return run

@@ -65,7 +65,8 @@ def metal_kernels_run(gpu: int) -> bool:
         "answer[0] = a[0] + metal::isnan(b[0]);",
     )
     fewest = metal_launcher.FEWEST_DEVICE_ELEMENTS
-    inputs = [mx.array([41] * (fewest - 1)), mx.array([float("nan")] * fewest)]
+    many = metal_launcher.in_device_space(mx.array(float("nan")), None)
+    inputs = [mx.array([41] * (fewest - 1)), many]
     return kernel(inputs=inputs, **_one_thread(gpu))[0].item() == 42
 
 

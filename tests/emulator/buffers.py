@@ -69,6 +69,8 @@ def _span(operand: Operand, memory: Memory, strides: list[int]) -> Buffer:
     reaches = [(size - 1) * stride * operand.dtype.size for size, stride in axes]
     below = -sum(reach for reach in reaches if reach < 0)
     above = sum(reach for reach in reaches if reach > 0) + operand.dtype.size
+    # A view may hang over the end of its allocation, where a read is out of bounds.
+    above = min(above, memory.allocated - memory.offset)
     contents = ctypes.string_at(memory.address - below, below + above)
     return Buffer(contents, padding=(memory.offset - below) % ALIGNMENT, origin=below)
 

@@ -20,6 +20,7 @@ class Memory(ctypes.Structure):
     _fields_ = (
         ("address", ctypes.c_void_p),
         ("offset", ctypes.c_long),
+        ("allocated", ctypes.c_long),
         ("strides", ctypes.POINTER(ctypes.c_int64)),
     )
 

@@ -14,6 +14,7 @@ namespace {
 struct Memory {
   void* first_element;
   long offset;  // In bytes from the start of the allocation.
+  long allocated;
   const int64_t* strides;
 };
 
@@ -53,8 +54,8 @@ class EmulatedKernel : public mx::fast::CustomKernel {
 
  private:
   static Memory memory_of(mx::array& array) {
-    if (!array.size()) return {nullptr, 0, array.strides().data()};
-    return {array.data<char>(), array.offset(), array.strides().data()};
+    if (!array.size()) return {nullptr, 0, 0, array.strides().data()};
+    return {array.data<char>(), array.offset(), long(array.buffer_size()), array.strides().data()};
   }
 
   Evaluate evaluate_;
