@@ -77,3 +77,8 @@ POOL_FN float pool_quick_tanh(float x) {
   return tanhf(x);
 #endif
 }
+
+template <typename E>
+struct PoolSigmoidSteps {
+  typedef E Type;
+};

@@ -32,6 +32,13 @@ POOL_FN float pool_quick_log2(float x) { return metal::fast::log2(x); }
 // metal::fast::tanh overflows to NaN.
 POOL_FN float pool_quick_tanh(float x) { return metal::precise::tanh(x); }
 
+// MLX's sigmoid goes on in the type that its exponential has. Metal has no precise one for half, so
+// that is float, and MLX's prelude adds one for bfloat.
+template <typename E>
+struct PoolSigmoidSteps {
+  typedef decltype(metal::precise::exp(E(0.0f))) Type;
+};
+
 // Metal has none of the next three. In the first two, the rounding error of `sum` or `power`
 // cancels between the numerator and the denominator.
 POOL_FN float pool_log1p(float x) {

@@ -53,7 +53,7 @@ POOL_FN float pool_log_add_exp(float x, float y, bool quick) {
   return x == y && pool_abs(x) == INFINITY ? x : high + rest;
 }
 
-// MLX's GPU kernels round at each of these steps, which decides where a maximum has ties.
+// MLX's GPU kernels round to E at each of these steps, which decides where a maximum has ties.
 template <typename E>
 POOL_FN float pool_stepwise_sigmoid(float x) {
   const float sum = float(E(1.0f + float(E(pool_exp(pool_abs(x))))));
@@ -85,7 +85,7 @@ POOL_UNARY(Negative, -x)
 POOL_UNARY(Round, pool_rint(x))
 POOL_UNARY(Rsqrt, pool_rsqrt(x))
 POOL_UNARY(Sigmoid, QUICK ? pool_quick_divide(1.0f, 1.0f + pool_quick_exp(-x))
-                          : pool_stepwise_sigmoid<E>(x))
+                          : pool_stepwise_sigmoid<typename PoolSigmoidSteps<E>::Type>(x))
 POOL_UNARY(Sign, float(int(x > 0.0f) - int(x < 0.0f)))
 POOL_UNARY(Sin, pool_sin(x))
 POOL_UNARY(Sqrt, pool_sqrt(x))

@@ -8,6 +8,7 @@ import pytest
 
 import mlxpool
 from mlxpool.metal import launcher
+from tests.conftest import GPU
 from tests.emulator import Device, emulating
 from tests.mac import as_a_mac
 from tests.spy import launches
@@ -46,3 +47,34 @@ def test_the_barrier_tree_gives_the_same_bits_on_a_gpu_without_shuffles():
             results.append(case(x).tolist())
             assert launcher.has_shuffles() == has_simd
     assert results[0] == results[1]
+
+
+def sigmoid_in_steps(x, step):
+    """As MLX's GPU kernels compute it, with each step rounded to a type."""
+
+    def rounded(exact):
+        return np.array(mx.array(exact.astype(np.float32)).astype(step).astype(mx.float32), float)
+
+    low = rounded(1 / rounded(1 + rounded(np.exp(np.abs(x)))))
+    return rounded(np.where(x < 0, low, 1 - low))
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16])
+def test_a_sigmoid_that_decides_ties_rounds_as_the_gpus_own(kernels, dtype):
+    """Metal's takes float16 through float32, and rounds once."""
+    x = mx.linspace(-9, 9, 2048).astype(dtype).reshape(1, -1, 8)
+    if GPU:
+        wanted = mx.sigmoid(x)
+    else:
+        step = mx.float32 if dtype == mx.float16 else dtype
+        exact = np.array(x.astype(mx.float32), float)
+        wanted = mx.array(sigmoid_in_steps(exact, step), mx.float32).astype(dtype)
+
+    def agrees(x, wanted):
+        return mlxpool.max_pool1d(mx.sigmoid(x), 2) == wanted
+
+    with mlxpool.use_backend("mlx"):
+        wanted = mlxpool.max_pool1d(wanted, 2)
+    with launches(kernels) as ran:
+        assert mlxpool.fuse(agrees)(x, wanted).all()
+    assert ran

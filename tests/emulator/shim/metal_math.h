@@ -102,6 +102,8 @@ EMULATOR_RELATIONAL_FUNCTIONS(bfloat)
 
 namespace precise {
 EMULATOR_PRECISE_FUNCTIONS(float)
+// From MLX's prelude.
+EMULATOR_UNARY(bfloat, exp)
 }
 
 // The formulas and error bounds of table 8.2, so that a kernel that leans on more shows it.
