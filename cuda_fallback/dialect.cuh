@@ -12,6 +12,7 @@
 #define POOL_FN inline __attribute__((always_inline))
 #define POOL_UNROLL _Pragma("unroll")
 #define POOL_ROLLED _Pragma("unroll 1")
+#define POOL_LEAVE_UNROLLED break
 #define POOL_CONSTANT static constexpr
 
 typedef signed char int8_t;

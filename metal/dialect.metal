@@ -4,6 +4,8 @@
 #define POOL_FN inline __attribute__((always_inline))
 #define POOL_UNROLL _Pragma("clang loop unroll(full)")
 #define POOL_ROLLED _Pragma("clang loop unroll(disable)")
+// Where every later turn would leave too. clang keeps a loop rolled if it breaks at a count.
+#define POOL_LEAVE_UNROLLED continue
 #define POOL_CONSTANT static constant constexpr
 
 typedef long pool_long;
@@ -24,12 +26,26 @@ POOL_FN void pool_set(thread pool_vec<E, N>& v, int i, E value) {
   v.lane[i] = value;
 }
 
-// Packed loads need no boundary, so on Metal no kernel is wary: see pool_load. The emulator can give
-// these three CUDA's meaning. The first counts elements from the last N-element boundary to `data`.
-template <int N, typename E>
-POOL_FN int pool_misalignment(const device E* data) { return 0; }
+// The launcher sets this in the copy of a kernel that serves 16-bit inputs which start within a word.
+#ifndef POOL_WARY
+#define POOL_WARY false
+#endif
+POOL_FN constexpr bool pool_is_wary() { return POOL_WARY; }
+// For the emulator, which can hold any kernel to CUDA's rule of alignment.
 POOL_FN void pool_set_wary(bool wary) {}
-POOL_FN bool pool_is_wary() { return false; }
+
+// A load moves at most four words, so eight 16-bit lanes take one load only as pairs, from the start
+// of a 32-bit word. Any other vector is packed, and needs no boundary.
+template <int N, typename E>
+POOL_FN constexpr bool pool_loads_pairs() {
+  return !POOL_WARY && sizeof(E) == 2 && N % 8 == 0 && POOL_TRUSTED_LANES % N == 0;
+}
+
+// Counts elements from the last boundary that a load of N needs.
+template <int N, typename E>
+POOL_FN int pool_misalignment(const device E* data) {
+  return pool_loads_pairs<N, E>() ? int(reinterpret_cast<size_t>(data) / 2 & 1) : 0;
+}
 
 // Metal's vector of WIDTH words of BYTES bytes, and the packed form that it has in memory.
 template <int BYTES, int WIDTH>
@@ -49,7 +65,7 @@ POOL_WORDS(uint, 2)
 POOL_WORDS(uint, 4)
 
 // Moves a V to or from device memory in the widest packed vectors that divide it.
-template <typename V, int BYTES = (alignof(V) < 4 ? alignof(V) : 4),
+template <typename V, int BYTES,
           int WIDTH = (sizeof(V) / BYTES % 4 == 0 ? 4 : sizeof(V) / BYTES % 2 == 0 ? 2 : 1)>
 struct PoolMover {
   typedef typename PoolWords<BYTES, WIDTH>::Vector Vector;
@@ -83,12 +99,15 @@ struct PoolMover<V, BYTES, 1> {
 
 template <int N, typename E>
 POOL_FN pool_vec<E, N> pool_load_aligned(const device E* from) {
-  return PoolMover<pool_vec<E, N>>::load((const device pool_vec<E, N>*)from);
+  constexpr int BYTES = pool_loads_pairs<N, E>() || alignof(E) > 4 ? 4 : alignof(E);
+  return PoolMover<pool_vec<E, N>, BYTES>::load((const device pool_vec<E, N>*)from);
 }
 
+// At a multiple of N elements into an output, which is a new array and so aligned.
 template <typename E, int N>
 POOL_FN void pool_store(device E* to, pool_vec<E, N> v) {
-  PoolMover<pool_vec<E, N>>::store((device pool_vec<E, N>*)to, v);
+  constexpr int BYTES = N % 8 == 0 || alignof(E) > 4 ? 4 : alignof(E);
+  PoolMover<pool_vec<E, N>, BYTES>::store((device pool_vec<E, N>*)to, v);
 }
 
 // Copies 16 bytes from one boundary to another. Other threads may read them after pool_barrier().

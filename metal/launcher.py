@@ -17,6 +17,7 @@ MOST_BUFFERS = 31
 # short enough for it, two to a 64-bit element.
 _ARGUMENTS_PER_BUFFER = 2 * (FEWEST_DEVICE_ELEMENTS - 1)
 _SIMD_WIDTH = 32
+_PAIRED_LANES = 8
 _THREAD = (
     "threadgroup_position_in_grid.x",
     "threadgroup_position_in_grid.y",
@@ -55,6 +56,25 @@ def argument_buffers(kernel: Kernel) -> list[range]:
     return [range(first, min(first + each, count)) for first in range(0, count, max(each, 1))]
 
 
+def has_wary_copy(kernel: Kernel) -> bool:
+    """Whether it loads 16-bit lanes in pairs: see `pool_loads_pairs` in the dialect."""
+    lanes = max(kernel.trusted_lanes, kernel.widest_load)
+    return lanes % _PAIRED_LANES == 0 and any(dtype.size == 2 for _, dtype in kernel.inputs)
+
+
+def _in_two_copies(kernel: Kernel, header: str, body: str) -> tuple[str, str]:
+    """A slice can start within a pair, and only the kernel can see that."""
+    copies = "".join(
+        f"#undef POOL_WARY\n#define POOL_WARY {wary}\nnamespace {name} {{\n{header}}}\n"
+        for name, wary in (("pool_wary", "true"), ("pool_usual", "false"))
+    )
+    return copies, (
+        f"  if ({source.must_be_wary(kernel, 'pool_usual::')}) {{\n"
+        f"  using namespace pool_wary;\n{body}  return;\n  }}\n"
+        f"  using namespace pool_usual;\n{body}"
+    )
+
+
 def definition(kernel: Kernel, shuffles: Callable[[], bool] = has_shuffles) -> dict[str, Any]:
     """The arguments of `mx.fast.metal_kernel`."""
     buffers = {f"arguments_{n}": held for n, held in enumerate(argument_buffers(kernel))}
@@ -63,19 +83,23 @@ def definition(kernel: Kernel, shuffles: Callable[[], bool] = has_shuffles) -> d
         for name, held in buffers.items()
         for i in range(len(held))
     ]
+    if has_wary_copy(kernel):
+        kernel = kernel._replace(trusted_lanes=max(kernel.trusted_lanes, _PAIRED_LANES))
     header = source.header(kernel, source.kernel_file)
     if "POOL_NO_SHUFFLES" in header and not shuffles():
         header = f"#define POOL_NO_SHUFFLES\n{header}"
     if kernel.view_strides:
         header = f"#define POOL_VIEW_STRIDES\n{header}"
-    opening = source.memory(kernel, "threadgroup")
-    if kernel.trusted_lanes > 1:
-        opening += f"  pool_set_wary({source.must_be_wary(kernel)});\n"
+    body = source.body(kernel, arguments, _THREAD, view_strides=True)
+    if has_wary_copy(kernel):
+        header, body = _in_two_copies(kernel, header, body)
+    elif kernel.trusted_lanes > 1:
+        body = f"  pool_set_wary({source.must_be_wary(kernel)});\n{body}"
     return {
         "name": kernel.entry,
         "input_names": [*(source.parameter(name) for name, _ in kernel.inputs), *buffers],
         "output_names": [source.parameter(name) for name, _ in kernel.outputs],
-        "source": opening + source.body(kernel, arguments, _THREAD, view_strides=True),
+        "source": source.memory(kernel, "threadgroup") + body,
         "header": header,
         "ensure_row_contiguous": not kernel.view_strides,
     }

@@ -48,10 +48,11 @@ def memory(kernel: Kernel, space: str) -> str:
     return f"  {space} uint4 memory[{chunks}];\n" if chunks else ""
 
 
-def must_be_wary(kernel: Kernel) -> str:
+def must_be_wary(kernel: Kernel, scope: str = "") -> str:
     """The one test of alignment, of every input. Outputs are new arrays, which are aligned."""
     names = (parameter(name) for name, _ in kernel.inputs)
-    return " | ".join(["0", *(f"pool_misalignment<POOL_TRUSTED_LANES>({x})" for x in names)])
+    tests = (f"{scope}pool_misalignment<POOL_TRUSTED_LANES>({x})" for x in names)
+    return " | ".join(["0", *tests])
 
 
 def body(

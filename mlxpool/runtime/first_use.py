@@ -43,7 +43,8 @@ def check(
 
 
 def all_at_once(inputs: int) -> list[range]:
-    return [range(inputs)]
+    """No input misaligned, and then all, since a kernel may have a copy for each case."""
+    return [range(0), range(inputs)]
 
 
 def each_in_turn(inputs: int) -> list[range]:

@@ -49,7 +49,7 @@ class Builder(Fields):
         self.params, self.buffers = f"Pool{kind}Params", f"Pool{kind}Buffers<PoolKernel>"
         self.detour = job.reducer.detour
         self.registers = 0
-        self.trusted_lanes = 1
+        self.trusted_lanes = self.widest_load = 1
         self.view_strides: dict[str, int] = {}
         self.files: list[str] = []
         self._sources: list[str] = []
@@ -127,6 +127,7 @@ class Builder(Fields):
             tuple(self.view_strides.items()),
             self.registers,
             self.trusted_lanes,
+            self.widest_load,
         )
         # Whole groups only, and in two dimensions when one would overflow 32 bits.
         grid_rows = ceil_div(groups, _MOST_THREADS_ACROSS // threadgroup)

@@ -6,24 +6,21 @@ they do in cuda_fallback/, so a kernel takes the path that it takes there.
 
 import re
 
-_MEANINGS = {
-    "pool_misalignment": "return emulator::misalignment<pool_vec<E, N>>(data) / sizeof(E);",
-    "pool_set_wary": "emulator_set_wary(wary);",
-    "pool_is_wary": "return emulator_is_wary();",
-}
-_DEFINITION = re.compile(
-    rf"\b(?:int|void|bool) ({'|'.join(_MEANINGS)})\([^()]*\) \{{(?P<body>.*)\}}"
+_MISALIGNMENT = re.compile(r"\bint pool_misalignment\([^()]*\) \{")
+_BY_CUDAS_RULE = (
+    " if (int past = emulator::misalignment<pool_vec<E, N>>(data)) return past / sizeof(E);"
 )
+_SET_WARY = "void pool_set_wary(bool wary) {"
+_NEVER_WARY = "constexpr bool pool_is_wary() { return false; }"
 # Buffers arrive as pointers to elements, so every wide access goes through a cast.
 _CAST = re.compile(r"\((?:const )?(?:device|threadgroup) ([^()*;]+)\*\)(?!buffers\[)")
 
 
 def with_cudas_rule(cpp: str) -> str:
     """Line numbers are kept."""
-    cpp = _DEFINITION.sub(_with_meaning, cpp)
+    cpp = _MISALIGNMENT.sub(rf"\g<0>{_BY_CUDAS_RULE}", cpp)
+    # A kernel with a wary copy of its own goes there under either rule.
+    if "namespace pool_wary" not in cpp:
+        cpp = cpp.replace(_SET_WARY, f"{_SET_WARY} emulator_set_wary(wary);")
+        cpp = cpp.replace(_NEVER_WARY, "bool pool_is_wary() { return emulator_is_wary(); }")
     return _CAST.sub(r"\g<0>(emulator::Aligned<\1>)", cpp)
-
-
-def _with_meaning(definition: re.Match[str]) -> str:
-    signature = definition[0][: definition.start("body") - definition.start()]
-    return f"{signature} {_MEANINGS[definition[1]]} }}"

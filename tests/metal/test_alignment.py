@@ -10,8 +10,8 @@ import pytest
 
 import mlxpool
 from mlxpool.core.launch import Kernel
-from mlxpool.metal import source
-from tests import emulator
+from mlxpool.metal import launcher, source
+from tests import catalogue, emulator
 from tests.comparing import assert_close
 from tests.fusion.programs import values
 from tests.spy import launches
@@ -88,3 +88,23 @@ def test_a_sum_along_odd_rows_is_not_taken_for_a_race(kernels):
     with mlxpool.use_backend("mlx"):
         assert_close(y, mlxpool.gem_pool(x, layout="channels_first"))
     assert ran
+
+
+@pytest.mark.emulated
+def test_sixteen_bit_lanes_load_in_pairs_unless_a_slice_starts_within_one(emulated_metal):
+    x = values(random.Random(0), X, mx.float16)
+    (problem,) = catalogue.posed(lambda x: mlxpool.max_pool2d(x, 2), x, gradients=False)
+    (launch,) = next(catalogue.plans(problem, emulated_metal.table)).plan.launches
+    with mlxpool.use_backend("mlx"):
+        wanted = mlxpool.max_pool2d(x, 2)
+    definition = launcher.definition(launch.kernel)
+    unwary = {**definition, "source": definition["source"].replace("if (0 |", "if (false) if (0 |")}
+
+    def run(text, offset):
+        kernel = launcher.bound(emulator.metal_kernel(**text), launch)
+        return kernel([misaligned(x, offset)], mx.cpu)[0]
+
+    for text, offset in ((definition, 1), (unwary, 2)):
+        assert_close(run(text, offset), wanted)
+    with pytest.raises(RuntimeError, match="misaligned"):
+        mx.eval(run(unwary, 1))

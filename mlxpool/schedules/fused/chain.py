@@ -86,6 +86,7 @@ class Chained(Choice):
             return None
         windows, (columns, owned) = job.windows, across
         builder = Builder(job, "Chain")
+        builder.widest_load = self.width
         if self.width * job.reducer.state_bytes <= 2.5 * _REGISTERS:
             builder.registers = _REGISTERS
         builder.constants(lanes=self.width, parts=job.parts, channels_last=windows.channels_last)

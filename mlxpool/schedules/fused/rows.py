@@ -29,6 +29,7 @@ class RowVectors(Choice):
             return None
         kernel, items = Builder(job, "Row"), math.prod(rows.full_shape) // self.width
         kernel.params = "PoolRowParams<PoolKernel::parts>"
+        kernel.widest_load = self.width
         kernel.constants(width=self.width, parts=len(rows.widths))
         kernel.field("items", items)
         kernel.divisor("vectors_in_row", sum(rows.widths) // self.width)

@@ -1,19 +1,17 @@
 // What alignment.py writes into a kernel.
 #pragma once
 
-template <typename E, int N>
-struct pool_vec;
-
 namespace emulator {
 
 // As in cuda_fallback/dialect.cuh. Other types are as aligned here as there, and UBSan checks them.
-template <typename T>
+template <typename T, typename = void>
 struct Width {
   enum { bytes = 1 };
 };
 
-template <typename E, int N>
-struct Width<pool_vec<E, N>> {
+// A pool_vec, of any namespace.
+template <template <typename, int> class Vector, typename E, int N>
+struct Width<Vector<E, N>, decltype(void(&Vector<E, N>::lane))> {
   enum { size = sizeof(E) * N, bytes = size % 16 ? size & -size : 16 };
 };
 

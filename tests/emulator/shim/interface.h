@@ -33,7 +33,7 @@ void emulator_entry(EMULATOR_ENTRY_PARAMETERS);
 emulator::Address emulator_threadgroup_memory(int variable, unsigned long bytes);
 void emulator_barrier(int flags);
 void emulator_negative_modulus();
-// Under Metal's rule nothing is misaligned and no kernel is wary.
+// By CUDA's rule, if that holds. Otherwise nothing is misaligned.
 int emulator_misalignment(emulator::Address address, int width);
 void emulator_require_alignment(emulator::Address address, int width);
 void emulator_set_wary(bool wary);
