@@ -143,7 +143,10 @@ POOL_FN void pool_gather_regions(thread const PoolRegionParams& p, PoolRegionBuf
 
   PoolLevel level = p.level[0];
   POOL_UNROLL
-  for (int i = 1; i < K::levels; i++) level = p.wanted == i ? p.level[i] : level;
+  for (int i = 1; i < K::levels; i++) {
+    // With `?:`, clang would choose between addresses, and keep all of `p` out of registers.
+    if (p.wanted == i) level = p.level[i];
+  }
   POOL_UNROLL
   for (int y = 0; y < K::patch_h; y++) {
     POOL_UNROLL

@@ -56,11 +56,14 @@ class Median(Op[Windows]):
         cells = f"{type_name(problem.dtype)}, {rows}, {columns}"
         name, struct = "median pool", f"PoolMedian<{cells}>"
         effort = windows.taps * math.log2(windows.taps) ** 2 / (5.4 if size == 2 else 2.7)
+        # An M1 takes no pairs, tests for NaN at each step, and widens bfloat16 to compare it.
+        length = effort * {mx.bfloat16: 7.6, mx.float16: 5.6}.get(problem.dtype, 2.8)
         if self.locates:
             mode = f"POOL_PAD_{windows.pad_mode}".upper()
             name, struct = "median positions", f"PoolMedianCell<{cells}, {mode}>"
             effort, size = effort + 7 * windows.taps + 20, size + 4
-        part = Part(struct, ("reducers/median",))
+            length += 9 * windows.taps
+        part = Part(struct, ("reducers/median",), length=length)
         reducer = Reducer(part, size, holistic=True, effort=Effort(0, 0, effort))
         return self.pose(WindowJob, name, problem, reducer)
 

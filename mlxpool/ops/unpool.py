@@ -73,7 +73,7 @@ class _Locate(FollowsIndices):
 
     def job(self, problem: Windowed) -> CellJob:
         struct = f"PoolLocate<{type_name(problem.windows.tap_dtype)}, {int(self.whole_tensor)}>"
-        rule = Reducer(Part(struct, _FILES))
+        rule = Reducer(Part(struct, _FILES), effort=Effort(0, 0, 75))
         return self.pose(CellJob, "unpool locate", problem, rule, ["key"], ["target", "greatest"])
 
     def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:

@@ -44,6 +44,7 @@ def _clean_rows(job: BlurJob, axis: Sliding) -> tuple[int, int]:
 @dataclass(frozen=True)
 class BlurStrips(Choice):
     name, variant, job_type = "blur", "vector", BlurJob
+    unrolling = "width", "tile_h"
 
     width: int = 1
     tile_h: int = 1  # windows down a strip
@@ -59,6 +60,13 @@ class BlurStrips(Choice):
         while rows > 1 and ((rows - 1) * h.stride + h.kernel) * w.kernel > _MOST_LOADS:
             rows -= 1
         yield cls(table.threadgroup, width, rows)
+
+    def _unrolled(self, job: BlurJob) -> tuple[float, float]:
+        _, h, w = _plane(job)
+        rows, strides = (self.tile_h - 1) * h.stride + h.kernel, h.stride * w.stride
+        if job.backward:
+            return self.width * rows * w.kernel / strides, self.width * self.tile_h * strides
+        return self.width * rows * w.kernel, self.width * self.tile_h
 
     def launches(self, job: BlurJob) -> list[Launch] | None:
         windows, (samples, h, w) = job.windows, _plane(job)

@@ -1,5 +1,6 @@
 """What every schedule provides. Each is one frozen dataclass, whose fields are its choices."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
@@ -15,6 +16,7 @@ from mlxpool.schedules.tables import Table
 MOST_SHARED_BYTES = 32 * 1024
 MOST_THREADS = 1024
 SIMD_WIDTH = 32
+_READING = 6  # instructions that find, load and widen a value
 
 _RANGES: dict[str, Sequence[int]] = {
     "width": (1, 2, 4, 8),
@@ -41,6 +43,9 @@ class Choice(ABC):
     job_type: ClassVar[type[Job]] = WindowJob
     holds_windows: ClassVar[bool] = False  # whether a thread can hand a reducer whole windows
     caution: ClassVar[float] = 1  # scales its estimates, if they run low where it seems to win
+    # Fields that multiply the values which a thread takes in straight code, the first to cut first.
+    unrolling: ClassVar[tuple[str, ...]] = ()
+    scaffold: ClassVar[int] = 400  # instructions in the rest of its kernel, on an M1
 
     threadgroup: int
 
@@ -67,7 +72,29 @@ class Choice(ABC):
 
     def within(self, job: Any, table: Table) -> "Choice | None":
         """This choice or a lighter one, whose kernel the GPU's registers and code cache hold."""
-        return self
+        if table.longest_kernel == math.inf or not self.unrolling:
+            return self
+        if self._length(job, *self._unrolled(job)) <= table.longest_kernel:
+            return self
+        lighter = next((each for each in self._lighter(job) if each != self), None)
+        return lighter.within(job, table) if lighter else self
+
+    def _length(self, job: Any, reads: float, results: float) -> float:
+        """An M1's instructions. The load, reducer and store are written out for each value."""
+        read, combine, result = job.reducer.effort
+        load, store = (part.length if part else 0 for part in (job.load, job.store))
+        result = job.reducer.part.length or result
+        return (
+            self.scaffold + reads * (_READING + load + read + combine) + results * (result + store)
+        )
+
+    def _unrolled(self, job: Any) -> tuple[float, float]:
+        """How many values a thread reads in straight code, and how many results it finishes."""
+        values = math.prod(getattr(self, name) for name in self.unrolling)
+        return values, self.vector_width if self.variant == "reduce" else values
+
+    def _lighter(self, job: Any) -> Iterator["Choice"]:
+        return (replace(self, **{x: max(getattr(self, x) // 2, 1)}) for x in self.unrolling)
 
     def work(self, job: Any) -> Work | None:
         """For the cost model. Choices that count none keep the order in which they are offered."""

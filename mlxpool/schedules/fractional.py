@@ -19,6 +19,7 @@ _LONGEST_STRIP = 32
 @dataclass(frozen=True)
 class FractionalStrips(Choice):
     name, variant, job_type = "fractional", "direct", FractionalJob
+    unrolling = ("batch",)
 
     tile_h: int = 1  # rows in a strip, at most
     batch: int = 1  # rows whose loads are in flight

@@ -42,6 +42,7 @@ def _widest(job: RegionJob | RegionGradientJob) -> int:
 @dataclass(frozen=True)
 class RegionBins(Choice):
     name, variant, job_type = "regions", "direct", RegionJob
+    unrolling = ("width",)
 
     width: int = 1
 

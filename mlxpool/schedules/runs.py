@@ -26,6 +26,7 @@ _ROOMY_REGISTERS = 128  # enough for twice the loads in flight
 def _builder(job: Job[Runs], lanes: int, chunk: int, batch: int, *without: str) -> Builder:
     runs, reducer = job.windows, job.reducer
     builder = Builder(job, "Run", without)
+    builder.widest_load = 1 if "source" in without else chunk
     by_cell = runs.weight_dtype if runs.weights == "cell_weights" else job.source
     cotangent = job.buffers.get("cotangents", job.buffers["target"]).dtype
     builder.types(Weight=runs.weight_dtype, CellWeight=by_cell, Cotangent=cotangent)
@@ -74,6 +75,8 @@ def _overlap(runs: Runs) -> bool:
 @dataclass(frozen=True)
 class ReduceRuns(Choice):
     name, variant, job_type = "runs", "reduce", RunJob
+    unrolling = "batch", "width"
+    scaffold = 700
 
     width: int = 1
     batch: int = 1  # loads that a thread has in flight
@@ -195,6 +198,7 @@ class SortedRuns(ReduceRuns):
 @dataclass(frozen=True)
 class SpreadRuns(Choice):
     name, variant, job_type = "spread runs", "gather", RunGradientJob
+    unrolling = "batch", "width"
 
     width: int = 1
     batch: int = 1  # loads that a thread has in flight

@@ -86,6 +86,7 @@ class Table(NamedTuple):
     rates: Rates = _H100
 
     most_bulk: float = math.inf  # of a thread's tile, as `Tile.bulk` counts it
+    longest_kernel: float = math.inf  # instructions, as `Choice.within` estimates them
     stages_tiles: bool = True  # if not, staged tiles run only where tuning picks them
 
     @property
@@ -100,9 +101,10 @@ NVIDIA = Table(
 )
 
 # Unmeasured. Few cores need few threads to fill them. A stage of 8 KB leaves room for seven
-# threadgroups on a core. scripts/stand_in_gpu.py shows that a bulk of 150 keeps a tile within 128
-# registers and a 12 KB instruction cache. An M1 has twice an H100's instructions for each byte of
-# memory traffic, and no rule of alignment, so it can read a tile's cells where they lie.
+# threadgroups on a core. scripts/m1_footprint.py shows that a bulk of 150 keeps a tile within 128
+# registers, and that a 12 KB instruction cache holds 1,650 instructions. An M1 has twice an H100's
+# instructions for each byte of memory traffic, and no rule of alignment, so it can read a tile's
+# cells where they lie.
 APPLE = Table(
     threadgroup=128,
     busy_threads=2**16,
@@ -111,5 +113,6 @@ APPLE = Table(
     longest_tile=4,
     rates=_M1,
     most_bulk=150,
+    longest_kernel=1650,
     stages_tiles=False,
 )

@@ -199,7 +199,7 @@ POOL_FN void pool_gather_across(thread const PoolResizeParams& p, PoolResizeBuff
     device typename K::Target* to = b.target + pool_write_offset(p, at);
     POOL_UNROLL
     for (int line = 0; line < K::depth; line++, at.h++) {
-      if (line >= box.h.end - top) break;
+      if (line >= box.h.end - top) POOL_LEAVE_UNROLLED;
       pool_store(to + pool_index(line) * (p.target.w * p.cell_pitch),
                  pool_resize_stored(p, b, at, sums[line]));
     }

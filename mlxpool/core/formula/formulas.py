@@ -5,11 +5,22 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxpool.core.formula import graph
+from mlxpool.core.formula import graph, writing
 from mlxpool.core.formula.elementwise import ELEMENTWISE, MAPPED
 from mlxpool.core.formula.graph import Node, Shape
 from mlxpool.core.job import Spec
 from mlxpool.core.streams import StreamOrDevice
+
+# An M1's instructions for a step, in its precise form and its quick one. Any other takes two.
+_LENGTHS = {
+    **dict.fromkeys(["Divide", "Rsqrt", "Sqrt"], (12, 3)),
+    **dict.fromkeys(["Exp", "Log", "Sigmoid"], (40, 8)),
+    **dict.fromkeys(["Erf", "Expm1", "Log10", "Log1p", "Log2", "Tanh"], (70, 70)),
+    "LogAddExp": (100, 75),
+    "Power": (300, 25),
+    **dict.fromkeys(["Cos", "Sin"], (300, 300)),
+}
+_BFLOAT_ROUNDING = 5
 
 
 class Operand(NamedTuple):
@@ -59,6 +70,18 @@ def effort(formula: Node) -> float:
 
 def inexact_types(formulas: Iterable[Node]) -> set[mx.Dtype]:
     return {node.dtype for node in graph.ordered(formulas) if node.inputs and node.arguments}
+
+
+def length(formulas: Iterable[Node]) -> int:
+    """About the instructions in their code for one value on an M1, which has none for bfloat16."""
+
+    def of(node: Node) -> int:
+        name = "Multiply" if writing.is_whole_power(node) else node.primitive
+        precise, quick = _LENGTHS.get(name, (2, 2))
+        rounding = _BFLOAT_ROUNDING * (node.dtype == mx.bfloat16)
+        return rounding + (quick if True in node.arguments else precise)
+
+    return sum(of(node) for node in graph.ordered(formulas) if node.inputs)
 
 
 def precise(formula: Node) -> Node:

@@ -34,12 +34,18 @@ def statements(formulas: Sequence[Node]) -> tuple[list[str], list[str]]:
     return lines, [names[node] for node in formulas]
 
 
+def is_whole_power(node: Node) -> bool:
+    """Such a power is a few products."""
+    if node.primitive != "Power" or node.inputs[-1].primitive != "Constant":
+        return False
+    return graph.value_of(node.inputs[-1]) in _WHOLE_POWERS
+
+
 def _expression(node: Node, inputs: list[str]) -> str:
-    result, last = type_name(node.dtype), node.inputs[-1]
-    if node.primitive == "Power" and last.primitive == "Constant":
-        power = graph.value_of(last)
-        if power in _WHOLE_POWERS:
-            return f"pool_map<{result}, PoolWholePower<{int(power)}>>({inputs[0]})"
+    result = type_name(node.dtype)
+    if is_whole_power(node):
+        power = int(graph.value_of(node.inputs[-1]))
+        return f"pool_map<{result}, PoolWholePower<{power}>>({inputs[0]})"
     name, text = node.primitive, ELEMENTWISE[node.primitive].text
     if "loose" in node.arguments:
         name, text = f"Loose{name}", MAPPED

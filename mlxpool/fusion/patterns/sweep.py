@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlxpool.core.formula import formulas, writing
 from mlxpool.core.formula.formulas import Operand, operand_name
 from mlxpool.core.formula.graph import Node
-from mlxpool.core.job import Part, Reducer, Spec, type_name
+from mlxpool.core.job import Effort, Part, Reducer, Spec, type_name
 from mlxpool.core.problem import Arrays, Call, Gradients, Problem, Run
 from mlxpool.fusion.graph import replay
 from mlxpool.fusion.patterns.base import FusedOp
@@ -108,7 +108,12 @@ class Sweep(FusedOp[Domain]):
     def job(self, problem: Problem[Domain]) -> SweepJob:
         text = writing.struct(_BODY, _Body(self, problem.windows).members())
         words = sum(TALLIES[tally.kind][1] for tally in self.tallies)
-        body = Reducer(Part(_BODY, ("schedules/fused/sweep", *writing.FILES), text), 4 * words)
+        part = Part(_BODY, ("schedules/fused/sweep", *writing.FILES), text)
+        # Besides its formulas, a step widens each operand and adds to each word.
+        step = formulas.length(self._passing) + 2 * len(self.arrays)
+        body = Reducer(
+            part, 4 * words, effort=Effort(step, 3 * words, formulas.length(self.finished))
+        )
         arrays = {operand_name(i): operand for i, operand in enumerate(self.arrays)}
         passed = [arrays[name] for name in formulas.variables(self._passing)]
         streamed = tuple(sorted(each.dtype.size for each in passed if not each.repeats))

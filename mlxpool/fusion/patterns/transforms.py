@@ -95,6 +95,7 @@ class Transform(NamedTuple):
             writing.struct(name, members),
             tuple((f"leading[{axis}]", size) for axis, size in enumerate(sizes)),
             formulas.effort(self.formula),
+            formulas.length([self.formula]),
         )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxpool.core.job import Part, Reducer, float_bits
+from mlxpool.core.job import Effort, Part, Reducer, float_bits
 from mlxpool.core.problem import Problem
 from mlxpool.core.windows.runs import Runs
 from mlxpool.ops.runs.base import TokenPool, Tokens
@@ -24,14 +24,15 @@ class GeneralizedMean(TokenPool):
         whole = power in range(1, _LARGEST_WHOLE_POWER + 1) and 1e-37 < self.least**power <= 1
         if whole and problem.dtype == mx.float16:
             part = general.part._replace(struct=f"PoolWholePowerMean<{int(power)}>")
-            return general._replace(part=part, state_bytes=8)
+            return general._replace(part=part, state_bytes=8, effort=Effort(6, 1, 10))
         return general
 
     def gradient_reducer(self, problem: Problem[Runs], of: str) -> Reducer:
         struct = f"PoolGeneralizedMean<{int(self.training and not self.power)}>"
         fields = ("power_bits", float_bits(self.power or 0)), ("least_bits", float_bits(self.least))
         part = Part(struct, ("reducers/runs/generalized_mean",), fields=fields)
-        return Reducer(part, 16, notes=self.training * (1 if self.power else 2))
+        notes = self.training * (1 if self.power else 2)
+        return Reducer(part, 16, effort=Effort(30, 1, 10), notes=notes)
 
     def scratch(self, problem: Problem[Runs]) -> float:
         return 3.5

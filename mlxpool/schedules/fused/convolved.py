@@ -44,6 +44,8 @@ class ConvolvedJob(WindowJob):
 class Convolved(Choice):
     name = variant = "convolved"
     job_type = ConvolvedJob
+    unrolling = "width", "tile_w"
+    scaffold = 1000
 
     width: int = 1
     tile_w: int = 1
@@ -58,6 +60,9 @@ class Convolved(Choice):
     def _span(self, job: ConvolvedJob) -> int:
         row = job.sliding_dhw[2]
         return (self.tile_w - 1) * row.stride + row.kernel
+
+    def _unrolled(self, job: ConvolvedJob) -> tuple[float, float]:
+        return self._span(job) * self.width, self.tile_w * self.width
 
     def beats_storing(self, job: ConvolvedJob) -> bool:
         """Overlapping windows convolve a cell again, and matrix units go unused."""

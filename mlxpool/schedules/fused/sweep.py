@@ -86,6 +86,7 @@ class SweepJob(Job[Domain]):
 class Sweeping(Choice):
     name = variant = "sweep"
     job_type = SweepJob
+    unrolling = "batch", "width"
 
     width: int = 1
     adjacent: int = 1  # items that neighbouring threads take
@@ -119,6 +120,10 @@ class Sweeping(Choice):
         in_flight = _BYTES_IN_FLIGHT // max(sum(job.streamed) * width, CHUNK_BYTES)
         batch = _floor_power(min(in_flight, steps // (team * parts), _LONGEST_BATCH))
         yield cls(threadgroup, width, adjacent, team, parts, batch)
+
+    def _unrolled(self, job: SweepJob) -> tuple[float, float]:
+        """Steps that do not fill a batch have a copy of their own."""
+        return (self.batch + 1) * self.width, self._lanes(job)
 
     def launches(self, job: SweepJob) -> list[Launch] | None:
         if job.windows.full_shape[-1] % self.width or self.adjacent * self.team > self.threadgroup:

@@ -103,7 +103,7 @@ class FixedPoint(Choice):
         planes = points.samples * points.channels
         spread = planes >= table.busy_threads // 2048 or points.sample_points <= _FEW_POINTS
         if points.channels <= _FEW_CHANNELS and spread:
-            yield cls(256, 13 if table.stages_tiles else 7, 2)
+            yield cls(256, 13, 2) if table.stages_tiles else cls(256, 7, 1)
 
     def launches(self, job: MapGradientJob) -> list[Launch] | None:
         points, size, file = job.windows, self.threadgroup, "points/fixed_point"

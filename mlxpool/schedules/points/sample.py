@@ -58,6 +58,8 @@ class SamplePoints(Choice):
 @dataclass(frozen=True)
 class PointTeams(Choice):
     name, variant, job_type = "point teams", "reduce", PointGradientJob
+    unrolling = "batch", "width"
+    scaffold = 700
 
     width: int = 1
     batch: int = 1  # vectors of channels that a thread has in flight
@@ -72,6 +74,9 @@ class PointTeams(Choice):
         most = 8 if job.windows.channels_last else 1
         team = even_batch(ceil_div(vectors, batch), most)
         yield cls(2 * table.threadgroup, width, batch, team, usual_band(job))
+
+    def _unrolled(self, job: PointGradientJob) -> tuple[float, float]:
+        return job.windows.corners * self.batch * self.width, 0
 
     def launches(self, job: PointGradientJob) -> list[Launch] | None:
         points, items = job.windows, self.threadgroup // self.team

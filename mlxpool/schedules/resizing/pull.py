@@ -23,6 +23,7 @@ _LINE_THREADS = 8  # whose chunks make a cache line
 @dataclass(frozen=True)
 class Pulling(Choice):
     name, variant, job_type = "pull", "vector", ResizeJob
+    unrolling = "batch", "width"
 
     width: int = 1
     columns: int = 1  # to a thread
@@ -37,6 +38,11 @@ class Pulling(Choice):
                 yield from StagedPulling.offers(job, table)
             usual = cls(*_usual(job, view, table))
             yield replace(usual, run=min(_useful_run(job, view, table), usual.columns))
+
+    def _unrolled(self, job: ResizeJob) -> tuple[float, float]:
+        d, _, w = View.with_rows(job).axes
+        results = self.batch * self.columns * self.width
+        return results * d.taps * w.taps, results
 
     def details(self) -> list[str]:
         return [f"{self.columns} columns of {self.rows} rows", *super().details()]

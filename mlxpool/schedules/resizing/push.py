@@ -71,6 +71,8 @@ class Pushing(Choice):
     """A group takes as many threads as its columns fill, up to those that it is given."""
 
     name, variant, job_type = "push", "separable", ResizeJob
+    unrolling = "batch", "width", "depth"
+    scaffold = 1000
 
     width: int = 1
     columns: int = 1  # to a thread
@@ -97,6 +99,9 @@ class Pushing(Choice):
             twice = {"threadgroup": 2 * threads} if width == 8 else {"columns": 2 * columns}
             yield replace(usual, depth=max(depth // 2, 1), **twice)
         yield usual
+
+    def _unrolled(self, job: ResizeJob) -> tuple[float, float]:
+        return self.batch * self.columns * self.width, self.depth * self.width
 
     def details(self) -> list[str]:
         return [f"{self.columns} columns, {self.depth} rows at a time"]

@@ -18,6 +18,7 @@ _FILE = "windows/cells"
 @dataclass(frozen=True)
 class Cells(Choice):
     name, variant, job_type = "cells", "direct", CellJob
+    unrolling = "turns", "width"
 
     width: int = 1
     turns: int = 1  # vectors that a thread stores

@@ -22,6 +22,7 @@ _STACKED_FROM = (
 @dataclass(frozen=True)
 class Gather(Choice):
     name = variant = "gather"
+    unrolling = "turns", "width"
 
     width: int = 1
     turns: int = 1  # vectors that a thread stores, one after another
@@ -51,6 +52,7 @@ class Bands(Choice):
     """See metal/schedules/windows/bands.metal."""
 
     name = variant = "bands"
+    unrolling = ("width",)
 
     width: int = 1
 

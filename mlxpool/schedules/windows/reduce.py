@@ -36,6 +36,7 @@ def wants_teams(job: WindowJob, table: Table) -> bool:
 class Reduce(Choice):
     name = variant = "reduce"
     caution = 1.05
+    unrolling = "batch", "width"
 
     width: int = 1
     batch: int = 4  # loads that a thread has in flight
@@ -171,6 +172,7 @@ class StagedReduce(Choice):
     """For short rows that wide loads do not divide."""
 
     name, variant = "staged-reduce", "reduce"
+    unrolling = ("batch",)
 
     stage: int
     batch: int = 8

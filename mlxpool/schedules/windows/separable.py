@@ -34,6 +34,7 @@ class _Zone(NamedTuple):
 class Separable(Tiles):
     name = variant = "separable"
     holds_windows, caution = False, 1.12
+    unrolling = ("width",)
 
     width: int
     stage: int
@@ -55,9 +56,17 @@ class Separable(Tiles):
             yield cls(table.threadgroup, *tile, widest, table.stage)
             yield cls(2 * table.threadgroup, *tile, widest, table.largest_stage)
 
-    def within(self, job: WindowJob, table: Table) -> Choice:
-        """A thread holds one line of a tile, which the table's longest tile already bounds."""
-        return self
+    def within(self, job: WindowJob, table: Table) -> Choice | None:
+        """A thread holds one line of a tile, which is never bulky."""
+        return Choice.within(self, job, table)
+
+    def _unrolled(self, job: WindowJob) -> tuple[float, float]:
+        tile = self._tile(job)
+        return tile.patch[1] * self.width if tile else 0, self.tile_h * self.width
+
+    def _lighter(self, job: WindowJob) -> Iterator[Choice]:
+        """A shorter tile would read each cell more often."""
+        return Choice._lighter(self, job)
 
     def _held(self) -> int:
         return max(self.tile_h, self.tile_w)

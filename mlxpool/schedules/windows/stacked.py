@@ -25,6 +25,7 @@ _REGISTERS = 80
 class Stacked(Choice):
     name = variant = "stacked"
     caution = 1.05
+    unrolling = "stack", "width", "batch"
 
     stack: int
     width: int = 1

@@ -82,15 +82,20 @@ class Tile(NamedTuple):
             self.results * self.lanes * (held + self.open_windows),
         )
 
+    @property
+    def unrolled_rows(self) -> int:
+        if not self.rolled:
+            return self.patch[0]
+        if self.job.backward:
+            return 1
+        # Only the rows that all of the tile's windows share are a loop.
+        height = self.job.sliding_dhw[1]
+        starts = (self.down.tile - 1) * height.stride + 1
+        return min(self.patch[0], starts + min(height.kernel, starts))
+
     def bulk(self) -> float:
         """Grows with the kernel's registers and code: its unrolled loads, states and arithmetic."""
-        rows, columns = self.patch
-        unrolled = rows
-        if self.rolled:
-            height = self.job.sliding_dhw[1]
-            # Going forward, only the rows that all of the tile's windows share are a loop.
-            starts = (self.down.tile - 1) * height.stride + 1
-            unrolled = 1 if self.job.backward else min(rows, starts + min(height.kernel, starts))
+        (rows, columns), unrolled = self.patch, self.unrolled_rows
         loads = unrolled * columns * self.lanes * len(cost.sizes(self.job)[0])
         instructions = self.arithmetic() / self.slices * unrolled / rows
         return loads + self.registers() + instructions / _INSTRUCTIONS_PER_BULK

@@ -76,7 +76,11 @@ class Tiles(Choice):
     def within(self, job: WindowJob, table: Table) -> Choice | None:
         most = min(table.most_bulk, _MOST_HOLISTIC_BULK if job.reducer.holistic else math.inf)
         tile = self._tile(job) if most < math.inf else None
-        if tile is None or tile.bulk() <= most:
+        if tile is None:
+            return self
+        reads = tile.unrolled_rows * tile.patch[1] * tile.lanes
+        length = self._length(job, reads, tile.results * tile.lanes)
+        if tile.bulk() <= most and length <= table.longest_kernel:
             return self
         if lighter := next((each for each in self._lighter(job) if each != self), None):
             return lighter.within(job, table)
