@@ -1,7 +1,6 @@
 """The emulator runs correct kernels as a Mac would, and names the fault in broken ones."""
 
 import re
-from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -14,7 +13,6 @@ from tests.emulator import (
     emulating,
     metal_kernel,
     runner,
-    stand_in,
     toolchain,
 )
 
@@ -358,23 +356,6 @@ def test_a_fault_waits_for_evaluation(read):
     y = mx.compile(lambda x: lazy("y[i] = x[i + 1];", x))(mx.arange(64.0))
     with fault("RunError", "out of bounds"):
         read(y)
-
-
-def test_the_stand_in_gpu_counts_live_values():
-    def footprint(live):
-        launches = []
-        body = f"""
-        T held[{live}];
-        _Pragma("unroll") for (int j = 0; j < {live}; j++) held[j] = x[i + j];
-        {BARRIER}
-        _Pragma("unroll") for (int j = 0; j < {live}; j++) y[i + j] = held[j];
-        """
-        lazy(body, make=partial(metal_kernel, submit=lambda launch, *_: launches.append(launch)))
-        return stand_in.footprint(launches[0].program.source)
-
-    few, many = footprint(8), footprint(160)
-    assert few.registers < 64 < 160 <= many.registers
-    assert few.code_bytes < many.code_bytes
 
 
 def test_builds_are_reused(monkeypatch):

@@ -1,13 +1,13 @@
 """What the planner picks for Apple's GPUs suits their limits."""
 
+import math
+
 import mlx.core as mx
 import pytest
 
 import mlxpool
-from mlxpool.metal import launcher
 from mlxpool.schedules.tables import APPLE
 from tests import catalogue
-from tests.emulator import stand_in
 
 
 def default_launches(call, shape, dtype=mx.float16):
@@ -25,17 +25,34 @@ def test_rows_that_no_vector_divides_are_not_staged(batch, side):
     assert forward.kernel.shared_bytes == 0
 
 
-@pytest.mark.emulated
+def values_in_line(planned):
+    """Of the fields that multiply a kernel's code."""
+    choice = vars(planned.choice)
+    names = ("width", "batch", "turns", "stack", "tile_h", "tile_w")
+    return math.prod(choice.get(name, 1) for name in names)
+
+
 @pytest.mark.parametrize(
-    ("pool", "window"),
+    "pool",
     [
-        (mlxpool.max_pool2d, (7, 1, 3)),
-        (mlxpool.avg_pool2d, (5, 1, 2)),
-        (mlxpool.max_pool2d, (7, 7)),
+        lambda y: y.mean((1, 2)),
+        lambda y: mlxpool.avg_pool2d(y, 2),
+        lambda y: mlxpool.adaptive_avg_pool2d(y, 3),
+        lambda y: mlxpool.masked_pool(y.reshape(32, -1, 64), lengths=mx.arange(32)),
+        mlxpool.blur_pool2d,
+        lambda y: mlxpool.interpolate(y, (20, 20), mode="linear", antialias=True),
     ],
+    ids=["sweep", "tiles", "reduce", "runs", "blur", "resize"],
 )
-def test_large_windows_fit_the_registers_and_the_instruction_cache(pool, window):
-    launches = default_launches(lambda x: pool(x, *window), (2, 28, 28, 64))
-    assert len(launches) >= 2
-    for launch in launches:
-        assert stand_in.footprint(launcher.program(launch)).fits_an_m1, launch.kernel
+def test_a_long_formula_is_unrolled_less(pool):
+    def planned(formula, table):
+        x = mx.zeros((32, 56, 56, 64), mx.float16)
+        problem, *_ = catalogue.posed(mlxpool.fuse(lambda x: pool(formula(x))), x, gradients=False)
+        return next(catalogue.plans(problem, table))
+
+    def long(x):
+        return x * mx.tanh(mx.logaddexp(x, 0))
+
+    unlimited = APPLE._replace(longest_kernel=math.inf, most_bulk=math.inf)
+    assert planned(mx.abs, APPLE).choice == planned(mx.abs, unlimited).choice
+    assert values_in_line(planned(long, APPLE)) < values_in_line(planned(long, unlimited))
