@@ -80,9 +80,12 @@ if not TYPE_CHECKING:
 stored.publish(__name__)
 stored.publish(nn.__name__)
 
+if TYPE_CHECKING:
+    from mlxpool import onnx as onnx
+else:
 
-def __getattr__(name: str) -> ModuleType:
-    # Importing onnx takes longer than everything else together, so it waits until it is used.
-    if name == "onnx":
-        return importlib.import_module("mlxpool.onnx")
-    raise AttributeError(f"module 'mlxpool' has no attribute {name!r}")
+    def __getattr__(name: str) -> ModuleType:
+        # Importing onnx takes longer than everything else together, so it waits until it is used.
+        if name == "onnx":
+            return importlib.import_module("mlxpool.onnx")
+        raise AttributeError(f"module 'mlxpool' has no attribute {name!r}")

@@ -1,14 +1,14 @@
 """Blur pools and fractional max pools."""
 
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
 from mlxpool.api import operands, origins, ranks, resolution
+from mlxpool.api.ranks import FractionalMaxPool
 from mlxpool.core import arguments
-from mlxpool.core.arguments import Padding, Size
+from mlxpool.core.arguments import Indexed, Layout, Padding, PadMode, Ratio, Size
 from mlxpool.core.errors import BadValue
 from mlxpool.core.problem import Problem
 from mlxpool.core.streams import StreamOrDevice, resolved
@@ -20,8 +20,6 @@ from mlxpool.ops.blur import Blur
 from mlxpool.ops.fractional import FractionalMax
 from mlxpool.runtime.dispatch import apply
 
-Ratio = float | Sequence[float]
-
 _LARGEST_FILTER = 15  # and stride; both are unrolled
 _LARGEST_FRACTIONAL_WINDOW = 64
 
@@ -31,10 +29,10 @@ def _blur_pool(
     x: mx.array,
     filt_size: Size = 3,
     stride: Size = 2,
-    pad_mode: str = "reflect",
+    pad_mode: PadMode = "reflect",
     *,
     padding: Padding | None = None,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """Anti-aliased downsampling of {shapes}.
@@ -58,9 +56,9 @@ def _fractional_max_pool(
     _random_samples: mx.array | None = None,
     *,
     key: mx.array | None = None,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
-) -> Any:
+) -> mx.array | Indexed:
     """The maximum of windows that are spread at random, to shrink a plane by any ratio.
 
     Give `output_size` or `output_ratio`. The windows follow from `key`, or from `_random_samples`
@@ -74,12 +72,12 @@ def _fractional_max_pool(
     if not op.indices:
         return results[0]
     origins.note(results[1], windows.grid)
-    return results
+    return results[0], results[1]
 
 
 blur_pool1d, blur_pool2d = ranks.each("blur_pool", _blur_pool, 1, 2)
-fractional_max_pool2d, fractional_max_pool3d = ranks.each(
-    "fractional_max_pool", _fractional_max_pool, 2, 3
+fractional_max_pool2d, fractional_max_pool3d = cast(
+    list[FractionalMaxPool], ranks.each("fractional_max_pool", _fractional_max_pool, 2, 3)
 )
 
 

@@ -2,14 +2,16 @@
 
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
+from typing_extensions import overload
 
 from mlxpool.api import operands
 from mlxpool.api.operands import Integers
-from mlxpool.api.sequences import checked_mode, checked_runs, pool_segments, token_axis
+from mlxpool.api.sequences import SegmentMode, checked_mode, checked_runs, pool_segments, token_axis
 from mlxpool.core import arguments
+from mlxpool.core.arguments import Indexed, Layout
 from mlxpool.core.errors import BadValue
 from mlxpool.core.problem import Problem
 from mlxpool.core.streams import StreamOrDevice, resolved
@@ -21,17 +23,36 @@ from mlxpool.runtime.dispatch import apply
 MOST_GROUPS = 2**30
 
 
+# fmt: off
+@overload
+def scatter_pool(
+    x: mx.array, ids: Integers, size: int, mode: SegmentMode = "mean", *, axis: int | None = None,
+    return_indices: Literal[False] = False, layout: Layout | None = None,
+    stream: StreamOrDevice = None,
+) -> mx.array: ...
+@overload
+def scatter_pool(
+    x: mx.array, ids: Integers, size: int, mode: SegmentMode = "mean", *, axis: int | None = None,
+    return_indices: Literal[True], layout: Layout | None = None,
+    stream: StreamOrDevice = None,
+) -> Indexed: ...
+@overload
+def scatter_pool(
+    x: mx.array, ids: Integers, size: int, mode: SegmentMode = "mean", *, axis: int | None = None,
+    return_indices: bool = False, layout: Layout | None = None, stream: StreamOrDevice = None,
+) -> mx.array | Indexed: ...
+# fmt: on
 def scatter_pool(
     x: mx.array,
     ids: Integers,
     size: int,
-    mode: str = "mean",
+    mode: SegmentMode = "mean",
     *,
     axis: int | None = None,
     return_indices: bool = False,
-    layout: str | None = None,
+    layout: Layout | None = None,
     stream: StreamOrDevice = None,
-) -> Any:
+) -> mx.array | Indexed:
     """One row for each of `size` groups: that of the tokens whose id is its number.
 
     `ids` has an entry for each token along `axis`, in any order. It may have the leading axes of
@@ -50,7 +71,7 @@ def scatter_softmax(
     size: int,
     *,
     axis: int | None = None,
-    layout: str | None = None,
+    layout: Layout | None = None,
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """Each token's softmax among those with its id. `ids` is as in `scatter_pool`.
@@ -65,7 +86,7 @@ def scatter_softmax(
 
 
 def _grouped(
-    x: mx.array, ids: Integers, size: int, axis: int | None, layout: str | None, stream: Any
+    x: mx.array, ids: Integers, size: int, axis: int | None, layout: Layout | None, stream: Any
 ) -> tuple[Runs, mx.array]:
     dim = token_axis(axis, layout, x.shape, batched=False)
     count = arguments.integer("size", size, 0, MOST_GROUPS)

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal, get_args
 
 import mlx.core as mx
 import numpy as np
 
 from mlxpool.api import operands, origins
 from mlxpool.core import arguments, limits
+from mlxpool.core.arguments import Layout
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.problem import Problem
 from mlxpool.core.streams import StreamOrDevice, resolved
@@ -21,19 +22,21 @@ from mlxpool.ops.points.affine import AffineGrid
 from mlxpool.ops.points.sample import Sample
 from mlxpool.runtime.dispatch import apply
 
+GridMode = Literal["bilinear", "nearest", "bicubic"]
+GridPadding = Literal["zeros", "border", "reflection"]
 TAPS = {"bilinear": 2, "nearest": 1, "bicubic": 4}
-PADDING_MODES = ("zeros", "border", "reflection")
+PADDING_MODES = get_args(GridPadding)
 _MARGIN = 4
 
 
 def grid_sample(
     x: mx.array,
     grid: mx.array,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
+    mode: GridMode = "bilinear",
+    padding_mode: GridPadding = "zeros",
     align_corners: bool | None = None,
     *,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """Images or volumes, read at the points of `grid`, as `torch.nn.functional.grid_sample`.
@@ -74,7 +77,7 @@ def affine_grid(
     size: Sequence[int],
     align_corners: bool | None = None,
     *,
-    layout: str = "channels_first",
+    layout: Layout = "channels_first",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """The grid of the affine maps `theta`, which are (N, 2, 3) or (N, 3, 4), for `grid_sample`.

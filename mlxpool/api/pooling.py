@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlxpool.api import operands, origins, ranks, resolution
 from mlxpool.api.resolution import Window
 from mlxpool.core import arguments
-from mlxpool.core.arguments import OutputSize, Padding, Size
+from mlxpool.core.arguments import Indexed, Layout, OutputSize, Padding, PadMode, Size, Ties
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.problem import Op, Windowed
 from mlxpool.core.streams import Placed, StreamOrDevice
@@ -65,7 +65,7 @@ def _results(problem: Windowed, stream: StreamOrDevice, *arrays: mx.array) -> An
 
 
 def _slide(
-    op: Op[Windows], window: Window, x: mx.array, layout: str, stream: StreamOrDevice
+    op: Op[Windows], window: Window, x: mx.array, layout: Layout, stream: StreamOrDevice
 ) -> Any:
     last = arguments.channels_last(layout)
     return _results(
@@ -97,10 +97,10 @@ def extreme_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
     *,
-    ties: str = "first",
-    layout: str = "channels_last",
+    ties: Ties = "first",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
-) -> Any:
+) -> mx.array | Indexed:
     """The {stem}imum of each window of {shapes}.
 
     `stride` defaults to `kernel_size`. `padding` is a size, a size or (before, after) pair per
@@ -127,7 +127,7 @@ def avg_pool(
     divisor_override: int | None = None,
     *,
     dilation: Size = 1,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """The mean of each window of {shapes}.
@@ -149,7 +149,7 @@ def lp_pool(
     stride: Size | None = None,
     ceil_mode: bool = False,
     *,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """`sum(x ** p) ** (1 / p)` over each window of {shapes}.
@@ -172,7 +172,7 @@ def norm_pool(
     padding: Padding = 0,
     dilation: Size = 1,
     ceil_mode: bool = False,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """ONNX's Lp pool: the true norm of each window."""
@@ -181,7 +181,7 @@ def norm_pool(
 
 
 def _power_pool(
-    op: Lp, window: Window, x: mx.array, layout: str, stream: StreamOrDevice
+    op: Lp, window: Window, x: mx.array, layout: Layout, stream: StreamOrDevice
 ) -> mx.array:
     if op.power < math.inf:
         return _slide(op, window, x, layout, stream)
@@ -197,9 +197,9 @@ def median_pool(
     kernel_size: Size,
     stride: Size | None = None,
     padding: Padding = 0,
-    pad_mode: str = "reflect",
+    pad_mode: PadMode = "reflect",
     *,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """The median of each window of {shapes}.
@@ -217,7 +217,12 @@ def median_pool(
 
 
 def _adapt(
-    op: Op[Windows], rank: int, x: mx.array, size: OutputSize, layout: str, stream: StreamOrDevice
+    op: Op[Windows],
+    rank: int,
+    x: mx.array,
+    size: OutputSize,
+    layout: Layout,
+    stream: StreamOrDevice,
 ) -> Any:
     sizes, shape = arguments.output_size(size, rank), operands.array("x", x).shape
     problem = resolution.adaptive(op, sizes, shape, x.dtype, arguments.channels_last(layout))
@@ -229,7 +234,7 @@ def adaptive_avg_pool(
     x: mx.array,
     output_size: OutputSize,
     *,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """Means over `output_size` windows of {shapes}.
@@ -246,9 +251,9 @@ def adaptive_max_pool(
     output_size: OutputSize,
     return_indices: bool = False,
     *,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
-) -> Any:
+) -> mx.array | Indexed:
     """Maxima over `output_size` windows of {shapes}.
 
     Windows are as in `adaptive_avg_pool2d`, and indices as in `max_pool2d`.
@@ -258,7 +263,7 @@ def adaptive_max_pool(
 
 
 def global_pool(
-    op: Op[Windows], x: mx.array, keepdims: bool, layout: str, stream: StreamOrDevice
+    op: Op[Windows], x: mx.array, keepdims: bool, layout: Layout, stream: StreamOrDevice
 ) -> mx.array:
     shape = operands.array("x", x).shape
     if not 3 <= len(shape) <= 5:
@@ -280,7 +285,7 @@ def unpool(
     padding: Padding = 0,
     output_size: Size | None = None,
     *,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """Undoes a max pool of {shapes}.

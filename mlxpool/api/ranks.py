@@ -1,9 +1,17 @@
 """Makes `max_pool1d`, `max_pool2d` and their like from one definition."""
 
+# mypy: disable-error-code="overload-overlap"
+# pyright: reportOverlappingOverload=false
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, Literal, ParamSpec, Protocol, TypeVar
+
+import mlx.core as mx
+from typing_extensions import overload
+
+from mlxpool.core.arguments import Indexed, Layout, OutputSize, Padding, Ratio, Size, Ties
+from mlxpool.core.streams import StreamOrDevice
 
 _First = TypeVar("_First")
 _Rest = ParamSpec("_Rest")
@@ -36,3 +44,70 @@ def each(
         return pool
 
     return [of_rank(rank) for rank in ranks]
+
+
+# What a type checker is told of the pools whose result depends on `return_indices`. The first
+# overload takes every call that leaves it out. A test compares each with its function.
+# fmt: off
+class ExtremePool(Protocol):
+    @overload
+    def __call__(
+        self, x: mx.array, kernel_size: Size, stride: Size | None = None, padding: Padding = 0,
+        dilation: Size = 1, ceil_mode: bool = False, return_indices: Literal[False] = False, *,
+        ties: Ties = "first", layout: Layout = "channels_last", stream: StreamOrDevice = None,
+    ) -> mx.array: ...
+    @overload
+    def __call__(
+        self, x: mx.array, kernel_size: Size, stride: Size | None = None, padding: Padding = 0,
+        dilation: Size = 1, ceil_mode: bool = False, return_indices: Literal[True] = ..., *,
+        ties: Ties = "first", layout: Layout = "channels_last", stream: StreamOrDevice = None,
+    ) -> Indexed: ...
+    @overload
+    def __call__(
+        self, x: mx.array, kernel_size: Size, stride: Size | None = None, padding: Padding = 0,
+        dilation: Size = 1, ceil_mode: bool = False, return_indices: bool = False, *,
+        ties: Ties = "first", layout: Layout = "channels_last", stream: StreamOrDevice = None,
+    ) -> mx.array | Indexed: ...
+
+
+class AdaptiveMaxPool(Protocol):
+    @overload
+    def __call__(
+        self, x: mx.array, output_size: OutputSize, return_indices: Literal[False] = False, *,
+        layout: Layout = "channels_last", stream: StreamOrDevice = None,
+    ) -> mx.array: ...
+    @overload
+    def __call__(
+        self, x: mx.array, output_size: OutputSize, return_indices: Literal[True] = ..., *,
+        layout: Layout = "channels_last", stream: StreamOrDevice = None,
+    ) -> Indexed: ...
+    @overload
+    def __call__(
+        self, x: mx.array, output_size: OutputSize, return_indices: bool = False, *,
+        layout: Layout = "channels_last", stream: StreamOrDevice = None,
+    ) -> mx.array | Indexed: ...
+
+
+class FractionalMaxPool(Protocol):
+    @overload
+    def __call__(
+        self, x: mx.array, kernel_size: Size, output_size: Size | None = None,
+        output_ratio: Ratio | None = None, return_indices: Literal[False] = False,
+        _random_samples: mx.array | None = None, *, key: mx.array | None = None,
+        layout: Layout = "channels_last", stream: StreamOrDevice = None,
+    ) -> mx.array: ...
+    @overload
+    def __call__(
+        self, x: mx.array, kernel_size: Size, output_size: Size | None = None,
+        output_ratio: Ratio | None = None, return_indices: Literal[True] = ...,
+        _random_samples: mx.array | None = None, *, key: mx.array | None = None,
+        layout: Layout = "channels_last", stream: StreamOrDevice = None,
+    ) -> Indexed: ...
+    @overload
+    def __call__(
+        self, x: mx.array, kernel_size: Size, output_size: Size | None = None,
+        output_ratio: Ratio | None = None, return_indices: bool = False,
+        _random_samples: mx.array | None = None, *, key: mx.array | None = None,
+        layout: Layout = "channels_last", stream: StreamOrDevice = None,
+    ) -> mx.array | Indexed: ...
+# fmt: on

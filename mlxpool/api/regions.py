@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal, get_args
 
 import mlx.core as mx
 import numpy as np
 
 from mlxpool.api import operands, resolution
 from mlxpool.core import arguments
-from mlxpool.core.arguments import Size
+from mlxpool.core.arguments import Layout, Size
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.problem import Problem
 from mlxpool.core.streams import Placed, StreamOrDevice, resolved
@@ -22,7 +22,8 @@ from mlxpool.runtime.dispatch import apply
 
 Boxes = mx.array | Sequence[mx.array]
 
-ALIGN_MODES = ("avg", "max")
+AlignMode = Literal["avg", "max"]
+ALIGN_MODES = get_args(AlignMode)
 _SMALLEST_SCALE = 1e-30
 
 
@@ -34,8 +35,8 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
     *,
-    mode: str = "avg",
-    layout: str = "channels_last",
+    mode: AlignMode = "avg",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """Cuts each box into bins, and averages interpolated samples in each: (K, height, width, C).
@@ -56,7 +57,7 @@ def roi_pool(
     output_size: Size,
     spatial_scale: float = 1.0,
     *,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """The largest cell in each bin of each box, whose corners are first rounded to cells.
@@ -76,7 +77,7 @@ def multi_scale_roi_align(
     *,
     canonical_scale: float = 224,
     canonical_level: int = 4,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """`roi_align` of each box on the level of a feature pyramid that suits its area, in one launch.
@@ -137,7 +138,7 @@ def pool_boxes(
     boxes: Boxes,
     output_size: Size,
     spatial_scale: float,
-    layout: str,
+    layout: Layout,
     stream: StreamOrDevice = None,
 ) -> mx.array:
     levels = [(scale(spatial_scale), 0.0)]
@@ -150,7 +151,7 @@ def _pool_levels(
     scales_and_areas: Sequence[tuple[float, float]],
     boxes: Boxes,
     output_size: Size,
-    layout: str,
+    layout: Layout,
     stream: StreamOrDevice,
 ) -> mx.array:
     last, levels = arguments.channels_last(layout), []

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
 from mlxpool.api import operands, pooling
 from mlxpool.core import arguments, limits
-from mlxpool.core.arguments import Size
+from mlxpool.core.arguments import Layout, Size
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.problem import Problem, Run
 from mlxpool.core.streams import StreamOrDevice, resolved
@@ -19,6 +19,9 @@ from mlxpool.ops.resize import Resize
 from mlxpool.runtime.dispatch import apply
 
 Scale = float | Sequence[float]
+ResizeMode = Literal[
+    "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "cubic", "bicubic", "area"
+]
 
 # Each mode's filter, and the number of axes that its name implies.
 MODES: dict[str, tuple[str, int | None]] = {
@@ -49,12 +52,12 @@ def interpolate(
     x: mx.array,
     size: Size | None = None,
     scale_factor: Scale | None = None,
-    mode: str = "nearest",
+    mode: ResizeMode = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
     *,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """Resizes the 1 to 3 spatial axes of (N, ..., C) or, channels first, (N, C, ...).

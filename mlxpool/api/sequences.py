@@ -2,13 +2,15 @@
 
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal, get_args
 
 import mlx.core as mx
+from typing_extensions import overload
 
 from mlxpool.api import operands, resolution
 from mlxpool.api.operands import Integers, Weights
 from mlxpool.core import arguments, limits
+from mlxpool.core.arguments import Indexed, Layout
 from mlxpool.core.errors import BadValue
 from mlxpool.core.problem import Arrays, Problem
 from mlxpool.core.streams import Placed, StreamOrDevice, resolved
@@ -21,14 +23,19 @@ from mlxpool.ops.runs.softmax import SoftmaxMean
 from mlxpool.ops.runs.statistics import Moments
 from mlxpool.runtime.dispatch import apply
 
+MaskedMode = Literal[
+    "mean", "sum", "max", "mean_sqrt_len", "weighted_mean", "weightedmean", "first", "last",
+    "cls", "lasttoken", "mean_sqrt_len_tokens",
+]  # fmt: skip
 # The names in sentence-transformers, where they are not ours.
-_SAME_MODES = {"cls": "first", "lasttoken": "last", "mean_sqrt_len_tokens": "mean_sqrt_len"}
-MASKED_MODES = (
-    *("mean", "sum", "max", "mean_sqrt_len", "weighted_mean", "weightedmean", "first", "last"),
-    *_SAME_MODES,
-)
-SEGMENT_MODES = ("mean", "sum", "max", "min")
-PADDING_SIDES = ("right", "left")
+_SAME_MODES: dict[MaskedMode, MaskedMode] = {
+    "cls": "first",
+    "lasttoken": "last",
+    "mean_sqrt_len_tokens": "mean_sqrt_len",
+}
+SegmentMode = Literal["mean", "sum", "max", "min"]
+PaddingSide = Literal["right", "left"]
+MASKED_MODES, SEGMENT_MODES, PADDING_SIDES = map(get_args, (MaskedMode, SegmentMode, PaddingSide))
 SMALLEST_EPS = 1e-37  # GPUs flush smaller floats to zero
 
 
@@ -37,10 +44,10 @@ def masked_pool(
     mask: Weights | None = None,
     *,
     lengths: Integers | None = None,
-    mode: str = "mean",
+    mode: MaskedMode = "mean",
     axis: int | None = None,
-    padding_side: str = "right",
-    layout: str | None = None,
+    padding_side: PaddingSide = "right",
+    layout: Layout | None = None,
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """One vector for each sequence of a padded batch: (B, T, C) gives (B, C).
@@ -52,7 +59,8 @@ def masked_pool(
     error, except in an `mx.array`, where its sequence gives NaN.
     """
     stream = resolved(stream)
-    mode = _SAME_MODES.get(arguments.one_of("mode", mode, MASKED_MODES), mode)
+    arguments.one_of("mode", mode, MASKED_MODES)
+    mode = _SAME_MODES.get(mode, mode)
     if mask is not None and lengths is not None:
         raise BadValue("give mask or lengths, but not both")
     dim = token_axis(axis, layout, operands.floating("x", x).shape, batched=True)
@@ -70,16 +78,35 @@ def masked_pool(
     return apply(Problem(op, runs, x.dtype), arrays, stream)[0]
 
 
+# fmt: off
+@overload
+def segment_pool(
+    x: mx.array, offsets: Integers, mode: SegmentMode = "mean", *, axis: int | None = None,
+    return_indices: Literal[False] = False, layout: Layout | None = None,
+    stream: StreamOrDevice = None,
+) -> mx.array: ...
+@overload
+def segment_pool(
+    x: mx.array, offsets: Integers, mode: SegmentMode = "mean", *, axis: int | None = None,
+    return_indices: Literal[True], layout: Layout | None = None,
+    stream: StreamOrDevice = None,
+) -> Indexed: ...
+@overload
+def segment_pool(
+    x: mx.array, offsets: Integers, mode: SegmentMode = "mean", *, axis: int | None = None,
+    return_indices: bool = False, layout: Layout | None = None, stream: StreamOrDevice = None,
+) -> mx.array | Indexed: ...
+# fmt: on
 def segment_pool(
     x: mx.array,
     offsets: Integers,
-    mode: str = "mean",
+    mode: SegmentMode = "mean",
     *,
     axis: int | None = None,
     return_indices: bool = False,
-    layout: str | None = None,
+    layout: Layout | None = None,
     stream: StreamOrDevice = None,
-) -> Any:
+) -> mx.array | Indexed:
     """One row for each run `x[offsets[i]:offsets[i + 1]]`, as `torch.segment_reduce`.
 
     `mode` is "mean", "sum", "max" or "min"; the last two also take integers. An empty segment gives
@@ -131,7 +158,7 @@ def softmax_pool(
     *,
     lengths: Integers | None = None,
     axis: int | None = None,
-    layout: str | None = None,
+    layout: Layout | None = None,
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """The mean of the tokens, weighted by the softmax of `logits`: (B, T, C) gives (B, C).
@@ -178,8 +205,8 @@ def stats_pool(
     eps: float = 0.0,
     min_variance: float = 0.0,
     axis: int | None = None,
-    padding_side: str = "right",
-    layout: str | None = None,
+    padding_side: PaddingSide = "right",
+    layout: Layout | None = None,
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """Each sequence's means, followed by its standard deviations: (B, T, C) gives (B, 2 * C).
@@ -222,7 +249,7 @@ def gem_pool(
     eps: float = 1e-6,
     *,
     keepdims: bool = True,
-    layout: str = "channels_last",
+    layout: Layout = "channels_last",
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """The generalized mean of each plane: `mean(maximum(x, eps) ** p) ** (1 / p)`.
@@ -253,7 +280,7 @@ def _sum_dtype(x: mx.array) -> mx.Dtype:
     return mx.float64 if x.dtype == mx.float64 else mx.float32
 
 
-def token_axis(axis: int | None, layout: str | None, shape: Shape, batched: bool) -> int:
+def token_axis(axis: int | None, layout: Layout | None, shape: Shape, batched: bool) -> int:
     """That of the tokens. A layout says where the channels are, as it does for a 1-D pool."""
     rank = len(shape)
     if rank <= batched:
@@ -312,7 +339,11 @@ def _planes(shape: Shape, last: bool, keepdims: bool) -> Runs:
 
 
 def _padded(
-    x: mx.array, lengths: Integers | None, dim: int, padding_side: str, stream: StreamOrDevice
+    x: mx.array,
+    lengths: Integers | None,
+    dim: int,
+    padding_side: PaddingSide,
+    stream: StreamOrDevice,
 ) -> tuple[Runs, list[mx.array]]:
     shape = x.shape
     left = arguments.one_of("padding_side", padding_side, PADDING_SIDES) == "left"

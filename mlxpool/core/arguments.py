@@ -4,23 +4,28 @@ import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
+import mlx.core as mx
 import numpy as np
 
 from mlxpool.core import limits
 from mlxpool.core.errors import BadType, BadValue
 
 Size = int | Sequence[int]
-Padding = int | str | Sequence[int | Sequence[int]]
+Ratio = float | Sequence[float]
+NamedPadding = Literal["valid", "same", "same_lower"]
+Padding = int | NamedPadding | Sequence[int | Sequence[int]]
 OutputSize = int | Sequence[int | None] | None
 AxisPadding = str | tuple[int, int]
+PadMode = Literal["reflect", "replicate", "constant"]
+Ties = Literal["first", "split"]
+_Last = Literal["channels_last", "NLC", "NWC", "NHWC", "NDHWC"]
+Layout = Literal[_Last, "channels_first", "NCL", "NCW", "NCHW", "NCDHW"]
+Indexed = tuple[mx.array, mx.array]  # a result, and its indices
 
-_PADDING_MODES = ("valid", "same", "same_lower")
-_CHANNELS_LAST = {
-    **dict.fromkeys(["channels_last", "nlc", "nwc", "nhwc", "ndhwc"], True),
-    **dict.fromkeys(["channels_first", "ncl", "ncw", "nchw", "ncdhw"], False),
-}
+_PADDING_MODES, _PAD_MODES, _TIES = map(get_args, (NamedPadding, PadMode, Ties))
+_CHANNELS_LAST = {name.lower(): name in get_args(_Last) for name in get_args(Layout)}
 
 
 def _is_sequence(value: object) -> bool:
@@ -137,7 +142,7 @@ def channels_last(layout: str) -> bool:
     return last
 
 
-def layout_name(channels_last: bool) -> str:
+def layout_name(channels_last: bool) -> Layout:
     return "channels_last" if channels_last else "channels_first"
 
 
@@ -148,11 +153,11 @@ def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
 
 
 def pad_mode(mode: str) -> str:
-    return one_of("pad_mode", mode, ("reflect", "replicate", "constant"))
+    return one_of("pad_mode", mode, _PAD_MODES)
 
 
 def splits_ties(ties: str) -> bool:
-    return one_of("ties", ties, ("first", "split")) == "split"
+    return one_of("ties", ties, _TIES) == "split"
 
 
 def divisor_override(value: int | None) -> int | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import mlx.nn
 
@@ -12,6 +12,7 @@ from mlxpool.fusion import report
 from mlxpool.fusion.fused import Fused
 from mlxpool.fusion.models import fuse_module, unfuse_module
 from mlxpool.runtime import backends
+from mlxpool.runtime.explanation import Explanation
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -49,8 +50,12 @@ def unfuse(function: _Function) -> _Function:
 
 
 def explain(
-    function: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any
-) -> Any:
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    backend: Literal["metal", "cuda", "mlx"] | None = None,
+    **kwargs: Any,
+) -> Explanation | report.FusionExplanation:
     """How `function(*args, **kwargs)` runs. Its arguments are not evaluated.
 
     Of a pooling function or layer: the back end, kernel variant, vector width and threadgroup of

@@ -4,15 +4,19 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, Literal, overload
 
 import mlx.core as mx
-import mlx.nn
 import numpy as np
+from mlx.nn.layers.base import Module  # to strict mypy, mlx.nn.Module is Any
+from typing_extensions import TypeVar
 
 from mlxpool.core import arguments
+from mlxpool.core.arguments import Indexed
 
 Checks = dict[str, Callable[[Any], object]]
+# A layer's `return_indices`, from which a type checker tells what a call returns.
+Indices = TypeVar("Indices", Literal[False], Literal[True], bool, default=Literal[False])
 
 
 def _option_checks(rank: int) -> Checks:
@@ -39,7 +43,7 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple | range) else value
 
 
-class Layer(mlx.nn.Module):
+class Layer(Module):
     """Holds the options of a pooling function as attributes, and calls it with them."""
 
     _function: ClassVar[Callable[..., Any]]
@@ -89,7 +93,18 @@ class Layer(mlx.nn.Module):
 
 
 class UnaryLayer(Layer):
-    def __call__(self, x: mx.array) -> Any:
+    def __call__(self, x: mx.array) -> mx.array:
+        return self._pool(x)
+
+
+class IndexingLayer(Layer, Generic[Indices]):
+    @overload
+    def __call__(self: "IndexingLayer[Literal[False]]", x: mx.array) -> mx.array: ...
+    @overload
+    def __call__(self: "IndexingLayer[Literal[True]]", x: mx.array) -> Indexed: ...
+    @overload
+    def __call__(self: "IndexingLayer[bool]", x: mx.array) -> mx.array | Indexed: ...
+    def __call__(self, x: mx.array) -> mx.array | Indexed:
         return self._pool(x)
 
 

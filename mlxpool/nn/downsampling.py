@@ -1,15 +1,14 @@
 """Blur and fractional layers. Constructors follow timm and `torch.nn`."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Generic, Literal, overload
 
 import mlx.core as mx
 
 from mlxpool.api import downsampling, operands
-from mlxpool.api.downsampling import Ratio
 from mlxpool.core import arguments, limits
-from mlxpool.core.arguments import Padding, Size
-from mlxpool.nn.base import Checks, Layer, layers_of
+from mlxpool.core.arguments import Indexed, Layout, Padding, PadMode, Ratio, Size
+from mlxpool.nn.base import Checks, Indices, Layer, layers_of
 
 
 class _BlurPool(Layer):
@@ -18,10 +17,10 @@ class _BlurPool(Layer):
         channels: int | None = None,
         filt_size: Size = 3,
         stride: Size = 2,
-        pad_mode: str = "reflect",
+        pad_mode: PadMode = "reflect",
         *,
         padding: Padding | None = None,
-        layout: str = "channels_last",
+        layout: Layout = "channels_last",
     ) -> None:
         super().__init__(**locals())
 
@@ -41,16 +40,16 @@ class _BlurPool(Layer):
         return type(self)._function(x, **options)
 
 
-class _FractionalMaxPool(Layer):
+class _FractionalMaxPool(Layer, Generic[Indices]):
     def __init__(
         self,
         kernel_size: Size,
         output_size: Size | None = None,
         output_ratio: Ratio | None = None,
-        return_indices: bool = False,
+        return_indices: Indices = False,  # type: ignore[assignment]
         _random_samples: mx.array | None = None,
         *,
-        layout: str = "channels_last",
+        layout: Layout = "channels_last",
     ) -> None:
         downsampling.fractional_sizes(self._rank, kernel_size, output_size, output_ratio)
         super().__init__(**locals())
@@ -64,7 +63,19 @@ class _FractionalMaxPool(Layer):
             "_random_samples": lambda x: x is None or operands.floating("_random_samples", x),
         }
 
-    def __call__(self, x: mx.array, *, key: mx.array | None = None) -> Any:
+    @overload
+    def __call__(
+        self: "_FractionalMaxPool[Literal[False]]", x: mx.array, *, key: mx.array | None = None
+    ) -> mx.array: ...
+    @overload
+    def __call__(
+        self: "_FractionalMaxPool[Literal[True]]", x: mx.array, *, key: mx.array | None = None
+    ) -> Indexed: ...
+    @overload
+    def __call__(
+        self: "_FractionalMaxPool[bool]", x: mx.array, *, key: mx.array | None = None
+    ) -> mx.array | Indexed: ...
+    def __call__(self, x: mx.array, *, key: mx.array | None = None) -> mx.array | Indexed:
         return self._pool(x, key=key)
 
 
@@ -80,13 +91,13 @@ class BlurPool2d(_BlurPool):
     _function, _rank = downsampling.blur_pool2d, 2
 
 
-class FractionalMaxPool2d(_FractionalMaxPool):
+class FractionalMaxPool2d(_FractionalMaxPool[Indices]):
     """Applies `mlxpool.fractional_max_pool2d`, with new windows on every call."""
 
     _function, _rank = downsampling.fractional_max_pool2d, 2
 
 
-class FractionalMaxPool3d(_FractionalMaxPool):
+class FractionalMaxPool3d(_FractionalMaxPool[Indices]):
     """Applies `mlxpool.fractional_max_pool3d`, with new windows on every call."""
 
     _function, _rank = downsampling.fractional_max_pool3d, 3

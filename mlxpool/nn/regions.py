@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import mlx.core as mx
 
 from mlxpool.api import operands, regions
-from mlxpool.api.regions import Boxes
+from mlxpool.api.regions import AlignMode, Boxes
 from mlxpool.core import arguments
-from mlxpool.core.arguments import Size
+from mlxpool.core.arguments import Layout, Size
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.nn.base import Checks, Layer, layers_of
 
@@ -47,8 +47,8 @@ class RoIAlign(_RegionLayer):
         sampling_ratio: int = -1,
         aligned: bool = False,
         *,
-        mode: str = "avg",
-        layout: str = "channels_last",
+        mode: AlignMode = "avg",
+        layout: Layout = "channels_last",
     ) -> None:
         super().__init__(**locals())
 
@@ -62,7 +62,7 @@ class RoIPool(_RegionLayer):
     _function = regions.roi_pool
 
     def __init__(
-        self, output_size: Size, spatial_scale: float = 1.0, *, layout: str = "channels_last"
+        self, output_size: Size, spatial_scale: float = 1.0, *, layout: Layout = "channels_last"
     ) -> None:
         super().__init__(**locals())
 
@@ -86,7 +86,7 @@ class MultiScaleRoIAlign(_RegionLayer):
         canonical_scale: float = 224,
         canonical_level: int = 4,
         aligned: bool = False,
-        layout: str = "channels_last",
+        layout: Layout = "channels_last",
     ) -> None:
         super().__init__(**locals())
 

@@ -3,8 +3,8 @@
 from functools import partial
 
 from mlxpool.api import resizing
-from mlxpool.api.resizing import Scale
-from mlxpool.core.arguments import Size, flag, one_of
+from mlxpool.api.resizing import ResizeMode, Scale
+from mlxpool.core.arguments import Layout, Size, flag, one_of
 from mlxpool.core.errors import BadType
 from mlxpool.nn.base import Checks, UnaryLayer
 
@@ -24,11 +24,11 @@ class Upsample(UnaryLayer):
         *by_position: object,
         size: Size | None = None,
         scale_factor: Scale | None = None,
-        mode: str = "nearest",
+        mode: ResizeMode = "nearest",
         align_corners: bool | None = None,
         recompute_scale_factor: bool | None = None,
         antialias: bool = False,
-        layout: str = "channels_last",
+        layout: Layout = "channels_last",
     ) -> None:
         if by_position:
             raise BadType(

@@ -1,15 +1,17 @@
 """Layers over whole sequences and planes."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Generic, Literal, overload
 
 import mlx.core as mx
 import mlx.nn
 
 from mlxpool.api import operands, sequences
 from mlxpool.api.operands import Integers, Weights
+from mlxpool.api.sequences import MaskedMode, PaddingSide, SegmentMode
 from mlxpool.core import arguments
-from mlxpool.nn.base import Checks, Layer, layers_of
+from mlxpool.core.arguments import Indexed, Layout
+from mlxpool.nn.base import Checks, Indices, Layer, layers_of
 
 _TOKEN_CHECKS: Checks = {
     "axis": lambda axis: axis is None or arguments.integer("axis", axis, -64, 64),
@@ -30,11 +32,11 @@ class MaskedPool(Layer):
 
     def __init__(
         self,
-        mode: str = "mean",
+        mode: MaskedMode = "mean",
         *,
         axis: int | None = None,
-        padding_side: str = "right",
-        layout: str | None = None,
+        padding_side: PaddingSide = "right",
+        layout: Layout | None = None,
     ) -> None:
         super().__init__(**locals())
 
@@ -50,18 +52,18 @@ class MaskedPool(Layer):
         return self._pool(x, mask, lengths=lengths)
 
 
-class SegmentPool(Layer):
+class SegmentPool(Layer, Generic[Indices]):
     """Applies `mlxpool.segment_pool` to packed rows and their offsets."""
 
     _function = sequences.segment_pool
 
     def __init__(
         self,
-        mode: str = "mean",
+        mode: SegmentMode = "mean",
         *,
         axis: int | None = None,
-        return_indices: bool = False,
-        layout: str | None = None,
+        return_indices: Indices = False,  # type: ignore[assignment]
+        layout: Layout | None = None,
     ) -> None:
         super().__init__(**locals())
 
@@ -71,7 +73,17 @@ class SegmentPool(Layer):
             "mode": partial(arguments.one_of, "mode", choices=sequences.SEGMENT_MODES),
         }
 
-    def __call__(self, x: mx.array, offsets: Integers) -> Any:
+    @overload
+    def __call__(
+        self: "SegmentPool[Literal[False]]", x: mx.array, offsets: Integers
+    ) -> mx.array: ...
+    @overload
+    def __call__(self: "SegmentPool[Literal[True]]", x: mx.array, offsets: Integers) -> Indexed: ...
+    @overload
+    def __call__(
+        self: "SegmentPool[bool]", x: mx.array, offsets: Integers
+    ) -> mx.array | Indexed: ...
+    def __call__(self, x: mx.array, offsets: Integers) -> mx.array | Indexed:
         return self._pool(x, offsets)
 
 
@@ -87,8 +99,8 @@ class StatsPool(Layer):
         eps: float = 0.0,
         min_variance: float = 0.0,
         axis: int | None = None,
-        padding_side: str = "right",
-        layout: str | None = None,
+        padding_side: PaddingSide = "right",
+        layout: Layout | None = None,
     ) -> None:
         super().__init__(**locals())
 
@@ -113,7 +125,7 @@ class GeMPool(mlx.nn.Module):
         eps: float = 1e-6,
         *,
         keepdims: bool = True,
-        layout: str = "channels_last",
+        layout: Layout = "channels_last",
     ) -> None:
         super().__init__()
         arguments.channels_last(layout)

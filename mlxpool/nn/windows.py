@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 
 from mlxpool.api import functional
-from mlxpool.core.arguments import OutputSize, Padding, Size
-from mlxpool.nn.base import Layer, UnaryLayer, layers_of
+from mlxpool.core.arguments import Layout, OutputSize, Padding, PadMode, Size, Ties
+from mlxpool.nn.base import IndexingLayer, Indices, Layer, UnaryLayer, layers_of
 
 
-class _ExtremePool(UnaryLayer):
+class _ExtremePool(IndexingLayer[Indices]):
     def __init__(
         self,
         kernel_size: Size,
         stride: Size | None = None,
         padding: Padding = 0,
         dilation: Size = 1,
-        return_indices: bool = False,
+        return_indices: Indices = False,  # type: ignore[assignment]
         ceil_mode: bool = False,
         *,
-        ties: str = "first",
-        layout: str = "channels_last",
+        ties: Ties = "first",
+        layout: Layout = "channels_last",
     ) -> None:
         super().__init__(**locals())
 
@@ -36,7 +36,7 @@ class _AvgPool(UnaryLayer):
         divisor_override: int | None = None,
         *,
         dilation: Size = 1,
-        layout: str = "channels_last",
+        layout: Layout = "channels_last",
     ) -> None:
         super().__init__(**locals())
 
@@ -49,7 +49,7 @@ class _LPPool(UnaryLayer):
         stride: Size | None = None,
         ceil_mode: bool = False,
         *,
-        layout: str = "channels_last",
+        layout: Layout = "channels_last",
     ) -> None:
         super().__init__(**locals())
 
@@ -60,25 +60,25 @@ class _MedianPool(UnaryLayer):
         kernel_size: Size,
         stride: Size | None = None,
         padding: Padding = 0,
-        pad_mode: str = "reflect",
+        pad_mode: PadMode = "reflect",
         *,
-        layout: str = "channels_last",
+        layout: Layout = "channels_last",
     ) -> None:
         super().__init__(**locals())
 
 
 class _AdaptiveAvgPool(UnaryLayer):
-    def __init__(self, output_size: OutputSize, *, layout: str = "channels_last") -> None:
+    def __init__(self, output_size: OutputSize, *, layout: Layout = "channels_last") -> None:
         super().__init__(**locals())
 
 
-class _AdaptiveMaxPool(UnaryLayer):
+class _AdaptiveMaxPool(IndexingLayer[Indices]):
     def __init__(
         self,
         output_size: OutputSize,
-        return_indices: bool = False,
+        return_indices: Indices = False,  # type: ignore[assignment]
         *,
-        layout: str = "channels_last",
+        layout: Layout = "channels_last",
     ) -> None:
         super().__init__(**locals())
 
@@ -90,7 +90,7 @@ class _MaxUnpool(Layer):
         stride: Size | None = None,
         padding: Padding = 0,
         *,
-        layout: str = "channels_last",
+        layout: Layout = "channels_last",
     ) -> None:
         super().__init__(**locals())
 
@@ -100,41 +100,41 @@ class _MaxUnpool(Layer):
 
 
 class _GlobalPool(UnaryLayer):
-    def __init__(self, *, keepdims: bool = True, layout: str = "channels_last") -> None:
+    def __init__(self, *, keepdims: bool = True, layout: Layout = "channels_last") -> None:
         super().__init__(**locals())
 
 
-class MaxPool1d(_ExtremePool):
+class MaxPool1d(_ExtremePool[Indices]):
     """Max pooling of (N, L, C). See `mlxpool.max_pool1d`."""
 
     _function, _rank = functional.max_pool1d, 1
 
 
-class MaxPool2d(_ExtremePool):
+class MaxPool2d(_ExtremePool[Indices]):
     """Max pooling of (N, H, W, C). See `mlxpool.max_pool2d`."""
 
     _function, _rank = functional.max_pool2d, 2
 
 
-class MaxPool3d(_ExtremePool):
+class MaxPool3d(_ExtremePool[Indices]):
     """Max pooling of (N, D, H, W, C). See `mlxpool.max_pool3d`."""
 
     _function, _rank = functional.max_pool3d, 3
 
 
-class MinPool1d(_ExtremePool):
+class MinPool1d(_ExtremePool[Indices]):
     """Min pooling over 1-D windows. See `mlxpool.min_pool1d`."""
 
     _function, _rank = functional.min_pool1d, 1
 
 
-class MinPool2d(_ExtremePool):
+class MinPool2d(_ExtremePool[Indices]):
     """Min pooling over 2-D windows. See `mlxpool.min_pool2d`."""
 
     _function, _rank = functional.min_pool2d, 2
 
 
-class MinPool3d(_ExtremePool):
+class MinPool3d(_ExtremePool[Indices]):
     """Min pooling over 3-D windows. See `mlxpool.min_pool3d`."""
 
     _function, _rank = functional.min_pool3d, 3
@@ -206,19 +206,19 @@ class AdaptiveAvgPool3d(_AdaptiveAvgPool):
     _function, _rank = functional.adaptive_avg_pool3d, 3
 
 
-class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+class AdaptiveMaxPool1d(_AdaptiveMaxPool[Indices]):
     """Max pooling to a given size, for (N, L, C). See `mlxpool.adaptive_max_pool1d`."""
 
     _function, _rank = functional.adaptive_max_pool1d, 1
 
 
-class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+class AdaptiveMaxPool2d(_AdaptiveMaxPool[Indices]):
     """Max pooling to a given size, for (N, H, W, C). See `mlxpool.adaptive_max_pool2d`."""
 
     _function, _rank = functional.adaptive_max_pool2d, 2
 
 
-class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+class AdaptiveMaxPool3d(_AdaptiveMaxPool[Indices]):
     """Max pooling to a given size, for (N, D, H, W, C). See `mlxpool.adaptive_max_pool3d`."""
 
     _function, _rank = functional.adaptive_max_pool3d, 3

@@ -8,7 +8,7 @@ from typing import TypeVar
 import mlx.core as mx
 import numpy as np
 
-from mlxpool import use_backend
+from mlxpool.runtime.backends import use_backend
 
 from ..graph.dtypes import MLX_DTYPE_OF, MLX_DTYPES
 from ..graph.nodes import Graph, Input, Node

@@ -138,7 +138,7 @@ def _fused_pools(run: Trace) -> Iterator[tuple[Cluster, Explanation]]:
     for node in (node for node in run.nodes if node.kind == "FusedPool"):
         cluster = node.attributes["cluster"]
         report = explain(cluster.fused, *as_arrays([run.values[name] for name in node.inputs]))
-        if len(report.kernels) == 1:
+        if not isinstance(report, Explanation) and len(report.kernels) == 1:
             yield cluster, report.kernels[0].how
 
 

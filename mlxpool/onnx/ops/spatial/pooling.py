@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxpool.api import functional, pooling
-from mlxpool.core.arguments import layout_name
+from mlxpool.core.arguments import Layout, layout_name
 from mlxpool.core.windows.axes import Sliding, sliding_axis
 
 from ...graph.axes import along, in_stored_order, stored_axis
@@ -73,7 +73,7 @@ def max_pool(
 ) -> list[mx.array]:
     window, axes = fitted_window(x, channels_last, **given)
     result = pooling.max_pool(x.ndim - 2, x, **window, return_indices=output_count == 2)
-    y, indices = result if output_count == 2 else (result, None)
+    y, indices = result if isinstance(result, tuple) else (result, None)
     empty = _empty_windows(x, axes, channels_last)
     if empty is not None and is_floating(y.dtype):
         # Not a scalar: mx.compile prints those to seven digits, which is not the lowest float32.
@@ -115,7 +115,7 @@ global_average_pool = pool("GlobalAveragePool")(partial(_globally, functional.gl
 
 @pool("GlobalLpPool", check=_check_norm)
 def global_lp_pool(x: mx.array, *, p: float = 2, channels_last: bool) -> mx.array:
-    def norm(x: mx.array, layout: str) -> mx.array:
+    def norm(x: mx.array, layout: Layout) -> mx.array:
         return pooling.norm_pool(x.ndim - 2, x, p, onnx_shape(x, channels_last)[2:], layout=layout)
 
     return _globally(norm, x, channels_last=channels_last)
