@@ -46,7 +46,7 @@ jobs:
       - name: Fetch the compiler, which Xcode 26 ships separately
         run: xcrun -sdk macosx metal --version || xcodebuild -downloadComponent MetalToolchain
       - run: scripts/install
-      - run: .venv/bin/python -m scripts.compile_metal --std metal3.1 --std metal4.0 metal-sources
+      - run: .venv/bin/python -m scripts.compile_metal --std metal3.1 --std metal3.2 --std metal4.0 metal-sources
       - name: Keep the sources that the errors refer to
         if: ${{ failure() }}
         uses: actions/upload-artifact@v4
