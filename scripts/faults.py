@@ -13,12 +13,17 @@ class Fault(NamedTuple):
     # Where to look for a test that fails, if not among that variant's.
     tests: str = ""
     extra_buffers: int = 0
+    # In place of a variant and a pool: an example of tests/records.py. It need not reach this
+    # text if `tests` does, and then shows no effect.
+    example: str = ""
 
 
 _BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 _ALIGNMENT = "tests/metal/test_alignment.py"
 _HUGE = "tests/metal/test_huge_arrays.py"
 _UNPOOLING = "tests/ops/test_unpooling.py"
+_RESIZING = "tests/schedules/test_resizing.py::test_a_schedule_over_many_sizes"
+_SUMS = "tests/schedules/test_repeatable_sums.py::"
 
 FAULTS = {
     "no barrier at all": Fault("barrier", _BARRIER, "", "staged-planes"),
@@ -164,5 +169,85 @@ FAULTS = {
     ),
     "32-bit rows": Fault(
         "32-bit offset", "typedef pool_index Index;", "typedef uint Index;", "", tests=_HUGE
+    ),
+    "median: a network one level short": Fault(
+        "off by one", "level < LEVELS;", "level < LEVELS - 1;", example="median_pool-0"
+    ),
+    "median: the last of equals": Fault(
+        "ties", "lane)) < median;", "lane)) <= median;", example="median_pool-1"
+    ),
+    "resize: a cubic's far taps as near ones": Fault(
+        "weights",
+        "x < 1.0f ? pool_cubic_near",
+        "x < 2.0f ? pool_cubic_near",
+        example="interpolate-1",
+    ),
+    "resize: a gradient one point short": Fault(
+        "off by one",
+        "point - 1) >= knot) point--;",
+        "point - 1) > knot) point--;",
+        example="interpolate-0",
+    ),
+    "resize: no barrier before unstaging": Fault(
+        "barrier",
+        "pool_barrier();\n    pool_unstage(",
+        "pool_unstage(",
+        example="interpolate-1",
+        tests=f"{_RESIZING}[emulator-planes]",
+    ),
+    "resize: no barrier before gathering across": Fault(
+        "barrier",
+        "pool_barrier();\n    pool_gather_across(",
+        "pool_gather_across(",
+        example="interpolate-0",
+    ),
+    "points: a reflection that never turns back": Fault(
+        "weights",
+        "(back ? span - rest : rest)",
+        "(rest)",
+        example="grid_sample-1",
+        tests="tests/api/test_points.py::test_points_outside_the_map_follow_the_padding",
+    ),
+    "points: a slope without its point's weight": Fault(
+        "weights",
+        "slopes.of[a] *= point.weight;",
+        "slopes.of[a] *= 1.0f;",
+        example="deformable_attention-0",
+    ),
+    "points: a crowd's first points left out": Fault(
+        "off by one",
+        "first - all.begin < p.block ? all.begin : first;",
+        "first;",
+        example="grid_sample-0",
+        tests=f"{_SUMS}test_crowded_cells_among_others_in_several_tiles",
+    ),
+    "sort: no barrier after counting": Fault(
+        "barrier",
+        "keys[i]), 1);\n    }\n  }\n  pool_barrier();",
+        "keys[i]), 1);\n    }\n  }",
+        example="scatter_pool-0",
+    ),
+    "sort: equal keys in reverse": Fault(
+        "ties",
+        "peers & ((1u << lane) - 1)",
+        "peers >> lane >> 1",
+        example="scatter_pool-1",
+        tests=f"{_SUMS}test_the_sort_is_stable_through_passes_and_blocks",
+    ),
+    "sort: a start one entry early": Fault(
+        "off by one", "low[i] + int(keys[low[i]] < key);", "low[i];", example="scatter_pool-0"
+    ),
+    "softmax: a mass that is not rescaled": Fault(
+        "weights",
+        "a.mass * of_a + b.mass * of_b",
+        "a.mass + b.mass * of_b",
+        example="softmax_pool-0",
+    ),
+    "softmax: a peak that starts at 0": Fault(
+        "starting value",
+        "State{-3.40282347e38f, 0.0f, 0.0f}",
+        "State{0.0f, 0.0f, 0.0f}",
+        example="scatter_softmax-0",
+        tests="tests/api/test_groups.py::test_a_softmax_by_id_takes_huge_logits_and_groups_of_nothing",
     ),
 }

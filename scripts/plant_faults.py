@@ -22,15 +22,19 @@ from tabulate import tabulate
 from mlxpool import KernelFailure
 from mlxpool.metal import launcher
 from mlxpool.runtime import first_use
+from mlxpool.runtime.gpu import GpuBackend
+from mlxpool.tools.check.trials import Trial
 from scripts.faults import FAULTS, Fault
 from tests import emulator
 from tests.mac import as_a_mac
+from tests.records import EXAMPLES, assert_right
 from tests.schedules.test_variants import check_without_nan
 from tests.spy import launches
 from tests.variant_cases import variant_case
 from tests.views import misaligned
 
 _PLANTED = "MLXPOOL_PLANTED_FAULT"
+_EXAMPLE_TEST = "tests/ops/test_parity.py::test_examples_match_the_reference"
 # For each of a fault's pools: its kind, its type, and the test of a variant.
 _POOLS = {
     "max": ("max", mx.float16, "tests/schedules/test_variants.py::test_max"),
@@ -72,7 +76,8 @@ def _with_the_fault() -> Iterator[None]:
 
 
 def _selection(fault: Fault) -> str:
-    return fault.tests or f"{_POOLS[fault.pool][2]}[emulator-{fault.variant}]"
+    test = _EXAMPLE_TEST if fault.example else _POOLS[fault.pool][2]
+    return fault.tests or f"{test}[emulator-{fault.example or fault.variant}]"
 
 
 def tests_fail(name: str, selections: Sequence[str]) -> bool:
@@ -83,19 +88,29 @@ def tests_fail(name: str, selections: Sequence[str]) -> bool:
     return run.returncode == pytest.ExitCode.TESTS_FAILED
 
 
+def _call(fault: Fault, backend: GpuBackend) -> None:
+    if fault.example:
+        record, case = EXAMPLES[fault.example]
+        with launches(backend):
+            assert_right(Trial(record, case, "float32", record.differentiable))
+        return
+    case, forced = variant_case(fault.variant, *_POOLS[fault.pool][:2])
+    with launches(backend, forced):
+        case.check_values()
+        case.check_values(misaligned(replace(case, values="normal").input()))
+        check_without_nan(case)
+        if case.is_max:
+            case.check_indices()
+        case.check_gradient()
+
+
 def outcome(fault: Fault, checked: bool) -> str:
     """What becomes of a user's call on a GPU that reports nothing, with or without the check."""
-    case, forced = variant_case(fault.variant, *_POOLS[fault.pool][:2])
     check = mock.patch.object(first_use, "check", first_use.prove if checked else None)
     silent = emulator.emulating(emulator.Device(reports_faults=False))
-    with check, silent, planted(fault), as_a_mac() as backend, launches(backend, forced):
+    with check, silent, planted(fault), as_a_mac() as backend:
         try:
-            case.check_values()
-            case.check_values(misaligned(replace(case, values="normal").input()))
-            check_without_nan(case)
-            if case.is_max:
-                case.check_indices()
-            case.check_gradient()
+            _call(fault, backend)
         except KernelFailure:
             return "caught"
         except AssertionError:

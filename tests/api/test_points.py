@@ -46,6 +46,14 @@ def test_a_nan_in_the_map_stays_away_from_points_outside_it(backend):
     assert not any(each.any() for each in (y, *gradients))
 
 
+@pytest.mark.parametrize(
+    ("padding", "cells"), [("border", [0, 0, 1.5, 3, 3]), ("reflection", [2.5, 0.5, 1.5, 2.5, 1.5])]
+)
+def test_points_outside_the_map_follow_the_padding(backend, padding, cells):
+    grid = mx.array([[[[across, 0] for across in (-2.5, -1.5, 0, 1.5, 4)]]])
+    assert sample(ramp(1, 4), grid, padding_mode=padding)[0, 0, 0].tolist() == cells
+
+
 @pytest.mark.parametrize("padding", PADDING_MODES)
 @pytest.mark.parametrize("mode", TAPS)
 def test_any_coordinate_gives_a_value_of_the_map_or_of_the_padding(mode, padding):
