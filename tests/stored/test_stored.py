@@ -1,8 +1,10 @@
 """What users stored with an earlier release opens whole. `write.py` made the files."""
 
 import copy
+import inspect
 import io
 import pickle
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -100,6 +102,20 @@ def test_a_function_that_a_module_held_is_found_again():
     """A pickle of release 0.1 names each by the module that defined it then."""
     functions = pickle.loads((FOLDER / "functions.pickle").read_bytes())
     assert functions and all(x is getattr(mlxpool, name) for name, x in functions.items())
+
+
+def test_every_call_that_release_0_1_took_binds_the_same_way():
+    for line in (FOLDER / "signatures.txt").read_text().splitlines():
+        name, text = line.removesuffix(")").split("(", 1)
+        then = inspect.signature(eval(f"lambda {text}: None")).parameters
+        now = dict(inspect.signature(pkgutil.resolve_name(name)).parameters)
+        now.pop("self", None)
+        positional = [x.name for x in then.values() if x.kind == x.POSITIONAL_OR_KEYWORD]
+        by_place = [x.name for x in now.values() if x.kind == x.POSITIONAL_OR_KEYWORD]
+        assert by_place[: len(positional)] == positional, name
+        # `axis` defaults to None now, which means what its default did.
+        assert {x for x in then if now[x].default != then[x].default} <= {"axis"}, name
+        assert all(now[x].default is not inspect.Parameter.empty for x in now.keys() - then), name
 
 
 def test_a_patched_layer_of_the_first_release_opens():

@@ -5,6 +5,7 @@
 Each file maps a case's name to the stored bytes and to calls, as (arguments, outputs). Files that
 exist are a record of their release: add a folder, and never write one again.
 `first_patched_layer.pickle` is `patch(mlx.nn.MaxPool2d(2))` as commit ecdd185 pickled it.
+`manual` has the release's examples, which test_docs.py runs, and `signatures.txt` its parameters.
 """
 
 import pickle
