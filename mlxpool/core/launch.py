@@ -43,7 +43,6 @@ class Launch(NamedTuple):
     writes: tuple[tuple[str, Spec], ...]
     grid: tuple[int, int, int]
     threadgroup: tuple[int, int, int]
-    init_value: float | None = None
 
     def options(self) -> dict[str, Any]:
         """The arguments that MLX's Metal and CUDA kernels share."""
@@ -52,7 +51,6 @@ class Launch(NamedTuple):
             "output_dtypes": [spec.dtype for _, spec in self.writes],
             "grid": self.grid,
             "threadgroup": self.threadgroup,
-            "init_value": self.init_value,
         }
 
 

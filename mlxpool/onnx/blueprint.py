@@ -16,7 +16,7 @@ from .graph.nodes import Graph, Input, Node, Subgraph, walk
 from .graph.values import Value
 from .passes import clustering, folding, rewrites
 from .passes.parameters import Parameter, mark_buffers, name_parameters
-from .passes.placement import Placement, fixed_tensors, place
+from .passes.placement import HostWork, fixed_tensors, place
 from .passes.precision import precise_tensors
 from .passes.recognition import recognise_pools
 from .running.execution import find_last_reads
@@ -69,7 +69,7 @@ class Blueprint:
         return Graph(inputs, self.outputs, list(self.nodes), constants, self.named_inputs, names)
 
     @cached_property
-    def placement(self) -> Placement:
+    def placement(self) -> HostWork:
         return place(self.graph())
 
     @cached_property

@@ -108,7 +108,6 @@ class Builder(Fields):
         groups: int,
         threadgroup: int,
         shared_bytes: int = 0,
-        init_value: float | None = None,
     ) -> Launch:
         """`entry` is a function in metal/schedules/<file>.metal."""
         kernel = Kernel(
@@ -138,5 +137,4 @@ class Builder(Fields):
             tuple(self._writes.values()),
             (ceil_div(groups, grid_rows) * threadgroup, grid_rows, 1),
             (threadgroup, 1, 1),
-            init_value,
         )

@@ -37,7 +37,7 @@ TINY = ("--shape", "2,6,6,8", "--kernel", "2", "--dtype", "float32")
 
 @pytest.fixture(autouse=True)
 def small_effort(monkeypatch, tmp_path):
-    effort = bench.Effort(("alexnet-3",), seconds=0, gpu_bytes=2**20, cpu_bytes=2**20)
+    effort = bench.Allowance(("alexnet-3",), seconds=0, gpu_bytes=2**20, cpu_bytes=2**20)
     monkeypatch.setattr(bench, "USUAL", effort)
     monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path))
     forget_tuning()

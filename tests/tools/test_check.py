@@ -113,7 +113,7 @@ def test_the_report_holds_all_that_a_bug_needs(kernels, monkeypatch, tmp_path):
     monkeypatch.setenv("MLXPOOL_CACHE_DIR", str(tmp_path / "cache"))
     tiny = window_workload("avg", (2, 8, 6, 6), kernel=2)
     monkeypatch.setitem(WORKLOADS, "tiny", (ALL_RECORDS["avg_pool"], tiny))
-    monkeypatch.setattr(check, "TIMED", check.Effort(("tiny",), 0, 2**16, 2**16))
+    monkeypatch.setattr(check, "TIMED", check.Allowance(("tiny",), 0, 2**16, 2**16))
     monkeypatch.setattr(check, "LAYOUTS", ("channels_last",))
     monkeypatch.setattr(planner, "THREADGROUPS", ())
     result = run("check", *SUBSET, "--report")

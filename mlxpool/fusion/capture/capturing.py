@@ -48,7 +48,7 @@ class Effects(NamedTuple):
         return trees.build(self.returned, values)
 
 
-class Graph(NamedTuple):
+class Captured(NamedTuple):
     """Its inputs are the guard's arrays, then the `others`."""
 
     results: tuple[Node, ...]
@@ -56,7 +56,7 @@ class Graph(NamedTuple):
     effects: Effects
 
 
-def capture(roots: Sequence[Any], spared: Collection[int] = ()) -> tuple[Guard, Graph | Refusal]:
+def capture(roots: Sequence[Any], spared: Collection[int] = ()) -> tuple[Guard, Captured | Refusal]:
     """Of the call `roots[0](*roots[1], **roots[2])`. Both outcomes hold where the guard passes."""
     run = _Run(roots, spared)
     try:
@@ -132,7 +132,7 @@ class _Run:
                     self.mirror.refuse(f"it changes {holder.label or f'`{key}`'}", line)
                 self._stores.append((holder, key, leaf))
 
-    def graph(self, nodes: list[Node], positions: dict[Source, int]) -> Graph | Refusal:
+    def graph(self, nodes: list[Node], positions: dict[Source, int]) -> Captured | Refusal:
         inputs, sources = self.mirror.arrays, self.mirror.sources
         *after, key = nodes[-len(inputs) - 1 :]
         results = nodes[: -len(inputs) - 1]
@@ -167,7 +167,7 @@ class _Run:
         indices = tuple((i, windows) for i, windows in zip(places, noted, strict=True) if windows)
         returned = trees.renumbered(self._returned, places)
         effects = Effects(returned, tuple(stores), tuple(overwritten), indices, draws)
-        return Graph(tuple(results), tuple(others.values()), effects)
+        return Captured(tuple(results), tuple(others.values()), effects)
 
 
 def _given(array: mx.array, found: list[Any]) -> mx.array:

@@ -9,13 +9,25 @@ from traceback import walk_tb
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
+import mlx.core as mx
+
 from mlxpool.fusion.capture.mirror import Mirror
 from mlxpool.fusion.capture.namespaces import Globals
-from mlxpool.fusion.refusals import Line, Refusal, Unfusable, is_users, users_line
+from mlxpool.fusion.refusals import UNFUSED, Line, Refusal, Unfusable, is_users, users_line
+from mlxpool.runtime.reliance import relies_on
 
 # With these Python asks whether something is there. They come out the same on the real objects.
 _QUESTIONS = (AttributeError, LookupError, StopIteration)
 _EVALUATIONS = ("[eval]", "[async_eval]")
+
+
+@relies_on("the words in which MLX refuses to evaluate a traced array", UNFUSED)
+def evaluations_are_named() -> bool:
+    try:
+        mx.export_function(lambda event: None, lambda x: x * x.item(), mx.array(0))
+    except ValueError as error:
+        return str(error).startswith(_EVALUATIONS)
+    return False
 
 
 def _is_ours(frame: FrameType, package: str = "mlxpool.") -> bool:

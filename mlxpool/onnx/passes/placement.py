@@ -10,7 +10,7 @@ SHAPE_READERS = ("Shape", "Size", "SequenceLength", "OptionalHasElement")
 
 
 @dataclass(frozen=True)
-class Placement:
+class HostWork:
     """What running a graph asks of the host.
 
     Attributes:
@@ -23,7 +23,7 @@ class Placement:
     syncs: list[tuple[Node, str]]
 
 
-def place(graph: Graph) -> Placement:
+def place(graph: Graph) -> HostWork:
     nodes, known = list(walk(graph.nodes)), known_on_host(graph)
     on_host: set[str] = set()
     for node in reversed(nodes):
@@ -36,7 +36,7 @@ def place(graph: Graph) -> Placement:
             if name not in known:
                 syncs.setdefault(name, node)
     first_reads = {node: name for name, node in reversed(syncs.items())}
-    return Placement(on_host, list(first_reads.items())[::-1])
+    return HostWork(on_host, list(first_reads.items())[::-1])
 
 
 def fixed_tensors(graph: Graph) -> set[str]:

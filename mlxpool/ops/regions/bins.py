@@ -52,7 +52,7 @@ def boxes_on(regions: Regions, on: Placed, table: mx.array, level: int) -> Boxes
     return Boxes(on, valid, on.astype(image, mx.int32), (top, bottom), (left, right))
 
 
-class Taps(NamedTuple):
+class Reads(NamedTuple):
     """What some candidates read. Cells and weights have one more axis, in front."""
 
     real: mx.array  # whether a candidate exists, and is on the map
@@ -70,7 +70,7 @@ class Side(ABC):
     count: mx.array
 
     @abstractmethod
-    def taps(self, numbers: mx.array) -> Taps: ...
+    def taps(self, numbers: mx.array) -> Reads: ...
 
     @abstractmethod
     def whole(self) -> mx.array:
@@ -116,10 +116,10 @@ class Bins(NamedTuple):
             on.add(self.across.first, on.reshape(on.arange(width), (1, -1, 1, 1))),
         )
 
-    def taps(self, rows: mx.array, columns: mx.array) -> Taps:
+    def taps(self, rows: mx.array, columns: mx.array) -> Reads:
         return self.joined(self.down.taps(rows), self.across.taps(columns))
 
-    def joined(self, down: Taps, across: Taps) -> Taps:
+    def joined(self, down: Reads, across: Reads) -> Reads:
         on = self.on
 
         def paired(combine: Callable[..., mx.array], a: mx.array, b: mx.array) -> mx.array:
@@ -130,7 +130,7 @@ class Bins(NamedTuple):
         weights = None
         if down.weights is not None and across.weights is not None:
             weights = paired(on.multiply, down.weights, across.weights)
-        return Taps(on.logical_and(down.real, across.real), on.stop_gradient(cells), weights)
+        return Reads(on.logical_and(down.real, across.real), on.stop_gradient(cells), weights)
 
     def with_zeros(self, best: mx.array) -> mx.array:
         """Candidates off the map are zeros, which beat negative values. So is an empty bin."""
@@ -139,7 +139,7 @@ class Bins(NamedTuple):
         return on.maximum(best, on.where(whole, -math.inf, 0.0))
 
 
-def candidates(on: Placed, table: mx.array, taps: Taps, elsewhere: float) -> mx.array:
+def candidates(on: Placed, table: mx.array, taps: Reads, elsewhere: float) -> mx.array:
     """Their values. The last axis of `taps` is 1, or has an entry for each channel."""
     source, places = _addressed(on, table, taps.cells)
     terms = on.take(source, places, 0)
@@ -151,7 +151,7 @@ def candidates(on: Placed, table: mx.array, taps: Taps, elsewhere: float) -> mx.
     )
 
 
-def added(on: Placed, table: mx.array, taps: Taps, values: mx.array) -> mx.array:
+def added(on: Placed, table: mx.array, taps: Reads, values: mx.array) -> mx.array:
     """The table plus the gradient of `candidates`, whose cotangents are the values."""
     terms = on.where(taps.real, values, 0)
     terms = terms if taps.weights is None else on.multiply(terms, taps.weights)

@@ -11,7 +11,7 @@ from mlxpool.core.job import Part, Reducer
 from mlxpool.core.streams import Placed
 from mlxpool.ops.plain.winners import winner
 from mlxpool.ops.regions.base import RegionPool
-from mlxpool.ops.regions.bins import Bins, Boxes, Side, Taps, candidates
+from mlxpool.ops.regions.bins import Bins, Boxes, Reads, Side, candidates
 
 _FILES = ("reducers/regions/roi_align",)
 _ROUNDING = 2.0**-22  # of a sample's place, relative to the box's distance and size
@@ -34,7 +34,7 @@ class Samples(Side):
         exists = on.logical_and(on.greater_equal(numbers, 0), on.less(numbers, self.samples))
         return place, on.logical_and(exists, on.equal(place, on.clip(place, -1, self.size)))
 
-    def taps(self, numbers: mx.array) -> Taps:
+    def taps(self, numbers: mx.array) -> Reads:
         on = self.on
         if self.corners:
             second = on.remainder(numbers, 2)
@@ -44,8 +44,8 @@ class Samples(Side):
         low, part = on.astype(position, mx.int32), on.subtract(position, on.floor(position))
         pairs = [low, on.minimum(on.add(low, 1), self.size - 1)], [on.subtract(1, part), part]
         if self.corners:
-            return Taps(real, *(on.expand_dims(on.where(second, b, a), 0) for a, b in pairs))
-        return Taps(real, *map(on.stack, pairs))
+            return Reads(real, *(on.expand_dims(on.where(second, b, a), 0) for a, b in pairs))
+        return Reads(real, *map(on.stack, pairs))
 
     def whole(self) -> mx.array:
         ends = (mx.array(0), self.on.subtract(self.samples, 1))
@@ -174,7 +174,7 @@ class AlignedMax(_Aligned):
     def over_whole_map(self, on: Placed, x: mx.array, tags: bool) -> Callable[[Bins], mx.array]:
         return partial(self._best_listed, on.flatten(x, 0, 2), tags)
 
-    def _listed(self, side: Side, shape: tuple[int, ...]) -> tuple[mx.array, mx.array, Taps]:
+    def _listed(self, side: Side, shape: tuple[int, ...]) -> tuple[mx.array, mx.array, Reads]:
         """Each box's candidates in a row, with their bins, their numbers and their taps."""
         on, (boxes, bins) = side.on, side.first.shape
         places, ends = on.arange(self._most(side)), on.cumsum(side.count, 1)

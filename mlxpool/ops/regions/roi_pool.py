@@ -14,17 +14,17 @@ import mlx.core as mx
 from mlxpool.core.job import Part, Reducer
 from mlxpool.core.streams import Placed
 from mlxpool.ops.regions.base import RegionPool
-from mlxpool.ops.regions.bins import Bins, Boxes, Side, Taps
+from mlxpool.ops.regions.bins import Bins, Boxes, Reads, Side
 
 
 @dataclass(frozen=True)
 class RoundedSide(Side):
     """A candidate's number is its cell."""
 
-    def taps(self, numbers: mx.array) -> Taps:
+    def taps(self, numbers: mx.array) -> Reads:
         on, rest = self.on, self.on.subtract(numbers, self.first)
         real = on.logical_and(on.greater_equal(rest, 0), on.less(rest, self.count))
-        return Taps(real, on.expand_dims(on.clip(numbers, 0, self.size - 1), 0), None)
+        return Reads(real, on.expand_dims(on.clip(numbers, 0, self.size - 1), 0), None)
 
     def whole(self) -> mx.array:
         return self.on.greater(self.count, 0)
@@ -97,7 +97,7 @@ def _best(x: mx.array, bins: Bins, empty: int = 0) -> mx.array:
     (tall, rows), (wide, columns) = _cover(bins.down), _cover(bins.across)
     stacked = bins._replace(image=on.add(on.multiply(wide, len(x)), bins.image))
     taps = stacked.joined(
-        Taps(bins.down.whole(), rows, None), Taps(bins.across.whole(), columns, None)
+        Reads(bins.down.whole(), rows, None), Reads(bins.across.whole(), columns, None)
     )
     best = on.zeros((), x.dtype)
     for power, strips in enumerate(_blocks(on, x, 1)):

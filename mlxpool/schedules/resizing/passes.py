@@ -9,7 +9,7 @@ from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.resizing import ResizeJob, unchanged
 from mlxpool.schedules.choice import Choice
-from mlxpool.schedules.resizing.view import ResizeBuilder, View, totals_before, widest
+from mlxpool.schedules.resizing.view import ResizeBuilder, Volume, totals_before, widest
 from mlxpool.schedules.tables import Table
 
 
@@ -38,7 +38,7 @@ class ResizePasses(Choice):
     def launches(self, job: ResizeJob) -> list[Launch] | None:
         if self.width > widest(job):
             return None
-        whole = View.of(job)
+        whole = Volume.of(job)
         sizes, wanted = whole.source, whole.target
         moving = [i for i, axis in enumerate(whole.axes) if axis.filter != "same"] or [2]
         # What shrinks goes first, so that no array on the way is larger than both ends.

@@ -10,7 +10,7 @@ from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.resizing import ResizeJob
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
-from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, View, evenly, widest
+from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, Volume, evenly, widest
 from mlxpool.schedules.tables import LARGE_JOB_BYTES, NARROWEST_WIDE_LOAD, SECTOR, Table
 
 _MOST_ROWS = 64
@@ -33,14 +33,14 @@ class Pulling(Choice):
 
     @classmethod
     def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
-        if (view := View.with_rows(job)).marches(pulling=True):
+        if (view := Volume.with_rows(job)).marches(pulling=True):
             if _goes_by_size(job, table) and _repays_staging(job, view):
                 yield from StagedPulling.offers(job, table)
             usual = cls(*_usual(job, view, table))
             yield replace(usual, run=min(_useful_run(job, view, table), usual.columns))
 
     def _unrolled(self, job: ResizeJob) -> tuple[float, float]:
-        d, _, w = View.with_rows(job).axes
+        d, _, w = Volume.with_rows(job).axes
         results = self.batch * self.columns * self.width
         return results * d.taps * w.taps, results
 
@@ -48,7 +48,7 @@ class Pulling(Choice):
         return [f"{self.columns} columns of {self.rows} rows", *super().details()]
 
     def launches(self, job: ResizeJob) -> list[Launch] | None:
-        view = View.with_rows(job)
+        view = Volume.with_rows(job)
         d, h, w = view.axes
         loads = self.columns * self.batch * d.taps * w.taps
         fits = self.width <= widest(job) and loads <= _MOST_LOADS and self.rows <= _MOST_ROWS
@@ -72,7 +72,9 @@ class Pulling(Choice):
         launch = builder.finish("pool_pull", "pull", blocks * bands, threads, memory)
         return [*view.totals(job), launch]
 
-    def _spread(self, builder: Builder, job: ResizeJob, view: View) -> tuple[int, int, int] | None:
+    def _spread(
+        self, builder: Builder, job: ResizeJob, view: Volume
+    ) -> tuple[int, int, int] | None:
         """The groups across all planes, the threads of each, and the rows of a band."""
         depth, height, width = view.target
         row, slots = width * view.channels // self.width, self.threadgroup * self.columns
@@ -93,10 +95,12 @@ class StagedPulling(Pulling):
     @classmethod
     def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
         is_narrow = widest(job) * job.target.size < NARROWEST_WIDE_LOAD
-        if is_narrow and (view := View.with_rows(job)).marches(pulling=True):
+        if is_narrow and (view := Volume.with_rows(job)).marches(pulling=True):
             yield replace(cls(*_usual(job, view, table)), stage=min(table.stage, _STAGE))
 
-    def _spread(self, builder: Builder, job: ResizeJob, view: View) -> tuple[int, int, int] | None:
+    def _spread(
+        self, builder: Builder, job: ResizeJob, view: Volume
+    ) -> tuple[int, int, int] | None:
         depth, height, width = view.target
         all_planes, row = view.samples * depth, width * view.channels
         if self.run > 1 or (job.neighbours and job.windows.channels_last):
@@ -133,7 +137,7 @@ class StagedPulling(Pulling):
         return blocks, threads, band
 
 
-def _longest_run(job: ResizeJob, view: View, width: int) -> int:
+def _longest_run(job: ResizeJob, view: Volume, width: int) -> int:
     if job.neighbours and job.windows.channels_last:
         return 1
     chunk = min(job.chunk, CHUNK_BYTES // job.target.size)
@@ -146,20 +150,20 @@ def _goes_by_size(job: ResizeJob, table: Table) -> bool:
     return table.stages_tiles and math.prod(target.shape) * job.target.size >= LARGE_JOB_BYTES
 
 
-def _repays_staging(job: ResizeJob, view: View) -> bool:
+def _repays_staging(job: ResizeJob, view: Volume) -> bool:
     """Rows leave sectors partly written, and arithmetic is not the limit."""
     row = view.target[2] * view.channels * job.target.size
     only_widens = job.windows.copies and view.target[2] > view.source[2]
     return row % SECTOR > 0 and (only_widens or (row < 1.5 * SECTOR and view.axes[1].taps < 4))
 
 
-def _useful_run(job: ResizeJob, view: View, table: Table) -> int:
+def _useful_run(job: ResizeJob, view: Volume, table: Table) -> int:
     """Where rows shrink, runs would scatter the loads."""
     pays = _goes_by_size(job, table) and view.target[2] >= view.source[2]
     return _longest_run(job, view, widest(job)) if pays else 1
 
 
-def _usual(job: ResizeJob, view: View, table: Table) -> tuple[int, ...]:
+def _usual(job: ResizeJob, view: Volume, table: Table) -> tuple[int, ...]:
     """The fields of a `Pulling`. The cells that a thread loads together fill part of its tile."""
     width, taps = widest(job), view.axes[0].taps * view.axes[2].taps
     room = table.tile_registers // 4 // (taps * max(width * job.source.size // 4, 1))

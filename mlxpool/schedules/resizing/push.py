@@ -8,7 +8,7 @@ from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div
 from mlxpool.core.windows.resizing import ResizeJob, Sampling
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
-from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, View, evenly, widest
+from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, Volume, evenly, widest
 from mlxpool.schedules.tables import Table
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_SLICES = 256, 128, 32  # points in the tables of a group
@@ -82,7 +82,7 @@ class Pushing(Choice):
 
     @classmethod
     def offers(cls, job: ResizeJob, table: Table) -> Iterator[Choice]:
-        view, width = View.with_rows(job), widest(job)
+        view, width = Volume.with_rows(job), widest(job)
         if not view.marches(pulling=False):
             return
         # With many narrow vectors to a cell, a group needs more slots to span a few knots.
@@ -106,7 +106,7 @@ class Pushing(Choice):
     def details(self) -> list[str]:
         return [f"{self.columns} columns, {self.depth} rows at a time"]
 
-    def _piece(self, job: ResizeJob, view: View) -> _Piece:
+    def _piece(self, job: ResizeJob, view: Volume) -> _Piece:
         """Longer reads leave room for fewer points, more of which the next piece shares."""
         w, slots = view.axes[2], self.threadgroup * self.columns
         vectors, best = view.channels // self.width, _Piece(0, 0, 0)
@@ -119,7 +119,7 @@ class Pushing(Choice):
         return best
 
     def launches(self, job: ResizeJob) -> list[Launch] | None:
-        view = View.with_rows(job)
+        view = Volume.with_rows(job)
         values = self.width * max(self.columns * self.batch, self.depth)
         fits = self.width <= widest(job) and values <= _MOST_VALUES and self.rows <= _MOST_ROWS
         if self.threadgroup % SIMD_WIDTH or not (fits and view.marches(pulling=False)):

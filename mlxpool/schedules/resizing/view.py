@@ -19,7 +19,7 @@ _TOTALS_THREADS = 64
 _COPIES = 4  # vectors of a neighbour to a thread
 
 
-class View(NamedTuple):
+class Volume(NamedTuple):
     """A job as a kernel sees it: samples of three axes and channels."""
 
     axes: tuple[Sampling, Sampling, Sampling]
@@ -29,15 +29,15 @@ class View(NamedTuple):
     kind: str = "POOL_AS_IT_IS"
 
     @staticmethod
-    def of(job: ResizeJob) -> "View":
+    def of(job: ResizeJob) -> "Volume":
         windows = job.windows
         d, h, w = (UNIT, UNIT, *windows.axes)[-3:]
-        return View((d, h, w), windows.samples, windows.channels, job.backward)
+        return Volume((d, h, w), windows.samples, windows.channels, job.backward)
 
     @staticmethod
-    def with_rows(job: ResizeJob) -> "View":
+    def with_rows(job: ResizeJob) -> "Volume":
         """For a march, which needs rows even where there is a single axis."""
-        view = View.of(job)
+        view = Volume.of(job)
         if len(job.windows.axes) > 1 or (job.neighbours and not job.windows.channels_last):
             return view
         axis = view.axes[2]
@@ -98,7 +98,7 @@ def totals_before(axes: Sequence[Sampling]) -> int:
 class ResizeBuilder(Builder):
     job: ResizeJob
 
-    def __init__(self, job: ResizeJob, view: View, lanes: int, reads_totals: bool = True) -> None:
+    def __init__(self, job: ResizeJob, view: Volume, lanes: int, reads_totals: bool = True) -> None:
         super().__init__(job, "Resize")
         if reads_totals and (count := totals_before(view.axes)):
             self.read("totals", Spec((count,), mx.float32))

@@ -19,7 +19,7 @@ from mlxpool.tools.machine import device_name
 MIB = 2**20
 
 
-class Effort(NamedTuple):
+class Allowance(NamedTuple):
     workloads: tuple[str, ...]  # unless the user names some
     seconds: float  # for each measurement
     gpu_bytes: int  # the largest input
@@ -40,7 +40,7 @@ class Run:
         self,
         rows: dict[Row, Row],
         backend: Backend,
-        effort: Effort,
+        effort: Allowance,
         directions: Sequence[Direction],
         choosing: bool = False,
         saving: bool = False,

@@ -13,13 +13,13 @@ from mlxpool.runtime.gpu import GpuBackend
 from mlxpool.tools.bench import memory
 from mlxpool.tools.bench.report import Report
 from mlxpool.tools.bench.rows import DTYPES, Direction
-from mlxpool.tools.bench.running import MIB, Effort, Run
+from mlxpool.tools.bench.running import MIB, Allowance, Run
 from mlxpool.tools.cli.errors import one_line_errors
 from mlxpool.tools.cli.progress import progress
 from mlxpool.tools.cli.workload_options import EPILOG, chosen_rows, workload_options
 
-USUAL = Effort(("alexnet-1", "alexnet-2", "alexnet-3"), 0.25, 256 * MIB, 16 * MIB)
-QUICK = Effort(("alexnet-1",), 0.05, 128 * MIB, 4 * MIB)
+USUAL = Allowance(("alexnet-1", "alexnet-2", "alexnet-3"), 0.25, 256 * MIB, 16 * MIB)
+QUICK = Allowance(("alexnet-1",), 0.05, 128 * MIB, 4 * MIB)
 
 
 @click.command("bench", epilog=EPILOG)

@@ -15,7 +15,7 @@ from mlxpool.runtime.plain import Backend
 from mlxpool.tools import machine
 from mlxpool.tools.bench.report import Report
 from mlxpool.tools.bench.rows import named_row
-from mlxpool.tools.bench.running import MIB, Effort, Run
+from mlxpool.tools.bench.running import MIB, Allowance, Run
 from mlxpool.tools.cases.values import LAYOUTS
 from mlxpool.tools.check.covering import covering_trials
 from mlxpool.tools.check.outcome import Outcome
@@ -25,7 +25,7 @@ from mlxpool.tools.cli.errors import one_line_errors
 from mlxpool.tools.cli.progress import progress
 
 # An overlapping maximum, a stride-1 average and a global pool, each timed in both layouts.
-TIMED = Effort(("resnet-stem", "inception-avg", "resnet-head"), 0.05, 128 * MIB, 4 * MIB)
+TIMED = Allowance(("resnet-stem", "inception-avg", "resnet-head"), 0.05, 128 * MIB, 4 * MIB)
 
 
 @click.command("info")
