@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, overload
+from typing import Any, ClassVar, Generic, Literal, overload
 
 import mlx.core as mx
 import numpy as np
@@ -97,15 +97,7 @@ class UnaryLayer(Layer):
         return self._pool(x)
 
 
-if TYPE_CHECKING:
-
-    class GenericLayer(Layer, Generic[Indices]): ...
-
-else:  # Generic's hooks would run wherever fuse derives a class, and a dict takes a subscript too
-    GenericLayer = Layer
-
-
-class IndexingLayer(GenericLayer[Indices]):
+class IndexingLayer(Layer, Generic[Indices]):
     @overload
     def __call__(self: "IndexingLayer[Literal[False]]", x: mx.array) -> mx.array: ...
     @overload

@@ -1,14 +1,14 @@
 """Blur and fractional layers. Constructors follow timm and `torch.nn`."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Generic, Literal, overload
 
 import mlx.core as mx
 
 from mlxpool.api import downsampling, operands
 from mlxpool.core import arguments, limits
 from mlxpool.core.arguments import Indexed, Layout, Padding, PadMode, Ratio, Size
-from mlxpool.nn.base import Checks, GenericLayer, Indices, Layer, layers_of
+from mlxpool.nn.base import Checks, Indices, Layer, layers_of
 
 
 class _BlurPool(Layer):
@@ -40,7 +40,7 @@ class _BlurPool(Layer):
         return type(self)._function(x, **options)
 
 
-class _FractionalMaxPool(GenericLayer[Indices]):
+class _FractionalMaxPool(Layer, Generic[Indices]):
     def __init__(
         self,
         kernel_size: Size,

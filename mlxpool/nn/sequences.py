@@ -1,7 +1,7 @@
 """Layers over whole sequences and planes."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Generic, Literal, overload
 
 import mlx.core as mx
 import mlx.nn
@@ -11,7 +11,7 @@ from mlxpool.api.operands import Integers, Weights
 from mlxpool.api.sequences import MaskedMode, PaddingSide, SegmentMode
 from mlxpool.core import arguments
 from mlxpool.core.arguments import Indexed, Layout
-from mlxpool.nn.base import Checks, GenericLayer, Indices, Layer, layers_of
+from mlxpool.nn.base import Checks, Indices, Layer, layers_of
 
 _TOKEN_CHECKS: Checks = {
     "axis": lambda axis: axis is None or arguments.integer("axis", axis, -64, 64),
@@ -52,7 +52,7 @@ class MaskedPool(Layer):
         return self._pool(x, mask, lengths=lengths)
 
 
-class SegmentPool(GenericLayer[Indices]):
+class SegmentPool(Layer, Generic[Indices]):
     """Applies `mlxpool.segment_pool` to packed rows and their offsets."""
 
     _function = sequences.segment_pool

@@ -6,6 +6,7 @@ import gc
 import inspect
 import pickle
 import sys
+import typing
 import weakref
 
 import mlx.core as mx
@@ -173,3 +174,12 @@ def test_without_kernels_nothing_is_traced(monkeypatch):
 def test_a_function_with_no_pool_runs_as_it_is(monkeypatch):
     monkeypatch.delattr(replay.Replay, "__call__")
     assert fuse(lambda x: x + 1)(mx.zeros(2)).tolist() == [1, 1]
+
+
+def test_a_child_may_be_generic(rehearsal):
+    class Stem(nn.Module, typing.Generic[typing.TypeVar("T")]):
+        def __call__(self, x):
+            return mlxpool.max_pool2d(nn.relu(x), 2)
+
+    assert mlxpool.fuse(nn.Sequential(Stem[int]()))(mx.ones((1, 2, 2, 1))).item() == 1
+    assert rehearsal == ["Transformed"]

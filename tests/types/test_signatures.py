@@ -9,7 +9,6 @@ from typing_extensions import get_overloads
 
 import mlxpool
 from mlxpool.api import points, ranks, resizing
-from mlxpool.nn.base import Indices
 from tests.types import program
 
 PUBLIC = [getattr(x, name) for x in (mlxpool, mlxpool.onnx) for name in x.__all__]
@@ -60,8 +59,7 @@ def test_everything_public_names_its_result_and_its_choices():
 def test_a_layer_that_can_return_indices_is_generic_in_that():
     for layer in LAYERS:
         if "return_indices" in parameters(layer):
-            assert get_origin(layer[bool]) is layer
-            assert get_args(layer.__orig_bases__[0]) == (Indices,)
+            assert get_origin(layer[bool]) is layer and layer.__parameters__
 
 
 def test_the_modes_that_are_told_are_those_that_run():

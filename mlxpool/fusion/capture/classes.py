@@ -1,5 +1,6 @@
 """Copies of classes, whose methods see copied globals, and whose instances fill in when read."""
 
+import sys
 from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -62,7 +63,13 @@ def blank(kind: type, bases: tuple[type, ...]) -> type:
         namespace["__getattribute__"] = _attribute
     if kind is mlx.nn.Module:
         bases = (_Items,)
-    copy: Any = type(kind)(kind.__name__, bases, {**namespace, "__qualname__": kind.__qualname__})
+    namespace["__qualname__"] = kind.__qualname__
+    watch = sys.gettrace()
+    sys.settrace(None)  # Generic's hook runs here, and is no part of the traced function
+    try:
+        copy: Any = type(kind)(kind.__name__, bases, namespace)
+    finally:
+        sys.settrace(watch)
     copy.__abstractmethods__ = getattr(kind, "__abstractmethods__", frozenset())
     return copy
 
