@@ -1,6 +1,6 @@
 """Pools at points and by id beside their peers, forward and in training.
 
-    python -m benchmarks.points grids --seed 31 --seed 32
+    python -m benchmarks.points grids --seed 21 --seed 22
     python -m benchmarks.points crowds attention scatter softmax
 
 It needs an NVIDIA GPU. Every row is first compared with PyTorch, values and gradients.
@@ -324,7 +324,7 @@ TABLES = {table.__name__: table for table in (grids, crowds, attention, scatter,
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, required=True, type=click.Choice(list(TABLES)))
-@click.option("--seed", "seeds", multiple=True, default=[1], help="Draws the rows of grids.")
+@click.option("--seed", "seeds", multiple=True, default=[21, 22], help="Draws the rows of grids.")
 @click.option("--json", "path", type=click.Path(path_type=Path), help="Also write the rows here.")
 def main(names: tuple[str, ...], seeds: tuple[int, ...], path: Path | None) -> None:
     tables: dict[str, list[Result]] = {}

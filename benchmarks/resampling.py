@@ -113,11 +113,18 @@ def run_resize(row: Row, bytes_per_second: float) -> Result:
     def theirs(x: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.interpolate(x, row.to, **row.options)
 
+    def judge(x: torch.Tensor) -> torch.Tensor:
+        """On CUDA, PyTorch's nearest gradient can name other cells than its result read."""
+        if row.kind != "nearest":
+            return theirs(x)
+        cells = torch.arange(x[0, 0].numel(), dtype=x.dtype, device=x.device)
+        return x.flatten(2)[..., theirs(cells.reshape(x[:1, :1].shape))[0, 0].long()]
+
     def train() -> Any:
         return mx.vjp(ours, [x], [cotangent])
 
     ((y,), (gradient,)), sample = train(), _last_sample(row, x).requires_grad_()
-    (expected := theirs(sample)).backward(_last_sample(row, cotangent))
+    (expected := judge(sample)).backward(_last_sample(row, cotangent))
     right = _is_close(row, y, expected.detach()) and _is_close(row, gradient, sample.grad)
     del y, gradient
 

@@ -1,5 +1,6 @@
 """Back ends for the tests: plain MLX, and the kernels on this machine's GPU or in the emulator."""
 
+import gc
 import os
 import tempfile
 
@@ -31,6 +32,10 @@ KERNELS = pytest.param(GPU, id=GPU) if GPU else pytest.param("emulator", marks=p
 def missing(reason):
     """Skips on a user's machine. CI has to have every tool."""
     (pytest.fail if os.environ.get("CI") and not mx.metal.is_available() else pytest.skip)(reason)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would walk all of PyTorch again
 
 
 def pytest_sessionstart():

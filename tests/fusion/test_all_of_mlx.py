@@ -35,7 +35,8 @@ NEEDING_SEVERAL_MACHINES = """
     AllToShardedLinear FullyShardedModule QuantizedAllToShardedLinear QuantizedShardedToAllLinear
     ShardedToAllLinear
 """
-NEEDING_OTHER_GPUS = "QQLinear gather_qqmm qqmm"
+# On CUDA, MLX has no gather_qmm for float32 of this shape.
+NEEDING_OTHER_GPUS = "QQLinear gather_qqmm qqmm" + " gather_qmm" * mx.cuda.is_available()
 UNINITIALISED = "empty empty_like"
 SKIPPED = {
     *f"{NOT_ON_ARRAYS} {TESTED_ELSEWHERE} {NEEDING_SEVERAL_MACHINES}".split(),

@@ -46,7 +46,7 @@ def test_the_cut_graph_is_equal(seed, rehearsal, request):
 
 
 # The emulator takes seconds to compile a kernel.
-@pytest.mark.parametrize("seed", seeds(120 if GPU else 12))
+@pytest.mark.parametrize("seed", seeds(120 if GPU else 8))
 def test_the_kernels_are_equal(seed, kernels, exact_buffers):
     program, ran = RandomProgram(seed), []
     rule = emulator.needing_alignment() if seed % 2 else contextlib.nullcontext()

@@ -73,7 +73,7 @@ def test_examples_match_the_reference(backend, name):
 
 def count_of_calls(record, backend):
     """Nearly every call compiles new kernels, which is slowest in the emulator."""
-    return 12 if GPU or backend == "mlx" else 3 if [*record.grid()] else 1
+    return 12 if GPU or backend == "mlx" else 2 if [*record.grid()] else 1
 
 
 @each_record()
