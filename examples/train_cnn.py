@@ -44,4 +44,4 @@ for step in range(1, 41):
 model.eval()
 images, labels = stripes(200)
 print(f"{(model(images).argmax(1) == labels).sum().item()} of 200 new images classified correctly")
-print(mlxpool.explain(model.layers[0], images))
+print(mlxpool.explain(model.layers[0], images, backend="metal"))
