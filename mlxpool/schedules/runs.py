@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlxpool.core.job import Job, Spec
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.axes import ceil_div, evenly
 from mlxpool.core.windows.runs import RunGradientJob, RunJob, Runs
 from mlxpool.schedules import sort
 from mlxpool.schedules.builder import Builder
@@ -59,7 +59,7 @@ def _builder(job: Job[Runs], lanes: int, chunk: int, batch: int, *without: str) 
 
 def _adjacent(vectors: int, threadgroup: int) -> int:
     """Neighbouring threads take neighbouring channels, in tiles that are as even as can be."""
-    return ceil_div(vectors, ceil_div(vectors, min(SIMD_WIDTH, threadgroup)))
+    return evenly(vectors, min(SIMD_WIDTH, threadgroup))
 
 
 def _lanes_and_chunk(job: Job[Runs], width: int) -> tuple[int, int]:

@@ -12,6 +12,11 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
+def evenly(total: int, most: int) -> int:
+    """The length of the fewest equal parts that are no longer than `most`."""
+    return ceil_div(total, ceil_div(total, most))
+
+
 class Sliding(NamedTuple):
     """`out` windows of one size over `size` cells, a fixed step apart."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mlxpool.core.job import CHUNK_BYTES, Job
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.axes import ceil_div, evenly
 from mlxpool.core.windows.planes import Windows
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
@@ -67,7 +67,7 @@ class Chained(Choice):
         room = self.threadgroup // self.vectors
         if job.windows.channels % (self.width * self.vectors) or room < min(width, margin + 1):
             return None
-        owned = width if width <= room else ceil_div(width, ceil_div(width, room - margin))
+        owned = width if width <= room else evenly(width, room - margin)
         return min(owned + margin, width), owned
 
     def cost(self, job: ChainJob) -> float:

@@ -8,13 +8,12 @@ import mlx.core as mx
 
 from mlxpool.core.job import Spec
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.axes import ceil_div, evenly
 from mlxpool.core.windows.points import MapGradientJob
 from mlxpool.schedules import sort
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
 from mlxpool.schedules.points.seats import (
     MOST_SUMS,
-    even_batch,
     point_builder,
     seat,
     usual_band,
@@ -46,7 +45,7 @@ class SortedBins(Choice):
         # A thread with more channels shares the cost of finding its points.
         sums = table.tile_registers // 4 if points.corners <= 8 else 8
         sums //= 1 + (points.channels_last and (width == 1 or job.source.size == 4))
-        batch = even_batch(points.channels // width, sums // width)
+        batch = evenly(points.channels // width, max(sums // width, 1))
         sorts = sort.usual(points.samples, points.sample_points, points.cells, table)
         yield cls(table.threadgroup, width, batch, usual_band(job), **sorts)
 

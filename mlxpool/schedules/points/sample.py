@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 from mlxpool.core.job import Job
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.axes import ceil_div, evenly
 from mlxpool.core.windows.points import PointGradientJob, Points, SampleJob
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.points.seats import (
     MOST_SUMS,
-    even_batch,
     point_builder,
     room,
     seat,
@@ -40,7 +39,7 @@ class SamplePoints(Choice):
     @classmethod
     def offers(cls, job: SampleJob, table: Table) -> Iterator[Choice]:
         points, width = job.windows, widest(job)
-        batch = even_batch(points.channels // width, _most_vectors(job))
+        batch = evenly(points.channels // width, _most_vectors(job))
         # With few channels, more rows share the cost of finding a thread's place.
         rows = min(room(job) // batch, 4) if math.prod(points.queries[:-1]) >= 4 else 1
         yield cls(table.threadgroup, width, batch, rows, usual_band(job))
@@ -70,9 +69,9 @@ class PointTeams(Choice):
     def offers(cls, job: PointGradientJob, table: Table) -> Iterator[Choice]:
         width = widest(job)
         vectors = job.windows.channels // width
-        batch = even_batch(vectors, _most_vectors(job))
+        batch = evenly(vectors, _most_vectors(job))
         most = 8 if job.windows.channels_last else 1
-        team = even_batch(ceil_div(vectors, batch), most)
+        team = evenly(ceil_div(vectors, batch), most)
         yield cls(2 * table.threadgroup, width, batch, team, usual_band(job))
 
     def _unrolled(self, job: PointGradientJob) -> tuple[float, float]:

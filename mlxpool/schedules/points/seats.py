@@ -19,11 +19,6 @@ def widest(job: Job[Points]) -> int:
     return math.gcd(job.chunk, points.channels) if points.channels_last else 1
 
 
-def even_batch(vectors: int, most: int) -> int:
-    """Vectors to a thread, such that the last of a team is left few or none to spare."""
-    return ceil_div(vectors, ceil_div(vectors, max(most, 1)))
-
-
 def room(job: Job[Points]) -> int:
     """How many of the widest vectors a thread may have in flight from each cell of a point."""
     words = ceil_div(widest(job) * job.source.size, 4)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from mlxpool.core.job import CHUNK_BYTES
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.axes import ceil_div, evenly
 from mlxpool.core.windows.resizing import ResizeJob
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
-from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, Volume, evenly, widest
+from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, Volume, widest
 from mlxpool.schedules.tables import LARGE_JOB_BYTES, NARROWEST_WIDE_LOAD, SECTOR, Table
 
 _MOST_ROWS = 64

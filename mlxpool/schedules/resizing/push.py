@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.axes import ceil_div, evenly
 from mlxpool.core.windows.resizing import ResizeJob, Sampling
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
-from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, Volume, evenly, widest
+from mlxpool.schedules.resizing.view import UNIT, ResizeBuilder, Volume, widest
 from mlxpool.schedules.tables import Table
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_SLICES = 256, 128, 32  # points in the tables of a group

@@ -86,11 +86,6 @@ def widest(job: ResizeJob) -> int:
     return math.gcd(chunk, job.windows.channels, *job.neighbours)
 
 
-def evenly(total: int, most: int) -> int:
-    """The length of the fewest equal parts that are no longer than `most`."""
-    return ceil_div(total, ceil_div(total, most))
-
-
 def totals_before(axes: Sequence[Sampling]) -> int:
     return sum(axis.knots for axis in axes if axis.stretched)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows.axes import Sliding, ceil_div
+from mlxpool.core.windows.axes import Sliding, ceil_div, evenly
 from mlxpool.schedules import cost
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.cost import Work
@@ -84,7 +84,7 @@ class Separable(Tiles):
 
         def zone(tiles: int) -> _Zone | None:
             tiles, rows = (
-                ceil_div(across.tiles, ceil_div(across.tiles, tiles)),
+                evenly(across.tiles, tiles),
                 min(room // tiles, most_rows),
             )
             whole = (down.tiles - 1) * down.step + down.span
@@ -92,11 +92,11 @@ class Separable(Tiles):
                 rows = min(height, whole)
                 # Spare room goes to more channels first, since they lie side by side.
                 spare = room * vectors // (tiles * rows)
-                slab = ceil_div(all_vectors, ceil_div(all_vectors, spare // vectors * vectors))
+                slab = evenly(all_vectors, spare // vectors * vectors)
                 return _Zone(min(spare // slab, job.windows.samples), down.tiles, tiles, slab, rows)
             if rows < down.span:
                 return None
-            count = ceil_div(down.tiles, ceil_div(down.tiles, (rows - down.span) // down.step + 1))
+            count = evenly(down.tiles, (rows - down.span) // down.step + 1)
             return _Zone(1, count, tiles, vectors, (count - 1) * down.step + down.span)
 
         def waste(zone: _Zone) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
-from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.axes import ceil_div, evenly
 from mlxpool.schedules import cost
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.cost import Work
@@ -43,7 +43,7 @@ class Stacked(Choice):
         ):
             return
         taps = job.dhw[2].taps
-        batch = 1 if job.backward else ceil_div(taps, ceil_div(taps, _LONGEST_BATCH))
+        batch = 1 if job.backward else evenly(taps, _LONGEST_BATCH)
         step = job.source_size(job.dhw[2]) / job.target_size(job.dhw[2])
         stacks = [8, 16, 4] if width == 1 else [2, 4]
         if job.backward and not job.keyed and 1 < width <= 4:

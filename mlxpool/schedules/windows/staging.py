@@ -8,7 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlxpool.core.job import CHUNK_BYTES, WindowJob
-from mlxpool.core.windows.axes import ceil_div
+from mlxpool.core.windows.axes import ceil_div, evenly
 from mlxpool.schedules.cost import Work, traffic
 from mlxpool.schedules.windows.geometry import AXIS_NAMES, WindowBuilder
 
@@ -106,9 +106,7 @@ class Staging:
             # No zone holds more items along an axis than threadgroup memory holds bytes.
             sizes = range(1, min(limit, 2**15) + 1)
             most = bisect_right(sizes, False, key=lambda n: not fits(zone._replace(**{field: n})))
-            return (
-                zone._replace(**{field: ceil_div(limit, ceil_div(limit, most))}) if most else None
-            )
+            return zone._replace(**{field: evenly(limit, most)}) if most else None
 
         depth, height, width = (extent.items for extent in self.extents)
         whole = grown(Zone(1, depth, height, width), "samples", self.job.windows.samples)
