@@ -52,7 +52,8 @@ def grid_sample(
         raise BadValue(f"mode 'bicubic' takes images, but x has shape {x.shape}; use 'bilinear'")
     last = arguments.channels_last(layout)
     origins.check_sampling(grid, x.shape, last)
-    return sample_grid(x, grid, taps, padding_mode, _aligned(align_corners), last, stream)
+    aligned = arguments.optional_flag("align_corners", align_corners)
+    return sample_grid(x, grid, taps, padding_mode, aligned, last, stream)
 
 
 def sample_grid(
@@ -99,7 +100,7 @@ def affine_grid(
     arguments.integer("each spatial size", max(sizes), 0, limits.MAX_WINDOW)
     operands.within_limits("the grid has", (count, *sizes, rank))
     axes = tuple(Adaptive(cells, cells) for cells in sizes)
-    op = AffineGrid(_aligned(align_corners))
+    op = AffineGrid(arguments.optional_flag("align_corners", align_corners))
     (grid,) = apply(Problem(op, Windows(axes, (count,), rank, True), theta.dtype), [theta], stream)
     if len(given) > rank:
         leading, channels = ((count,), given[-1]) if last else (tuple(given[:2]), 1)
@@ -128,10 +129,6 @@ def deformable_attention(
     maps = _level_shapes(spatial_shapes)
     shapes, dtypes = zip(*((x.shape, x.dtype) for x in (value, places, weights)), strict=True)
     return apply(_attention_problem(maps, *shapes, *dtypes), [value, places, weights], stream)[0]
-
-
-def _aligned(align_corners: bool | None) -> bool:
-    return align_corners is not None and arguments.flag("align_corners", align_corners)
 
 
 def _no_wider(name: str, given: mx.array, x: mx.array, stream: Any) -> mx.array:

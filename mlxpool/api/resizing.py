@@ -98,10 +98,6 @@ def scales(value: Any) -> tuple[float, ...] | None:
     return tuple([operands.number("scale_factor", each, 1 / most, most) for each in entries])
 
 
-def optional_flag(name: str, value: Any) -> bool:
-    return value is not None and arguments.flag(name, value)
-
-
 def request(
     size: Any, scale_factor: Any, mode: Any, align_corners: Any, recompute: Any, antialias: Any
 ) -> Request:
@@ -109,8 +105,8 @@ def request(
         sizes(size),
         scales(scale_factor),
         arguments.one_of("mode", mode, tuple(MODES)),
-        optional_flag("align_corners", align_corners),
-        optional_flag("recompute_scale_factor", recompute),
+        arguments.optional_flag("align_corners", align_corners),
+        arguments.optional_flag("recompute_scale_factor", recompute),
         arguments.flag("antialias", antialias),
     )
     if (size is None) == (scale_factor is None):

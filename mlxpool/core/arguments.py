@@ -131,6 +131,10 @@ def flag(name: str, value: object) -> bool:
     raise BadType(f"{name} must be True or False, but got {value!r}")
 
 
+def optional_flag(name: str, value: object) -> bool:
+    return value is not None and flag(name, value)
+
+
 def channels_last(layout: str) -> bool:
     if not isinstance(layout, str):
         raise BadType(f"layout must be 'channels_last' or 'channels_first', but got {layout!r}")

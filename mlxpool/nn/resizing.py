@@ -4,7 +4,7 @@ from functools import partial
 
 from mlxpool.api import resizing
 from mlxpool.api.resizing import ResizeMode, Scale
-from mlxpool.core.arguments import Layout, Size, flag, one_of
+from mlxpool.core.arguments import Layout, Size, flag, one_of, optional_flag
 from mlxpool.core.errors import BadType
 from mlxpool.nn.base import Checks, UnaryLayer
 
@@ -43,7 +43,7 @@ class Upsample(UnaryLayer):
         optional = ("align_corners", "recompute_scale_factor")
         return {
             **super()._checks(),
-            **{name: partial(resizing.optional_flag, name) for name in optional},
+            **{name: partial(optional_flag, name) for name in optional},
             "size": resizing.sizes,
             "scale_factor": resizing.scales,
             "mode": partial(one_of, "mode", choices=tuple(resizing.MODES)),
