@@ -43,9 +43,8 @@ class Part(NamedTuple):
     source: str = ""  # generated text that defines the struct
     fields: tuple[tuple[str, int], ...] = ()  # integer members
     effort: float = 4  # as a transform, its instructions for each value
-    length: float = (
-        0  # an M1's instructions in its code for each value or, as a reducer, each result
-    )
+    # An M1's instructions in its code for each value or, as a reducer, each result.
+    length: float = 0
 
 
 class Effort(NamedTuple):
