@@ -94,6 +94,7 @@ class Ledger:
         steps = [
             (positions[read.owner], type(read.owner.value), read.reader, read.argument)
             for read in reads
+            if read.found
         ]
         held = [source.value for source in self.held.values()]
         return Guard(held, steps, sources, [positions[array] for array in arrays]), positions

@@ -61,9 +61,11 @@ def in_order(layout: Any, container: Any) -> dict[Any, Any]:
 
 
 def contents(container: Any, layout: Any) -> Iterable[Any]:
+    if not (count := layout.__len__(container)):
+        return (0,)
     if issubclass(layout, dict):
-        return layout.__len__(container), *chain.from_iterable(layout.items(container))
-    return layout.__len__(container), *layout.__iter__(container)
+        return count, *chain.from_iterable(layout.items(container))
+    return count, *layout.__iter__(container)
 
 
 def fields(owner: Any, names: Iterable[str]) -> Iterable[Any]:

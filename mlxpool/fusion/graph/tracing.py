@@ -270,10 +270,10 @@ def _frozen(value: Any) -> Any:
 
 
 def is_shapeless() -> bool:
-    """Whether `mx.compile(shapeless=True)` is tracing. Only then is a mean's count an operation."""
+    """Whether `mx.compile(shapeless=True)` is tracing. Only then is one cell really summed."""
     dot = io.StringIO()
-    mx.export_to_dot(dot, mx.mean(mx.array([0.0, 0.0]), stream=mx.cpu))
-    return "NumberOfElements" in dot.getvalue()
+    mx.export_to_dot(dot, mx.sum(mx.array([0.0]), keepdims=True, stream=mx.cpu))
+    return "Sum" in dot.getvalue()
 
 
 def _shows_shapeless() -> bool:
