@@ -18,7 +18,7 @@ def launches(gpu, forced=None, log=None):
         selection = select(problem, index)
 
         def run(inputs, stream):
-            ran[selection.job.task] = selection.choice
+            ran[problem.op.job(problem).task] = selection.choice
             if log is not None:
                 log.append(selection.choice)
             return selection.run(inputs, stream)

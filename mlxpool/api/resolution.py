@@ -82,7 +82,7 @@ def _problem(
     channels = shape[-1] if channels_last else 1
     windows = Windows(tuple(axes), leading, channels, channels_last, pad_mode)
     problem = Problem(op, windows, dtype)
-    result = op.results(problem)[0].shape
+    result = problem.results[0].shape
     for what, sizes in (("x has", shape), (f"{sized_by} gives a result of", result)):
         operands.within_limits(what, sizes, windows.samples)
     return problem

@@ -19,27 +19,26 @@ def with_rules(
     """`bare` computes the results. `run` serves the other problems that the rules pose."""
     op = problem.op
 
-    def call(inputs: Any) -> Call:
-        return Call(problem, _as_tuple(inputs), on, run, has_kernels)
+    def call(inputs: Any, moving: tuple[int, ...] = ()) -> Call:
+        return Call(problem, _as_tuple(inputs), on, run, has_kernels, moving)
 
     def vjp(inputs: Any, cotangents: Arrays, outputs: Arrays) -> Any:
-        gradients = op.vjp(call(inputs), tuple(outputs), tuple(cotangents))
-        return _filled(on, gradients, op.operands(problem))
+        return _filled(on, op.vjp(call(inputs), outputs, cotangents), problem.operands)
 
     def jvp(inputs: Any, tangents: Any) -> Arrays:
-        given = _filled(on, _as_tuple(tangents), op.operands(problem))
+        given = _filled(on, _as_tuple(tangents), problem.operands)
         moving = tuple(i for i, each in enumerate(_as_tuple(tangents)) if each is not None)
-        return _filled(on, op.jvp(call(inputs)._replace(moving=moving), given), op.results(problem))
+        return _filled(on, op.jvp(call(inputs, moving), given), problem.results)
 
     def vmap(inputs: Any, axes: Any) -> tuple[Arrays, tuple[int, ...]]:
         results = _mapped(call(inputs), _as_tuple(axes))
         return results, (0,) * len(results)
 
-    function: Any = mx.custom_function(lambda *arrays: tuple(bare(*arrays)))
+    function: Any = mx.custom_function(bare)
     function.vjp(vjp)
     function.jvp(jvp)
     function.vmap(vmap)
-    exact = [not mx.issubdtype(spec.dtype, mx.inexact) for spec in op.results(problem)]
+    exact = [not mx.issubdtype(spec.dtype, mx.inexact) for spec in problem.results]
     return partial(_stopping, on, function, exact) if any(exact) else function
 
 
@@ -52,11 +51,11 @@ def _stopping(
 
 
 def _as_tuple(values: Any) -> tuple[Any, ...]:
-    return tuple(values) if isinstance(values, (tuple, list)) else (values,)
+    return values if type(values) is tuple else (values,)
 
 
 def _filled(on: Placed, arrays: Sequence[mx.array | None], specs: Sequence[Spec]) -> Arrays:
-    return tuple(on.zeros(*spec) if a is None else a for a, spec in zip_longest(arrays, specs))
+    return (*[on.zeros(*spec) if a is None else a for a, spec in zip_longest(arrays, specs)],)
 
 
 def _mapped(call: Call, axes: Sequence[int | None]) -> Arrays:

@@ -38,6 +38,19 @@ class Problem(Generic[G]):
     def _hash(self) -> int:
         return hash((self.op, self.windows, self.dtype))
 
+    @cached_property
+    def operands(self) -> tuple[Spec, ...]:
+        return self.op.operands(self)
+
+    @cached_property
+    def results(self) -> tuple[Spec, ...]:
+        return self.op.results(self)
+
+    @cached_property
+    def dtypes(self) -> tuple[mx.Dtype, ...]:
+        """Of the operands."""
+        return tuple(spec.dtype for spec in self.operands)
+
     def replace(self, **changes: Any) -> "Problem[G]":
         return replace(self, **changes)
 

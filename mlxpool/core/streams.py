@@ -56,6 +56,7 @@ class Placed:
         """Of its device."""
         return device_index(self.stream.device)
 
+    @cached_property
     def behind_rules(self) -> "Placed":
         """For a graph that no transform will look into, since the op's rules stand for it."""
         hidden = Placed(self.stream, self._cpu_puts_in_order, self._cpu_sums_in_float32)

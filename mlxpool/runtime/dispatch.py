@@ -1,6 +1,5 @@
 """The way in for every call: picks the back end, and attaches the op's rules."""
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -24,102 +23,102 @@ interceptor: ContextVar[Interceptor | None] = ContextVar("mlxpool_interceptor", 
 Listener = Callable[[Backend, Problem, mx.Device], None]
 listeners: ContextVar[tuple[Listener, ...]] = ContextVar("mlxpool_listeners", default=())
 
+_places: dict[str, Placed] = {}
 _default_device_lock = threading.RLock()
 
 
 def apply(problem: Problem, arrays: Sequence[mx.array], stream: StreamOrDevice = None) -> Arrays:
     """The op's results, lazy and transformable."""
-    placed = resolved(stream)
-    backend = backends.choose(placed)
+    on = _placed(stream)
+    backend = backends.choose(on.stream)
     for listener in listeners.get():
-        listener(backend, problem, placed.device)
-    return _run(backend, placed, problem, *arrays)
+        listener(backend, problem, on.stream.device)
+    return _run(backend, on, False, problem, *arrays)
 
 
 def run(problem: Problem, arrays: Sequence[mx.array], stream: StreamOrDevice = None) -> Arrays:
     """`apply` for work that is not a pool, and so stays out of explanations."""
-    placed = resolved(stream)
-    return _run(backends.choose(placed), placed, problem, *arrays)
+    on = _placed(stream)
+    return _run(backends.choose(on.stream), on, False, problem, *arrays)
 
 
 def is_empty(problem: Problem) -> bool:
     """Whether there is nothing to compute, so that the results are zeros."""
-    op = problem.op
-    nothing_in = not math.prod(op.operands(problem)[0].shape)
-    return nothing_in or not any(math.prod(spec.shape) for spec in op.results(problem))
+    return 0 in problem.operands[0].shape or all(0 in spec.shape for spec in problem.results)
 
 
-def _run(backend: Backend, stream: Any, problem: Problem, *arrays: mx.array) -> Arrays:
-    if (intercept := interceptor.get()) and (results := intercept(problem, arrays, stream)):
+def _placed(stream: StreamOrDevice) -> Placed:
+    """One for each stream. Equal streams hash differently, but have the same name."""
+    placed = resolved(stream)
+    if (on := _places.get(name := repr(placed))) is None:
+        facts = internals.cpu_puts_in_order.holds, internals.cpu_sums_in_float32.holds
+        on = _places[name] = Placed(placed, *facts)
+    return on
+
+
+def _run(
+    backend: Backend, on: Placed, is_in_rule: bool, problem: Problem, *arrays: mx.array
+) -> Arrays:
+    if (intercept := interceptor.get()) and (results := intercept(problem, arrays, on.stream)):
         return results
     if backends.exporting():
-        return _bare(problem, backend, Placed(stream))(*arrays)
-    return _function(problem, backend, _Named(stream))(*arrays)
-
-
-class _Named(str):
-    """A stream as a key. Equal streams hash differently, but have the same name."""
-
-    stream: Any
-
-    def __new__(cls, stream: Any) -> "_Named":
-        name = super().__new__(cls, repr(stream))
-        name.stream = stream
-        return name
+        return _bare(problem, backend, Placed(on.stream))(*arrays)
+    function = _function(problem, backend, on)
+    return (function.transformable if is_in_rule else function.quickest)(*arrays)
 
 
 def _bare(problem: Problem, backend: Backend, on: Placed) -> Function:
-    if problem.dtype == mx.float64 and on.stream.device.type != mx.cpu:
+    if problem.dtype == mx.float64 and not on.is_cpu:
         raise BadType("x is float64, which a GPU cannot pool; cast it or pass stream=mx.cpu")
     if is_empty(problem):
-        return lambda *_: tuple(on.zeros(*spec) for spec in problem.op.results(problem))
+        return lambda *_: tuple(on.zeros(*spec) for spec in problem.results)
     return partial(backend.run, problem, on)
 
 
-@lru_cache(maxsize=1024)
-def _function(problem: Problem, backend: Backend, named: _Named) -> Function:
-    on = Placed(
-        named.stream, internals.cpu_puts_in_order.holds, internals.cpu_sums_in_float32.holds
-    )
-    bare = _bare(problem, backend, on.behind_rules())
-    if is_empty(problem):
-        return bare
-    ruled = with_rules(problem, on, bare, partial(_run, backend, on.stream), backend.has_kernels)
-    is_plain_cpu = on.is_cpu and not backend.has_kernels and problem.dtype != mx.float64
-    if is_plain_cpu and problem.op.is_cheap_to_compile(problem):
-        return internals.replayed(ruled, bare, problem.op.operands(problem))
-    if problem.dtype == mx.float64:
-        return partial(_in_float64, on, bare, ruled)
-    if not backend.has_kernels:
-        return ruled
-    if (training := problem.op.for_training(problem)) == problem.op:
-        return _replayed_if_repeated(problem, ruled, bare, lambda: False)
+class _Function:
+    """A problem on one back end and stream. Either of its two ways in serves any call."""
 
-    def traced(*arrays: mx.array) -> Arrays:
-        if internals.differentiating():
-            results = _run(backend, on.stream, problem.with_op(training), *arrays)
-            return results[: len(problem.op.results(problem))]
-        return ruled(*arrays)
+    def __init__(self, problem: Problem, backend: Backend, on: Placed) -> None:
+        self._problem, self._run = problem, partial(_run, backend, on, True)
+        self._bare = bare = _bare(problem, backend, on.behind_rules)
+        self._has_run = False
+        if is_empty(problem):
+            self.quickest = self.transformable = bare
+            return
+        self._ruled = ruled = with_rules(problem, on, bare, self._run, backend.has_kernels)
+        self.quickest = self.transformable = ruled
+        if problem.dtype == mx.float64:
+            self.quickest = self.transformable = partial(_in_float64, on, bare, ruled)
+        elif backend.has_kernels:
+            training = problem.op.for_training(problem)
+            self._training = None if training == problem.op else training
+            self.quickest = self._before_replay
+            self.transformable = self._minding_gradients if self._training else ruled
+        elif on.is_cpu and problem.op.is_cheap_to_compile(problem):
+            self.quickest = internals.replayed(ruled, bare, problem.operands)
 
-    # A program that only trains never compiles the kernels of `bare`.
-    return _replayed_if_repeated(problem, traced, bare, internals.differentiating)
+    def _in_training(self, arrays: Arrays) -> Arrays | None:
+        if not (self._training and internals.differentiating()):
+            return None
+        results = self._run(self._problem.with_op(self._training), *arrays)
+        return results[: len(self._problem.results)]
+
+    def _minding_gradients(self, *arrays: mx.array) -> Arrays:
+        return self._in_training(arrays) or self._ruled(*arrays)
+
+    def _before_replay(self, *arrays: mx.array) -> Arrays:
+        """Recording a replay costs as much as several calls, and many shapes come only once."""
+        # A program that only trains never compiles the kernels that a replay would hold.
+        if results := self._in_training(arrays):
+            return results
+        if not self._has_run:
+            self._has_run = True
+            return self._ruled(*arrays)
+        self.quickest = internals.replayed(self.transformable, self._bare, self._problem.operands)
+        return self.quickest(*arrays)
 
 
-def _replayed_if_repeated(
-    problem: Problem, function: Function, bare: Function, waits: Callable[[], bool]
-) -> Function:
-    """Recording a replay costs as much as several calls, and many shapes come only once."""
-    calls, replay = 0, None
-
-    def call(*arrays: mx.array) -> Arrays:
-        nonlocal calls, replay
-        if replay is None:
-            if (calls := calls + 1) == 1 or waits():
-                return function(*arrays)
-            replay = internals.replayed(function, bare, problem.op.operands(problem))
-        return replay(*arrays)
-
-    return call
+_function = lru_cache(maxsize=1024)(_Function)
 
 
 def _in_float64(on: Placed, bare: Function, ruled: Function, *arrays: mx.array) -> Arrays:

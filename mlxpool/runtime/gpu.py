@@ -4,11 +4,11 @@ import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cache, lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlxpool.core.job import Job
 from mlxpool.core.launch import Launch, Launcher, Plan
 from mlxpool.core.problem import Arrays, Problem
 from mlxpool.core.streams import Placed, device_index
@@ -16,6 +16,7 @@ from mlxpool.runtime import first_use, tuning
 from mlxpool.runtime.explanation import Explanation
 from mlxpool.runtime.plain import Backend
 from mlxpool.schedules.choice import Choice
+from mlxpool.schedules.families import Families
 from mlxpool.schedules.planner import preferences
 from mlxpool.schedules.tables import Table
 
@@ -27,6 +28,7 @@ Obstacle = Callable[[int], str | None]
 Forced = Mapping[Any, Choice]  # by job, or by task
 
 _REMEMBERED_VERDICTS = 4096
+_dtype = attrgetter("dtype")
 
 
 class KernelFailure(RuntimeError):
@@ -40,7 +42,6 @@ class KernelWarning(RuntimeWarning):
 class Selection(NamedTuple):
     """With no choice, plain operations serve: the op has no kernel, or every kernel failed."""
 
-    job: Job | None = None
     choice: Choice | None = None
     plan: Plan | None = None
     run: Launcher | None = None
@@ -79,6 +80,7 @@ class GpuBackend(Backend):
         self._forced: Forced = {}
         self._always_strict = False
         self._verdicts: dict[Hashable, str | None] = {}
+        self._families = Families(table)
         self.selection = lru_cache(maxsize=1024)(self._select)
 
     def strict(self, forced: Forced | None = None) -> "GpuBackend":
@@ -96,9 +98,9 @@ class GpuBackend(Backend):
             run = self.selection(step, on.index).run
             if run is None:
                 return Backend.run(self, step, on, *operands)
-            specs = step.op.operands(step)
-            typed = [on.astype(x, spec.dtype) for x, spec in zip(operands, specs, strict=True)]
-            return tuple(run(typed, on.stream))
+            if step.dtypes != (*map(_dtype, operands),):
+                operands = (*map(on.astype, operands, step.dtypes),)
+            return tuple(run(operands, on.stream))
 
         return problem.op.steps(problem, on, launch, *arrays)
 
@@ -106,7 +108,7 @@ class GpuBackend(Backend):
         steps = steps_of(problem)
         if not steps:
             return super().explain(problem, device)
-        _, choice, plan, _, notes = self.selection(steps[0], device_index(device))
+        choice, plan, _, notes = self.selection(steps[0], device_index(device))
         if len(steps) > 1:
             notes = (f"first of {len(steps)} passes", *notes)
         if choice is None or plan is None:
@@ -123,24 +125,25 @@ class GpuBackend(Backend):
         return plan.launcher(partial(self._prepare, device=_device(gpu)))  # type: ignore[call-arg]
 
     def _select(self, problem: Problem, gpu: int) -> Selection:
-        job = problem.op.job(problem)
-        if job is None:
-            return Selection()
         if obstacle := self._obstacle(gpu):
+            if problem.op.job(problem) is None:
+                return Selection()
             self._raise_if_strict(obstacle)
-            return Selection(job, notes=(obstacle,))
+            return Selection(notes=(obstacle,))
         failures: dict[str, str] = {}
         unreported = False
-        chosen = Selection(job)
-        for choice, plan, notes in self._plans(job, gpu):
+        chosen = Selection()
+        for choice, plan, notes in self._plans(problem, gpu):
             if choice.variant in failures:
                 continue
-            kernels = tuple((launch.kernel, launch.threadgroup) for launch in plan.launches)
-            if self._check and kernels not in self._verdicts:
-                unreported |= self._judge(self._check, problem, job, choice, plan, kernels, gpu)
-            failure = self._verdicts.get(kernels)
+            failure = None
+            if self._check:
+                kernels = tuple((launch.kernel, launch.threadgroup) for launch in plan.launches)
+                if kernels not in self._verdicts:
+                    unreported |= self._judge(self._check, problem, choice, plan, kernels, gpu)
+                failure = self._verdicts.get(kernels)
             if failure is None:
-                chosen = Selection(job, choice, plan, self.launcher(plan, gpu), notes)
+                chosen = Selection(choice, plan, self.launcher(plan, gpu), notes)
                 break
             self._raise_if_strict(failure)
             failures[choice.variant] = failure
@@ -152,23 +155,28 @@ class GpuBackend(Backend):
                 KernelWarning,
                 stacklevel=2,
             )
-        return chosen._replace(notes=(*chosen.notes, *failures.values()))
+        return chosen._replace(notes=(*chosen.notes, *failures.values())) if failures else chosen
 
     def _raise_if_strict(self, failure: str) -> None:
         if self._always_strict or is_strict():
             raise KernelFailure(failure)
 
-    def _plans(self, job: Job, gpu: int) -> Iterator[tuple[Choice, Plan, tuple[str, ...]]]:
+    def _plans(self, problem: Problem, gpu: int) -> Iterator[tuple[Choice, Plan, tuple[str, ...]]]:
+        name = _name_of(gpu)
+        tunings = tuning.saved(name), tuning.built_in(name)
+        is_tuned = any(tunings)
+        if not (self._forced or is_tuned) and (default := self._families.plan(problem)):
+            yield *default, ()
+        if (job := problem.op.job(problem)) is None:
+            return
         if self._forced and (forced := self._forced.get(job) or self._forced.get(job.task)):
             plan = forced.plan(job)
             if plan is None:
                 raise ValueError(f"{forced} cannot run this {job.task} pass")
             yield forced, plan, ()
             return
-        name = _name_of(gpu)
         saved, built_in = (
-            entries.get(job.tuning_class) if entries else None
-            for entries in (tuning.saved(name), tuning.built_in(name))
+            entries.get(job.tuning_class) if entries else None for entries in tunings
         )
         if saved and (plan := saved.plan(job)):
             yield saved, plan, ("tuned",)
@@ -177,6 +185,8 @@ class GpuBackend(Backend):
             warnings.warn(message, tuning.TuningWarning, stacklevel=2)
         if built_in and (plan := built_in.plan(job)):
             yield built_in, plan, ("from the built-in table",)
+        if is_tuned and (default := self._families.plan(problem)):
+            yield *default, ()
         for choice in preferences(job, self.table):
             if plan := choice.plan(job):
                 yield choice, plan, ()
@@ -185,7 +195,6 @@ class GpuBackend(Backend):
         self,
         check: Check,
         problem: Problem,
-        job: Job,
         choice: Choice,
         plan: Plan,
         kernels: Hashable,
@@ -200,7 +209,8 @@ class GpuBackend(Backend):
         try:
             check(problem, choice, plan, partial(self.launcher, gpu=gpu))
         except (RuntimeError, ValueError) as error:
-            what = f"the {choice.variant} kernel ({job.task})"
+            job = problem.op.job(problem)
+            what = f"the {choice.variant} kernel ({job and job.task})"
             self._verdicts[kernels] = f"{what} failed its first-use check: {error}"
             return True
         self._verdicts[use] = None

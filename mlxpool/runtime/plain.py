@@ -16,7 +16,7 @@ class Backend:
     serves_any_stream = False  # otherwise a CPU stream gets plain MLX, whatever was asked for
 
     def run(self, problem: Problem, on: Placed, *arrays: mx.array) -> Arrays:
-        return plainly(problem, on, *arrays)
+        return tuple(plainly(problem, on, *arrays))
 
     def explain(self, problem: Problem, device: mx.Device) -> Explanation:
         return Explanation(Backend.name, "plain")

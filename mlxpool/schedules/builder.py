@@ -1,7 +1,7 @@
 """Collects one launch of any kernel: its traits, fields, buffers and grid."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache, lru_cache
 
 import mlx.core as mx
@@ -21,6 +21,11 @@ def _constant(name: str, value: int | str | Named) -> str:
         return f"struct {name} {{\n{members}  }};"
     kind, text = ("bool", str(value).lower()) if isinstance(value, bool) else ("int", value)
     return f"POOL_CONSTANT {kind} {name} = {text};"
+
+
+def _settled(values: Mapping[str, int | str]) -> Named:
+    """A size may be a symbol, and what is compiled in needs its value."""
+    return tuple((name, x if isinstance(x, int | str) else int(x)) for name, x in values.items())
 
 
 # Text is written once for a kernel, since a model may bring new sizes at every call.
@@ -71,10 +76,10 @@ class Builder(Fields):
         self._types.update(types)
 
     def constants(self, **values: int | str) -> None:
-        self._constants.update(values)
+        self._constants.update(_settled(values))
 
     def nested(self, name: str, /, **values: int) -> None:
-        self._constants[name] = tuple(values.items())
+        self._constants[name] = _settled(values)
 
     def read(self, pointer: str, spec: Spec, buffer: str | None = None) -> None:
         """Points `b.<pointer>` at one of the plan's buffers, by default that of the same name."""

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from mlxpool.core.job import CHUNK_BYTES, Job, WindowJob
 from mlxpool.core.launch import Launch, Plan
 from mlxpool.schedules.cost import Work
+from mlxpool.schedules.symbols import Symbol
 from mlxpool.schedules.tables import Table
 
 # Apple's limits, which every GPU is held to.
@@ -117,7 +118,8 @@ class Choice(ABC):
     def in_range(self) -> bool:
         """Whether the choice makes sense for any job at all."""
         return all(
-            type(value) is int and value in _RANGES.get(name, range(1, MOST_THREADS + 1))
+            type(value) in (int, Symbol)
+            and (int(value) in _RANGES[name] if name in _RANGES else 1 <= value <= MOST_THREADS)
             for name, value in vars(self).items()
         )
 

@@ -32,7 +32,7 @@ class Fields:
         """A fixed field is compiled in; any other is passed with each launch."""
         if fixed or name.startswith(self.absent):
             self._arguments.pop(name, None)
-            self._expressions[name] = value
+            self._expressions[name] = int(value)
         else:
             self._expressions.pop(name, None)
             self._arguments[name] = value
@@ -50,11 +50,6 @@ class Fields:
         self.field(names[0], value, fixed)
         self.field(names[1], multiplier - (multiplier >> 31 << 32), fixed)
         self.field(names[2], shift, fixed)
-
-    def include(self, other: "Fields") -> None:
-        """Adds fields that it does not have yet."""
-        self._arguments.update(other._arguments)
-        self._expressions.update(other._expressions)
 
     def as_text(self) -> tuple[tuple[str, ...], Named]:
         """A kernel's `arguments` and `constants`."""

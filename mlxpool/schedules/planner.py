@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
-from itertools import islice
+from functools import cache, lru_cache
+from itertools import chain, islice
 from typing import Any
 
 from mlxpool.core.job import Job, WindowJob
@@ -24,6 +24,7 @@ from mlxpool.schedules.resizing.pull import Pulling, StagedPulling
 from mlxpool.schedules.resizing.push import Pushing
 from mlxpool.schedules.runs import ReduceRuns, SortedRuns, SpreadRuns
 from mlxpool.schedules.tables import LARGE_JOB_BYTES, Table
+from mlxpool.schedules.typical import typical
 from mlxpool.schedules.windows.cells import Cells
 from mlxpool.schedules.windows.direct import Direct
 from mlxpool.schedules.windows.gather import Bands, Gather
@@ -95,6 +96,11 @@ def preferences(job: Job, table: Table) -> Iterable[Choice]:
     """Best first. Some may not apply to the job, but the simplest always does."""
     if type(job) is not WindowJob or sum(cost.traffic(job)) < LARGE_JOB_BYTES:
         return _usual_choices(job, table)
+    return chain(_ranked(typical(job), table), _usual_choices(job, table))
+
+
+@lru_cache(maxsize=256)
+def _ranked(job: WindowJob, table: Table) -> list[Choice]:
     usual = list(_usual_choices(job, table))
     first = next(choice for choice in usual if choice.plan(job))
     to_beat = nanoseconds(first, job, table) * (1 - _LEAST_GAIN)

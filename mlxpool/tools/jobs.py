@@ -64,9 +64,8 @@ def dictating(
         select = backend.selection
 
         def noting(problem: Problem, gpu: int) -> Selection:
-            selection = select(problem, gpu)
-            unseen.discard(selection.job)
-            return selection
+            unseen.discard(problem.op.job(problem))
+            return select(problem, gpu)
 
         backend.selection = noting  # type: ignore[assignment]
     with backends.using(backend):

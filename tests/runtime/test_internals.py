@@ -33,6 +33,7 @@ def failing(monkeypatch):
         monkeypatch.setattr(reliance, "causes", {})
         for remembered in (dispatch._function, backends.gpu_backend):
             remembered.cache_clear()
+        monkeypatch.setattr(dispatch, "_places", {})
         with pytest.warns(mlxpool.CompatibilityWarning, match=cause) as caught:
             yield
         assert [reliance.what in str(each.message) for each in caught] == [True]

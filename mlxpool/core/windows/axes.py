@@ -109,7 +109,7 @@ class Adaptive(NamedTuple):
     @property
     def span(self) -> int:
         """The most cells in a window."""
-        return ceil_div(self.size - math.gcd(self.size, self.out), self.out) + 1
+        return ceil_div(self.size - math.gcd(self.size % self.out, self.out), self.out) + 1
 
     @property
     def taps(self) -> int:

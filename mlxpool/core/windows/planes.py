@@ -1,7 +1,7 @@
 """Which cells of an array belong to each output."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
@@ -64,6 +64,11 @@ class Planes(NamedTuple, Generic[_Axis]):
 
     def mapped(self, count: int) -> Self:
         return self._replace(leading=(count, *self.leading))
+
+    def resized(self, change: Callable[[int], Any]) -> Self:
+        """With a change to each size that may differ from call to call."""
+        axes = [type(axis)(change(axis.size), change(axis.out), *axis[2:]) for axis in self.axes]
+        return type(self)((*axes,), (*map(change, self.leading),), *self[2:])
 
 
 class Windows(Planes[Axis]):
@@ -160,6 +165,8 @@ class Windows(Planes[Axis]):
 
     def overlaps_in_several_axes(self, least: int) -> bool:
         """Whether at least so many sliding windows hold each cell, and not all along one axis."""
+        if self.taps < least:
+            return False
         overlaps = [min(axis.overlap, axis.out) for axis in self.axes]
         return not self.adaptive and max(least - 1, *overlaps) < math.prod(overlaps)
 

@@ -1,8 +1,8 @@
 """Runs of tokens as windows, and the job that reduces them. See metal/geometry/runs.metal."""
 
 import math
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
@@ -97,6 +97,11 @@ class Runs(NamedTuple):
             pooled_shape=(sequences, results, rows, self.segments, channels),
             parameters=rows * channels if self.parameters > 1 else self.parameters,
         )
+
+    def resized(self, change: Callable[[int], Any]) -> "Runs":
+        sequences, rows, length = map(change, self.sizes[:3])
+        full, pooled = ((*map(change, shape),) for shape in (self.full_shape, self.pooled_shape))
+        return Runs((sequences, rows, length, self.channels), full, pooled, *self[3:])
 
     def smaller(self) -> Iterator["Runs"]:
         results = math.prod(self.pooled_shape) // math.prod(self.reduced_sizes)

@@ -141,7 +141,7 @@ def _longest_run(job: ResizeJob, view: Volume, width: int) -> int:
     if job.neighbours and job.windows.channels_last:
         return 1
     chunk = min(job.chunk, CHUNK_BYTES // job.target.size)
-    return math.gcd(view.target[2] * view.channels, chunk) // width
+    return math.gcd(view.target[2] * view.channels % chunk, chunk) // width
 
 
 def _goes_by_size(job: ResizeJob, table: Table) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +10,6 @@ from mlxpool.core.job import Job, WindowJob
 from mlxpool.core.windows.axes import Adaptive, Axis
 from mlxpool.core.windows.planes import Windows, three_axes
 from mlxpool.schedules.builder import Builder
-from mlxpool.schedules.fields import Fields
 
 AXIS_NAMES = "dhw"
 
@@ -36,7 +34,7 @@ class GeometryBuilder(Builder):
         super().__init__(job, without=without)
         self.absent = ("d.", "h.")[: 3 - len(axes)]
         for name, axis in zip(AXIS_NAMES, three_axes(axes), strict=True):
-            self.include(_described(name, axis, self.absent, fixed_window, job.backward))
+            self._describe(name, axis, fixed_window)
         fixed_channels = fixed_channels or not windows.channels_last
         self.field("rank", len(axes), fixed=True)
         self.field("samples", windows.samples)
@@ -50,31 +48,26 @@ class GeometryBuilder(Builder):
             self.divisor(f"{name}.by_items", count)
         return math.prod(counts)
 
-
-@lru_cache(maxsize=1024, typed=True)
-def _described(
-    name: str, axis: Axis, absent: tuple[str, ...], fixed_window: bool, backward: bool
-) -> Fields:
-    fields, adaptive = Fields(absent), isinstance(axis, Adaptive)
-    whole = f"{name}." in absent or (adaptive and axis.whole)
-    kind = "WHOLE" if whole else "ADAPTIVE" if adaptive else "SLIDING"
-    fields.expression(f"{name}.kind", f"POOL_{kind}")
-    fields.field(f"{name}.size", axis.size)
-    fields.field(f"{name}.out", axis.out, whole)
-    fields.field(f"{name}.dilation", axis.dilation, fixed_window or axis.dilation == 1)
-    fields.divisor(f"{name}.by_size", axis.size)
-    fields.divisor(f"{name}.by_span", axis.span, fixed_window and not adaptive)
-    if isinstance(axis, Adaptive):
-        fields.divisor(f"{name}.by_out", axis.out, whole)
-    else:
-        fields.field(f"{name}.taps", axis.kernel, fixed_window)
-        fields.field(f"{name}.stride", axis.stride, fixed_window)
-        fields.divisor(f"{name}.by_stride", axis.stride, fixed_window)
-        fields.field(f"{name}.before", axis.before)
-    source, target = ("out", "size") if backward else ("size", "out")
-    fields.expression(f"{name}.target", f"p.{name}.{target}")
-    fields.expression(f"{name}.source", f"p.{name}.{source}")
-    return fields
+    def _describe(self, name: str, axis: Axis, fixed_window: bool) -> None:
+        adaptive = isinstance(axis, Adaptive)
+        whole = f"{name}." in self.absent or (adaptive and axis.whole)
+        kind = "WHOLE" if whole else "ADAPTIVE" if adaptive else "SLIDING"
+        self.expression(f"{name}.kind", f"POOL_{kind}")
+        self.field(f"{name}.size", axis.size)
+        self.field(f"{name}.out", axis.out, whole)
+        self.field(f"{name}.dilation", axis.dilation, fixed_window or axis.dilation == 1)
+        self.divisor(f"{name}.by_size", axis.size)
+        self.divisor(f"{name}.by_span", axis.span, fixed_window and not adaptive)
+        if isinstance(axis, Adaptive):
+            self.divisor(f"{name}.by_out", axis.out, whole)
+        else:
+            self.field(f"{name}.taps", axis.kernel, fixed_window)
+            self.field(f"{name}.stride", axis.stride, fixed_window)
+            self.divisor(f"{name}.by_stride", axis.stride, fixed_window)
+            self.field(f"{name}.before", axis.before)
+        source, target = ("out", "size") if self.job.backward else ("size", "out")
+        self.expression(f"{name}.target", f"p.{name}.{target}")
+        self.expression(f"{name}.source", f"p.{name}.{source}")
 
 
 class WindowBuilder(GeometryBuilder):
