@@ -1,11 +1,10 @@
-"""Measure what a pooling call costs besides its kernel's time: Python, latency, growth, memory.
+"""Measure what a pooling call costs besides its kernel's time: growth and memory.
 
 \b
     python -m benchmarks.costs                 # everything; "growth" needs 40 GB
-    python -m benchmarks.costs python latency
+    python -m benchmarks.costs mixed-shapes
 """
 
-import itertools
 import resource
 import sys
 from collections.abc import Callable
@@ -13,39 +12,13 @@ from functools import partial
 
 import click
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 import mlxpool
 from mlxpool.tools.bench.calls import Calls
 from mlxpool.tools.bench.rows import GROUPS, Row, named_row
-from mlxpool.tools.bench.timing import HOST_ONLY, Timed, measure, measure_in_turns
+from mlxpool.tools.bench.timing import Timed, measure
 from mlxpool.tools.cases.values import LAYOUTS
-
-
-def python_time() -> None:
-    x = mx.random.normal((2, 32, 32, 16))
-    calls = {
-        "integers": partial(mlxpool.max_pool2d, x, 3, 2),
-        "tuples": partial(mlxpool.avg_pool2d, x, (3, 3), (2, 2), (1, 1)),
-        "a layer": partial(mlxpool.nn.MaxPool2d(3, 2), x),
-        "mlx.nn": partial(nn.MaxPool2d(3, 2), x),
-    }
-    for name, call in calls.items():
-        seconds = measure(call, 0.2, HOST_ONLY).best
-        click.echo(f"a repeated call, {name}: {seconds * 1e6:.1f} us in Python")
-    inputs = (mx.zeros((1, length, 16)) for length in itertools.count(100))
-    timing = measure(lambda: mlxpool.max_pool1d(next(inputs), 3, 2), 0.3, HOST_ONLY)
-    click.echo(f"a new shape: {timing.median * 1e6:.0f} us in Python")
-
-
-def latency() -> None:
-    """u2netp's five pool sizes, at batch 1."""
-    for side in (320, 160, 80, 40, 20):
-        x = mx.random.normal((1, side, side, 64)).astype(mx.float16)
-        calls = [partial(mlxpool.max_pool2d, x, 2, ceil_mode=True), partial(nn.MaxPool2d(2), x)]
-        ours, theirs = (each.median * 1e6 for each in measure_in_turns(calls, 0.2))
-        click.echo(f"{side}x{side}x64: {ours:.1f} us, mlx.nn {theirs:.1f} us")
 
 
 def peak_bytes(call: Timed) -> int:
@@ -106,8 +79,6 @@ def cpu_memory() -> None:
 
 
 PARTS: dict[str, Callable[[], None]] = {
-    "python": python_time,
-    "latency": latency,
     "mixed-shapes": mixed_shapes,
     "cpu-memory": cpu_memory,
     "training-memory": training_memory,

@@ -186,12 +186,16 @@ def main() -> None:
 @click.option("--dtype", type=click.Choice(list(DTYPES)), default="float32")
 @click.option("--layout", type=click.Choice(LAYOUTS), default=LAYOUTS[0])
 @click.option("--scale", "scales", type=click.IntRange(min=1), multiple=True, default=(1, 10))
-def memory(only: str, dtype: str, layout: str, scales: tuple[int, ...]) -> None:
+@click.option("--summary", is_flag=True, help="Only the pools that take the most.")
+def memory(only: str, dtype: str, layout: str, scales: tuple[int, ...], summary: bool) -> None:
     table = [
         [name, *(r for scale in scales for r in peak_ratios(case, scale, layout, DTYPES[dtype]))]
         for name, case in CASES.items()
         if only in name
     ]
+    if summary:
+        click.echo(f"Of {len(table)} pools, these take the most:\n")
+        table = sorted(table, key=lambda row: -max(row[1:]))[:5]
     headers = [f"{way}, {scale}x" for scale in scales for way in ("Forward", "Gradient")]
     click.echo(tabulate(table, ["Pool", *headers], "github", floatfmt=".1f"))
 

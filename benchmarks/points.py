@@ -1,7 +1,8 @@
 """Pools at points and by id beside their peers, forward and in training.
 
-    python -m benchmarks.points grids --seed 21 --seed 22
-    python -m benchmarks.points crowds attention scatter softmax
+\b
+    python -m benchmarks.points                 # every table
+    python -m benchmarks.points grids --seed 5
 
 It needs an NVIDIA GPU. Every row is first compared with PyTorch, values and gradients.
 """
@@ -11,7 +12,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -311,38 +312,53 @@ def softmax() -> Iterator[Row]:
         yield partial(_softmax_row, *shape, dtype)
 
 
-def _summary(results: list[Result]) -> Iterator[str]:
-    for name, passes in product(("ours", "torch"), ("", " training")):
-        if all(f"floor{passes}" in each and name in each for each in results):
-            shares = [each[f"floor{passes}"] / each[name + passes] for each in results]
-            mean, least = statistics.geometric_mean(shares), min(shares)
-            yield f"{name}{passes}: {mean:.1%} of the floor, and {least:.1%} at worst"
+def _shares(results: list[Result]) -> str:
+    def shares(passes: str) -> Iterator[str]:
+        ours, theirs = (
+            [each[f"floor{passes}"] / each[name + passes] for each in results]
+            for name in ("ours", "torch")
+        )
+        figures = statistics.geometric_mean(ours), min(ours), statistics.geometric_mean(theirs)
+        yield from (f"{share:.0%}" for share in figures)
+
+    headers = ["Rows", "Forward", "Worst", "PyTorch", "Training", "Worst", "PyTorch"]
+    return tabulate([[len(results), *shares(""), *shares(" training")]], headers, "github")
 
 
-TABLES = {table.__name__: table for table in (grids, crowds, attention, scatter, softmax)}
+def _times(results: list[Result]) -> str:
+    shown = [{key: each[key] for key in each if key not in _VERDICTS} for each in results]
+    return tabulate(shown, "keys", "github", floatfmt=".3f")
+
+
+_VERDICTS = "right", "repeats"
+TABLES = {
+    "grids": ("`grid_sample` along random flow fields, as shares of the floor", grids, _shares),
+    "crowds": ("`grid_sample` in training, by where its points fall", crowds, _times),
+    "attention": ("`deformable_attention` beside the plain formula", attention, _times),
+    "scatter": ("`scatter_pool` in float32; skewed ids follow Zipf's law", scatter, _times),
+    "softmax": ("`softmax_pool`, as shares of the floor", softmax, _shares),
+}
 
 
 @click.command(help=__doc__)
-@click.argument("names", nargs=-1, required=True, type=click.Choice(list(TABLES)))
+@click.argument("names", nargs=-1, type=click.Choice(list(TABLES)))
 @click.option("--seed", "seeds", multiple=True, default=[21, 22], help="Draws the rows of grids.")
 @click.option("--json", "path", type=click.Path(path_type=Path), help="Also write the rows here.")
 def main(names: tuple[str, ...], seeds: tuple[int, ...], path: Path | None) -> None:
     tables: dict[str, list[Result]] = {}
-    for name in names:
-        by_seed = {f"grids, seed {seed}": grids(seed) for seed in seeds}
-        for title, rows in (by_seed if name == "grids" else {name: TABLES[name]()}).items():
-            results = tables[title] = []
-            for row in rows:
-                results.append(row())
-                mx.clear_cache()
-                PYTORCH.release()
-                if path:
-                    path.write_text(json.dumps({"device": torch.cuda.get_device_name(), **tables}))
-            click.echo(
-                "\n".join(
-                    [title, tabulate(results, "keys", floatfmt=".3f"), *_summary(results), ""]
-                )
-            )
+    for name in names or TABLES:
+        title, rows, table = TABLES[name]
+        results = tables[name] = []
+        for row in chain(*map(grids, seeds)) if rows is grids else rows():
+            results.append(row())
+            mx.clear_cache()
+            PYTORCH.release()
+        click.echo(f"{title}:\n\n{table(results)}\n")
+    if path:
+        path.write_text(json.dumps({"device": torch.cuda.get_device_name(), **tables}))
+    judged = [each for results in tables.values() for each in results if "right" in each]
+    if failed := [each["row"] for each in judged if not all(map(each.get, _VERDICTS))]:
+        raise click.ClickException(f"wrong, or not the same bits twenty times: {failed}")
 
 
 if __name__ == "__main__":

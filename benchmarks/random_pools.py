@@ -1,6 +1,6 @@
 """Random pools beside PyTorch, forward and in training, as shares of the memory floor.
 
-    python -m benchmarks.random_pools --seed 21
+    python -m benchmarks.random_pools --seed 21 --seed 22
 
 It needs an NVIDIA GPU. Every row is first compared with PyTorch, values and gradient.
 """
@@ -9,7 +9,6 @@ import json
 import math
 import random
 import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from mlxpool.core.dtypes import dtype_name
 from mlxpool.tools.bench.calls import Calls
 from mlxpool.tools.bench.rows import Row, window_row
 from mlxpool.tools.bench.timing import measure
+from mlxpool.tools.cases.values import LAYOUTS
 from mlxpool.tools.jobs import listed
 
 _SECONDS = 0.01
@@ -142,50 +142,64 @@ def run(pool: Pool, pytorch: Torch, bytes_per_second: float) -> Result:
     return Result(pool.kind, row.layout, str(pool), right, floors, ours, theirs)
 
 
-def report(results: list[Result]) -> str:
-    shares = defaultdict(list)
-    lines = [f"{len(results)} pools, {sum(not each.right for each in results)} wrong"]
-    for index, name in enumerate(("forward", "training")):
+def summary(groups: dict[str, list[Any]], heading: str) -> str:
+    """A row for each group of results, which have `floors`, `ours` and `pytorch`."""
+
+    def shares(results: list[Any], index: int) -> Iterator[str]:
         ours = [each.floors[index] / each.ours[index] for each in results]
-        theirs = [each.floors[index] / each.pytorch[index] for each in results]
-        for each, share in zip(results, ours, strict=True):
-            shares[each.kind, index, each.layout].append(share)
-        behind = sum(each.ours[index] > each.pytorch[index] for each in results)
-        lines.append(
-            f"{name}: {statistics.geometric_mean(ours):.1%} of the floor, worst {min(ours):.1%}; "
-            f"PyTorch {statistics.geometric_mean(filter(None, theirs)):.1%}, and faster on {behind}"
-        )
-    columns = [
-        (index, layout) for index in (0, 1) for layout in ("channels_last", "channels_first")
+        theirs = filter(None, (each.floors[index] / each.pytorch[index] for each in results))
+        yield from (f"{share:.0%}" for share in (statistics.geometric_mean(ours), min(ours)))
+        yield f"{statistics.geometric_mean(theirs):.1%}"
+
+    rows = [
+        [name, len(some), *shares(some, 0), *shares(some, 1)]
+        for name, some in groups.items()
+        if some
     ]
-    table = [
-        [
-            kind,
-            *(
-                f"{statistics.geometric_mean(s):.0%}" if (s := shares[(kind, *each)]) else ""
-                for each in columns
-            ),
-        ]
-        for kind in sorted({each.kind for each in results})
-    ]
-    headers = ["Kind", "Forward, last", "Forward, first", "Training, last", "Training, first"]
-    return "\n".join([*lines, "", tabulate(table, headers, "github")])
+    headers = [heading, "Rows", "Forward", "Worst", "PyTorch", "Training", "Worst", "PyTorch"]
+    return tabulate(rows, headers, "github", disable_numparse=True)
+
+
+def verdict(results: list[Any]) -> str:
+    wrong = sum(not each.right for each in results)
+    behind = sum(any(map(float.__gt__, each.ours, each.pytorch)) for each in results)
+    return (
+        f"Of {len(results)} rows, {wrong} differ from eager PyTorch, and it is faster on {behind}."
+    )
+
+
+def report(by_seed: dict[int, list[Result]]) -> str:
+    results = [each for some in by_seed.values() for each in some]
+    kinds = sorted({each.kind for each in results})
+    groups = {kind: [each for each in results if each.kind == kind] for kind in kinds}
+    groups |= {name: [each for each in results if each.layout == name] for name in LAYOUTS}
+    groups |= {f"seed {seed}": some for seed, some in by_seed.items()} | {"**All**": results}
+    return f"{summary(groups, 'Pools')}\n\n{verdict(results)}"
 
 
 @click.command(help=__doc__)
-@click.option("--seed", default=21, show_default=True, help="Seeds 1 to 11 shaped the choices.")
-@click.option("--count", default=140, show_default=True)
+@click.option(
+    "--seed",
+    "seeds",
+    multiple=True,
+    default=[21, 22],
+    help="Seeds 1 to 11 and 31 shaped the choices.",
+)
+@click.option("--count", default=140, show_default=True, help="For each seed.")
 @click.option("--json", "file", type=Path, help="Also write every row here.")
-def main(seed: int, count: int, file: Path | None) -> None:
-    results, pytorch = [], Torch("cuda")
+def main(seeds: tuple[int, ...], count: int, file: Path | None) -> None:
+    by_seed, pytorch = {seed: list[Result]() for seed in seeds}, Torch("cuda")
     bytes_per_second = pytorch.copy_bandwidth()
-    for pool in pools(seed, count):
-        results.append(run(pool, pytorch, bytes_per_second))
-        mx.clear_cache()
-        pytorch.release()
+    for seed, results in by_seed.items():
+        for pool in pools(seed, count):
+            results.append(run(pool, pytorch, bytes_per_second))
+            mx.clear_cache()
+            pytorch.release()
+    rows = [each._asdict() for results in by_seed.values() for each in results]
     if file:
-        file.write_text(json.dumps([each._asdict() for each in results]))
-    click.echo(report(results))
+        file.write_text(json.dumps(rows))
+    click.echo(f"A copy moves {bytes_per_second / 1e9:,.0f} GB/s.\n\n{report(by_seed)}")
+    raise SystemExit(not all(row["right"] for row in rows))
 
 
 if __name__ == "__main__":

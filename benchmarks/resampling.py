@@ -1,6 +1,6 @@
 """Random resizes beside PyTorch, forward and in training, as shares of the memory floor.
 
-    python -m benchmarks.resampling --seed 21
+    python -m benchmarks.resampling --seed 21 --seed 22
 
 It needs an NVIDIA GPU. Every row is first compared with PyTorch, values and gradient.
 """
@@ -8,7 +8,6 @@ It needs an NVIDIA GPU. Every row is first compared with PyTorch, values and gra
 import json
 import math
 import random
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,10 +16,10 @@ import click
 import mlx.core as mx
 import numpy as np
 import torch
-from tabulate import tabulate
 
 import mlxpool
 from benchmarks.pytorch import Torch
+from benchmarks.random_pools import summary, verdict
 from mlxpool.tools.bench.timing import measure
 
 _KINDS = ("nearest", "linear", "linear", "cubic", "antialias", "grid")
@@ -142,38 +141,24 @@ def run_resize(row: Row, bytes_per_second: float) -> Result:
     return Result(row, right, (floor, 2 * floor), timings, pytorch)
 
 
-def report(results: list[Result]) -> str:
-    def line(name: str, some: list[Result]) -> Iterator[Any]:
-        yield from (name, len(some))
-        for index in range(2):
-            ours = [each.floors[index] / each.ours[index] for each in some]
-            theirs = [each.floors[index] / each.pytorch[index] for each in some]
-            shares = statistics.geometric_mean(ours), min(ours), statistics.geometric_mean(theirs)
-            yield from (f"{share:.1%}" for share in shares)
-
-    kinds = {kind: [each for each in results if each.row.kind == kind] for kind in _KINDS}
-    kinds["all resizes"] = results
-    headers = ["Kind", "Rows", "Forward", "Worst", "PyTorch", "Training", "Worst", "PyTorch"]
-    table = tabulate([[*line(*each)] for each in kinds.items() if each[1]], headers, "github")
-    wrong = sum(not each.right for each in results)
-    behind = sum(any(map(float.__gt__, each.ours, each.pytorch)) for each in results)
-    return f"{len(results)} rows, {wrong} wrong, {behind} slower than PyTorch\n\n{table}"
-
-
 @click.command(help=__doc__)
-@click.option("--seed", default=21, show_default=True, help="Seeds 1 to 3 shaped the choices.")
-@click.option("--count", default=90, show_default=True)
+@click.option(
+    "--seed", "seeds", multiple=True, default=[21, 22], help="Seeds 1 to 3 shaped the choices."
+)
+@click.option("--count", default=90, show_default=True, help="For each seed.")
 @click.option("--json", "file", type=Path, help="Also write every row here.")
-def main(seed: int, count: int, file: Path | None) -> None:
+def main(seeds: tuple[int, ...], count: int, file: Path | None) -> None:
     results, bytes_per_second = [], PYTORCH.copy_bandwidth()
-    for row in rows(seed, count):
+    for row in (row for seed in seeds for row in rows(seed, count)):
         if row.kind != "grid":  # those are timed by benchmarks.points
             results.append(run_resize(row, bytes_per_second))
             mx.clear_cache()
             PYTORCH.release()
     if file:
         file.write_text(json.dumps([each._asdict() for each in results]))
-    click.echo(report(results))
+    kinds = {kind: [each for each in results if each.row.kind == kind] for kind in _KINDS}
+    click.echo(f"{summary(kinds | {'**All**': results}, 'Resizes')}\n\n{verdict(results)}")
+    raise SystemExit(not all(each.right for each in results))
 
 
 if __name__ == "__main__":

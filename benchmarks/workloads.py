@@ -1,7 +1,7 @@
 """Time the workloads of `mlxpool bench` beside PyTorch, in float16 and in both layouts.
 
 \b
-    python -m benchmarks.workloads                    # sequences, downsampling and regions
+    python -m benchmarks.workloads                    # all but the plain windows' workloads
     python -m benchmarks.workloads blur-pool regions  # workloads, or groups of them
 
 The peer of a pool over boxes is torchvision, and that of any other is torch.compile. The floor is
@@ -78,7 +78,7 @@ def measure(row: Row, pytorch: Torch, bandwidth: float) -> dict[str, Any]:
         "row": str(row).removesuffix(", float16"),
         "floor": floor,
         "forward": forward,
-        "of floor": floor / forward,
+        "share": f"{floor / forward:.0%}",
         "training": training,
         **(beside_pytorch(row, calls, trained, pytorch) if form_of(row.case.function) else {}),
     }
@@ -87,7 +87,7 @@ def measure(row: Row, pytorch: Torch, bandwidth: float) -> dict[str, Any]:
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice([*GROUPS, *WORKLOADS]), metavar="[NAME]...")
 def main(names: Sequence[str]) -> None:
-    names = names or ("sequences", "downsampling", "regions")
+    names = names or ("sequences", "downsampling", "median", "regions")
     members = [member for name in names for member in GROUPS.get(name, [name])]
     rows = [named_row(name, layout, "float16") for layout in LAYOUTS for name in members]
     pytorch, table = Torch("cuda"), []
@@ -96,7 +96,9 @@ def main(names: Sequence[str]) -> None:
         table.append(measure(row, pytorch, bandwidth))
         mx.clear_cache()
         pytorch.release()
-    click.echo(tabulate(table, "keys", "github", floatfmt=".3g"))
+    errors = [each.pop(key, 0) for each in table for key in ("error", "gradient error")]
+    click.echo(tabulate(table, "keys", "github", floatfmt=".3f"))
+    click.echo(f"\nThe largest relative error, of a result or a gradient, is {max(errors):.0e}.")
 
 
 if __name__ == "__main__":

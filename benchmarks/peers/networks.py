@@ -4,9 +4,11 @@
     python -m benchmarks.peers.networks              # all five
     python -m benchmarks.peers.networks resnet unet
 
-Times are in milliseconds, under mx.compile. On CUDA, MLX takes minutes to compile a training step.
+Times are in milliseconds, under mx.compile, and the three forms take turns. On CUDA, MLX takes
+minutes to compile a training step.
 """
 
+import statistics
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -17,7 +19,7 @@ import mlx.nn as nn
 from tabulate import tabulate
 
 import mlxpool
-from mlxpool.tools.bench.timing import measure
+from mlxpool.tools.bench.timing import Timed, measure_in_turns
 
 
 def unit(
@@ -119,7 +121,7 @@ NETWORKS: dict[str, tuple[Callable[[], list[nn.Module]], tuple[int, ...]]] = {
 CHANGES = {"mlx.nn": lambda model: None, "patch": mlxpool.patch, "fuse": mlxpool.fuse}
 
 
-def milliseconds(name: str, change: Callable[[Any], Any], batch: int, training: bool) -> float:
+def step_of(name: str, change: Callable[[Any], Any], batch: int, training: bool) -> Timed:
     layers, sample = NETWORKS[name]
     model, x = nn.Sequential(*layers()), mx.random.normal((batch, *sample), dtype=mx.float16)
     model.set_dtype(mx.float16)
@@ -131,7 +133,7 @@ def milliseconds(name: str, change: Callable[[Any], Any], batch: int, training: 
 
     step = nn.value_and_grad(model, loss) if training else lambda x: model(x)
     compiled = mx.compile(step, inputs=model.state, outputs=model.state)
-    return 1000 * measure(lambda: (compiled(x), model.state), 0.1).median
+    return lambda: (compiled(x), model.state)
 
 
 @click.command(help=__doc__)
@@ -139,12 +141,23 @@ def milliseconds(name: str, change: Callable[[Any], Any], batch: int, training: 
 @click.option("--batch", default=32, show_default=True, help="Beside a batch of 1.")
 def main(names: tuple[str, ...], batch: int) -> None:
     rows = []
-    for name in names or NETWORKS:
-        for size, training in ((1, False), (batch, False), (batch, True)):
-            times = [milliseconds(name, change, size, training) for change in CHANGES.values()]
-            rows.append([name, size, "training" if training else "forward", *times])
+    for label, size, training in (
+        ("Forward", 1, False),
+        ("Forward", batch, False),
+        ("Training", batch, True),
+    ):
+        gains = []
+        for name in names or NETWORKS:
+            steps = [step_of(name, change, size, training) for change in CHANGES.values()]
+            times = [1000 * timing.median for timing in measure_in_turns(steps, 0.15)]
+            gains.append([times[0] / time for time in times[1:]])
+            rows.append([label, size, name, *times, *gains[-1]])
+            del steps
             mx.clear_cache()
-    click.echo(tabulate(rows, ["Network", "Batch", "Pass", *CHANGES], "github", floatfmt=".2f"))
+        means = map(statistics.geometric_mean, zip(*gains, strict=True))
+        rows.append([label, size, "**Geometric mean**", *[None] * len(CHANGES), *means])
+    headers = ["Pass", "Batch", "Network", *CHANGES, "Speed-up, patch", "Speed-up, fuse"]
+    click.echo(tabulate(rows, headers, "github", floatfmt=".2f"))
 
 
 if __name__ == "__main__":
