@@ -38,8 +38,7 @@ class Window(NamedTuple):
 
     def fixed_divisor(self, count_padding: bool) -> int | None:
         """The divisor that all windows share at any input size, if there is one."""
-        unpadded = all(pair == (0, 0) for pair in self.padding)
-        uniform = not self.ceil_mode and (count_padding or unpadded)
+        uniform = not self.ceil_mode and (count_padding or {*self.padding} == {(0, 0)})
         return math.prod(self.kernel) if uniform else None
 
 

@@ -104,7 +104,7 @@ class Call(NamedTuple, Generic[G]):
 
     def others(self) -> Arrays:
         """All operands but the first, fixed."""
-        return self.fixed_but([0])[1:]
+        return (*map(self.on.stop_gradient, self.inputs[1:]),)
 
     def fixed_but(self, varying: Sequence[int]) -> Arrays:
         return tuple(x if i in varying else self.fixed(i) for i, x in enumerate(self.inputs))

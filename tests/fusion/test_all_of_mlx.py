@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 
 import mlxpool
 from tests.comparing import assert_close
+from tests.fusion.conftest import needs_quantized_products
 from tests.fusion.programs import values
 
 SPACES = {"": mx, "fast.": mx.fast, "fft.": mx.fft, "linalg.": mx.linalg, "random.": mx.random}
@@ -277,6 +278,8 @@ def calling(function, arguments, **keywords):
 @pytest.mark.filterwarnings("ignore::mlxpool.FusionWarning")
 @pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - SKIPPED))
 def test_function(name, fusing):
+    if name == "quantized_matmul":
+        needs_quantized_products()
     function, required = FUNCTIONS[name], REQUIRED.get(name, {})
     choices = [OWN[name]] if name in OWN else USUAL
     if name.startswith("linalg.") or name == "random.multivariate_normal":
@@ -300,6 +303,8 @@ def made(kind, arguments):
 
 @pytest.mark.parametrize("name", sorted({*CLASSES} - SKIPPED))
 def test_layer(name, fusing):
+    if name == "QuantizedLinear":
+        needs_quantized_products()
     kind = getattr(nn, name)
     layers = [make() for make in LAYERS.get(name, [])]
     layers = layers or [layer for arguments in CONSTRUCTIONS for layer in made(kind, arguments)]

@@ -9,6 +9,7 @@ from mlx.utils import tree_flatten
 
 import mlxpool
 from tests.comparing import assert_close
+from tests.fusion.conftest import needs_quantized_products
 
 
 class BasicBlock(nn.Module):
@@ -68,6 +69,9 @@ def bert():
 @pytest.mark.parametrize("quantized", [False, True], ids=["float", "quantized"])
 @pytest.mark.parametrize("make", [resnet, bert])
 def test_every_pool_is_fused(make, quantized, training, fusing):
+    if quantized and make is bert:
+        needs_quantized_products()
+
     def prepared(change):
         mx.random.seed(0)
         model, inputs = make()
