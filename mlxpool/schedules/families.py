@@ -16,8 +16,9 @@ from mlxpool.schedules.planner import preferences
 from mlxpool.schedules.symbols import Shortcut, shortcut
 from mlxpool.schedules.tables import Table
 
-# A shortcut costs as much as ten plans, so each waits for this many more misses than the last.
-_MISSES = 3
+# A shortcut costs as much as ten plans. The first waits for a few calls, and each other for more
+# than the last, so that a family whose sizes share few branches loses little.
+_FIRST_WAIT, _FURTHER_WAIT = 3, 15
 _MOST_TRIES = 12
 
 
@@ -25,7 +26,7 @@ _MOST_TRIES = 12
 class _Family:
     shortcuts: tuple[Shortcut, ...] = ()
     tries: int = 0
-    misses: int = 0
+    wait: int = _FIRST_WAIT
 
 
 class Families:
@@ -41,10 +42,12 @@ class Families:
         family = self._family(problem.op, resized(sizes.append), problem.dtype)
         for each in family.shortcuts:
             if planned := each(*sizes):
+                family.wait -= _FIRST_WAIT  # they pay for the next one
                 return planned
-        family.misses += 1
-        if family.tries < _MOST_TRIES and family.misses >= _MISSES * (family.tries + 1):
-            family.tries, family.misses = family.tries + 1, 0
+        family.wait -= 1
+        if family.wait <= 0 and family.tries < _MOST_TRIES:
+            family.tries += 1
+            family.wait = _FURTHER_WAIT * family.tries
             with suppress(TypeError, AttributeError):  # the planner did what symbols cannot follow
                 family.shortcuts += (shortcut(partial(_planned, problem, self._table), sizes),)
         return None

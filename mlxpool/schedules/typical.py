@@ -30,6 +30,8 @@ def typical(job: WindowJob) -> WindowJob:
 def _rounded(axis: Axis, channels: int) -> Axis:
     if not isinstance(axis, Sliding) or axis.size < _LONG_AXIS or axis.out < 2 * _ALIGNMENT:
         return axis
+    if axis.before + axis.after > axis.size:  # fewer windows could leave it no cells
+        return axis
 
     def alignment(size: int, out: int) -> list[int]:
         return [math.gcd(cells * channels, _ALIGNMENT) for cells in (size, out)]

@@ -563,3 +563,12 @@ def test_indices_keep_their_plane_into_and_out_of_a_fused_function(rehearsal):
     assert unpool(*pool(X)).shape == X.shape and rehearsal[0] == "Transformed"
     with pytest.raises(ValueError, match=r"output_size=\(5, 5\)"):
         unpool(*pool(mx.zeros((2, 5, 5, 4))))
+
+
+def test_a_python_module_that_gives_way_to_another(rehearsal, uncompiled):
+    fused = mlxpool.fuse(lambda x, settings: mlxpool.max_pool2d(x * settings.scale, 2))
+    for scale in (2.0, 5.0):
+        settings = types.ModuleType("settings")
+        settings.scale = scale
+        assert fused(mx.ones((1, 2, 2, 1)), settings).item() == scale
+    assert rehearsal == ["Transformed"] * 2

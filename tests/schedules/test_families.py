@@ -5,12 +5,13 @@ import random
 from functools import lru_cache
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import mlxpool
 from mlxpool.api.pooling import MAXIMUM
 from mlxpool.core.problem import Problem
-from mlxpool.core.windows.axes import Sliding
+from mlxpool.core.windows.axes import Adaptive, Sliding
 from mlxpool.core.windows.planes import Windows
 from mlxpool.runtime import backends
 from mlxpool.runtime.gpu import GpuBackend
@@ -114,3 +115,15 @@ def test_large_images_of_many_sizes_share_their_rankings():
             x = mx.zeros((1, sizes.randint(450, 600), sizes.randint(450, 600), 64), mx.float16)
             mlxpool.max_pool2d(x, 3, 2, 1)
     assert 0 < planner._ranked.cache_info().misses - before <= 4
+
+
+@pytest.mark.parametrize("table", [tables.APPLE, tables.NVIDIA], ids=["apple", "nvidia"])
+def test_a_large_pool_that_is_mostly_padding_is_planned(table):
+    with planning(table):
+        assert mlxpool.avg_pool1d(mx.zeros((37449, 448, 1)), 2048, 2, 2047).shape[1] == 1248
+        assert mlxpool.avg_pool2d(mx.zeros((176, 256, 372, 1)), 31, 1, 5000).shape[1] == 10226
+
+
+def test_the_span_of_adaptive_windows_is_that_of_the_longest():
+    for axis in (Adaptive(size, out) for size in range(1, 60) for out in range(1, 60)):
+        assert axis.span == axis.cells(np.arange(axis.out))[1].max()

@@ -1,6 +1,5 @@
 """Where the windows lie along one axis. All window arithmetic on the host is here."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -109,7 +108,9 @@ class Adaptive(NamedTuple):
     @property
     def span(self) -> int:
         """The most cells in a window."""
-        return ceil_div(self.size - math.gcd(self.size % self.out, self.out), self.out) + 1
+        # A window can overhang at both ends, unless what is left over divides their number.
+        rest = self.size % self.out or self.out
+        return ceil_div(self.size, self.out) + ceil_div(self.out % rest, self.out)
 
     @property
     def taps(self) -> int:

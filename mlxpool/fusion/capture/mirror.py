@@ -157,7 +157,7 @@ class Mirror:
         if kind is CellType:
             return self._slots(source, self._keep(source, CellType()), lambda _: _CELL, label)
         if kind is ModuleType:
-            namespace = self._ledger.hold(vars(source.value))  # a module never gets another
+            (namespace,) = self._ledger.read(source, reading.namespace)
             return namespaces.module_showing(self._globals(namespace, self._builtins), self.refuse)
         if issubclass(kind, type):
             return self._class(source)

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import mlx.core as mx
@@ -70,6 +70,10 @@ def contents(container: Any, layout: Any) -> Iterable[Any]:
 
 def fields(owner: Any, names: Iterable[str]) -> Iterable[Any]:
     return [object.__getattribute__(owner, name) for name in names]
+
+
+def namespace(module: ModuleType, _: None) -> Iterable[Any]:
+    return (module.__dict__,)
 
 
 def slots(owner: Any, descriptors: Iterable[Any]) -> Iterable[Any]:
