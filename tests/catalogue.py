@@ -70,6 +70,17 @@ def _fused_convolution(r):
     return posed(mlxpool.fuse(block), x, mx.zeros((32, 3, 3, 1), dtype))
 
 
+def _fused_pair(r):
+    other, size = r.choice([mlxpool.min_pool2d, mlxpool.avg_pool2d]), r.choice([2, 3, 5])
+    layout, window = r.choice(LAYOUTS), (size, r.choice([1, 2]), size // 2)
+
+    def block(x):
+        return mlxpool.max_pool2d(x, *window, layout=layout) - other(x, *window, layout=layout)
+
+    shape = laid_out(layout, 8, r.choice(CHANNELS), *r.choices(SIZES[2][:9], k=2))
+    return posed(mlxpool.fuse(block), mx.zeros(shape, r.choice(FLOATS)), gradients=False)
+
+
 def _fused_decoder(r):
     layout, dtype = r.choice(LAYOUTS), r.choice(FLOATS)
     (own, other), sizes = r.choices(CHANNELS, k=2), r.choices(SIZES[2][:9], k=2)
@@ -94,6 +105,7 @@ SOURCES = [
     *(partial(_of_record, record) for record in ALL_RECORDS.values()),
     _fused_program,
     _fused_convolution,
+    _fused_pair,
     _fused_decoder,
     _between_convolutions,
 ]

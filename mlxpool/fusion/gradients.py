@@ -121,7 +121,7 @@ def _result(node: Node, *inputs: mx.array) -> list[mx.array]:
 def _deviation_vjp(x: mx.array, axes: Sequence[int], cotangent: mx.array) -> mx.array:
     """What passes through the mean adds up to zero, or to NaN, which needs no sweep to tell."""
     mean = mx.mean(x, axes, keepdims=True)
-    return (x - mean) * 2 * (cotangent + (0 * cotangent + 0 * mean))
+    return (x - (mean + 0 * mean)) * 2 * (cotangent + 0 * cotangent)
 
 
 def _pool_vjp(node: Node, inputs: list[mx.array], cotangent: mx.array) -> Sequence[mx.array | None]:

@@ -42,6 +42,7 @@ BINARY = [
     lambda x, y: x * (y > 0),
     lambda x, y: mx.where(y < 0, x, 2 * y),
     lambda x, y: x * mx.stop_gradient(y),
+    lambda x, y: x * mx.rsqrt(mx.square(y) + 1),
 ]
 
 
@@ -100,8 +101,9 @@ class RandomProgram:
         self.axes = tuple(range(1, self.rank + 1) if self.last else range(2, self.rank + 2))
         self.layout = "channels_last" if self.last else "channels_first"
 
-        before = self._elementwise(shape, rng.randint(1, 3))
-        pool = rng.choice([self._sliding] * 3 + [self._same, self._global, self._chain])()
+        before = self._elementwise(shape, rng.randint(0, 3))
+        kinds = [self._same, self._global, self._chain, self._pair, self._norm]
+        pool = rng.choice([self._sliding] * 3 + kinds)()
         with mlxpool.use_backend("mlx"):
             pooled = pool(self.arrays[0]).shape
         after = self._elementwise(pooled, rng.randint(0, 2))
@@ -173,6 +175,28 @@ class RandomProgram:
         peak, mean = self._pool("max_pool", 3, 1, 1), self._pool("avg_pool", 3, 1, 1, False, False)
         return self.rng.choice([lambda x: x * (peak(x) == x), lambda x: mean(x) - x])
 
+    def _pair(self):
+        rng = self.rng
+        kernel = rng.choice([2, 3, 3, 4])
+        window = kernel, rng.randint(1, 3), rng.randint(0, kernel // 2)
+        peak = self._pool("max_pool", *window, ties=rng.choice(["first", "split"]))
+        mean = self._pool("avg_pool", *window, False, rng.random() < 0.5)
+        other = rng.choice([mean, self._pool("min_pool", *window), lambda x: peak(-x)])
+        if rng.random() < 0.2:
+            peak, other = (self._pool(f"adaptive_{name}_pool", kernel) for name in ("max", "avg"))
+        join = rng.choice(BINARY[:3])
+        return lambda x: join(other(x), peak(x))
+
+    def _norm(self):
+        axes = self.rng.choice([self.axes, (0, *self.axes)])
+
+        def normed(x):
+            wide = x.astype(mx.float32)
+            scale = mx.rsqrt(wide.var(axes, keepdims=True) + 1)
+            return x + ((wide - wide.mean(axes, keepdims=True)) * scale).astype(x.dtype)
+
+        return normed
+
     def _global(self):
         rng, axes = self.rng, self.axes
         pools = [
@@ -185,8 +209,17 @@ class RandomProgram:
 
     def _chain(self):
         rng, axis = self.rng, -1 if self.last else 1
-        name, chained = rng.choice(["max_pool", "max_pool", "avg_pool"]), rng.random() < 0.5
-        pools = [self._pool(name, 2 * reach + 1, 1, reach) for reach in rng.choices([1, 2], k=2)]
+        kinds = [
+            ("max_pool", {}),
+            ("min_pool", {}),
+            ("max_pool", {"ties": "split"}),
+            ("avg_pool", {}),
+        ]
+        pools = [
+            self._pool(name, rng.randint(2, 7), 1, "same", **options)
+            for name, options in rng.choices(kinds, [5, 1, 1, 2], k=2)
+        ]
+        chained = rng.random() < 0.5
 
         def joined(x):
             first = pools[0](x)

@@ -8,12 +8,14 @@ import pytest
 
 import mlxpool
 from mlxpool import avg_pool2d, max_pool2d
+from mlxpool.fusion.graph import transforms
 from mlxpool.schedules.fused.chain import Chained
 from mlxpool.schedules.fused.sweep import Sweeping
 from tests.conftest import GPU
 from tests.fusion.programs import assert_same, values
 from tests.fusion.test_function import assert_trains_alike
 from tests.spy import launches
+from tests.variant_cases import LAST, VARIANTS, variant_case
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -98,6 +100,40 @@ def test_chain(plane, bands, kernels):
     check(kernels, "chain", sppf, arrays((3, *plane, 32), (32,)), Chained(48, 8, 2, bands))
 
 
+def spp(x):
+    return mx.concatenate([x, *(max_pool2d(x, size, 1, size // 2) for size in (5, 9, 13))], -1)
+
+
+def winners(x):
+    def peak(x, size):
+        return max_pool2d(x, size, 1, "same", layout="channels_first")
+
+    least = mlxpool.min_pool2d(peak(x, 2), (3, 1), 1, "same", layout="channels_first")
+    return mx.concatenate(
+        [peak(x, (7, 4)), least, peak(x, 2), peak(x, (12, 7)), peak(x, (1, 5))], 1
+    )
+
+
+@pytest.mark.parametrize("keeps", [False, True], ids=["taps found again", "taps kept"])
+@pytest.mark.parametrize(
+    ("function", "shapes", "dtype", "choice"),
+    [
+        (sppf, [(3, 9, 7, 8), (8,)], mx.float16, None),
+        (sppf, [(1, 31, 35, 8), (8,)], mx.float16, Chained(48, 4, 2, 3)),
+        (sppf, [(1, 530, 3, 1), (1,)], mx.bfloat16, Chained(32)),
+        (spp, [(1, 31, 35, 4)], mx.float16, Chained(48, 2, 2, 3)),
+        (winners, [(2, 3, 12, 19)], mx.float32, None),
+    ],
+    ids=["one box", "many", "more rows than taps can number", "nested windows", "uneven windows"],
+)
+def test_the_gradient_of_a_chain(function, shapes, dtype, choice, keeps, kernels, request):
+    if keeps:
+        request.getfixturevalue("saving")
+    with launches(kernels, choice and {"chain": choice, "chaingradient": choice}) as ran:
+        assert_same(function, arrays(*shapes, dtype=dtype))
+    assert "chaingradient" in ran and "spread" not in ran
+
+
 def test_chain_of_several_kinds_channels_first(kernels):
     check(kernels, "chain", mixed, arrays((2, 3, 11, 10), dtype=mx.float32))
 
@@ -123,6 +159,45 @@ def test_load_and_store(kernels):
         return heat == max_pool2d(heat, 3, 1, 1)
 
     check(kernels, "pool", peaks, arrays((2, 9, 10, 8), (8,)))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_pair_of_pools(name, kernels):
+    dtype = {"vector": mx.bfloat16, "staged-1d": mx.bfloat16, "direct": mx.float32}.get(
+        name, mx.float16
+    )
+    (peak, forced), (mean, _) = variant_case(name, "max", dtype), variant_case(name, "avg")
+    # A maximum and an average have a state of twice the size.
+    is_small = "dilation" in peak.options or name.startswith(("staged", "separable"))
+    other = (lambda x: peak(-x)) if is_small else mean
+    with launches(kernels, {"pool": forced["pool"]}) as ran:
+        explanation = assert_same(lambda x: peak(x) + other(x), [peak.input()], gradients=False)
+    assert ran and len(explanation.kernels) == 1
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if LAST in VARIANTS[name]])
+def test_a_slice_is_read_in_place(name, kernels, monkeypatch):
+    monkeypatch.setattr(transforms, "SECTOR", 0)  # however few its channels
+    case, forced = variant_case(name, "max")
+    batch, first, *others, channels = case.input().shape
+    spare, skipped = (8, 8) if channels % 8 == 0 else (3, 1)
+    (x,) = arrays((batch, 2 * first + 1, *(size + 1 for size in others), channels + spare))
+    spatial = (slice(1, None, 2), *[slice(-1)] * len(others))
+    is_global = case.options == {"output_size": 1}
+    cut = (..., *(() if is_global else spatial), slice(skipped, skipped + channels))
+    with launches(kernels, {"pool": forced["pool"]}) as ran:
+        explanation = assert_same(lambda x: case(x[cut]), [x], gradients=False)
+    assert ran and not explanation.left_out
+
+
+def test_a_sweep_reads_slices_in_place(kernels):
+    def gated(x):
+        return (x[:, 1:, :16] * mx.sigmoid(x[:, :-1, 19:35])).mean(1), x[::2, ::3].max(1)
+
+    operands = arrays((3, 70, 40))
+    check(kernels, "sweep", gated, operands)
+    with launches(kernels):
+        assert not assert_same(gated, operands).left_out
 
 
 def test_an_integer_image(kernels):

@@ -1,5 +1,6 @@
 """What becomes one kernel, and that the cut graph keeps its values and gradients."""
 
+import itertools
 import random
 
 import mlx.core as mx
@@ -8,6 +9,8 @@ import pytest
 
 import mlxpool
 from mlxpool import avg_pool2d, global_avg_pool, global_max_pool, max_pool2d
+from mlxpool.fusion.patterns import find_sweeps
+from mlxpool.runtime import backends
 from mlxpool.tools.cases.fused import BLOCKS
 from tests.comparing import assert_close
 from tests.fusion.programs import assert_same, values
@@ -109,6 +112,21 @@ CASES = {
         [X],
         ["Negative max pool"],
     ),
+    "channels last, over channels-first memory": (
+        lambda x, s: nn.relu(max_pool2d(x.transpose(0, 2, 3, 1) * s, 2) + s),
+        [(2, 8, 9, 6), CHANNELS],
+        ["Multiply max pool Add Maximum"],
+    ),
+    "a pyramid of a transposed array": (
+        lambda x: spp(x.transpose(0, 2, 3, 1)),
+        [X],
+        ["max pool max pool max pool Concatenate"],
+    ),
+    "a slice, and weights": (
+        lambda x, s: max_pool2d(x[:, 1:, :, 8:] * mx.sqrt(mx.abs(s) + 1), 2),
+        [(2, 9, 8, 16), CHANNELS],
+        ["Abs Add Sqrt Multiply max pool"],
+    ),
     "squeeze and excite": (
         lambda x: (y := nn.silu(x)) * mx.sigmoid(global_avg_pool(y)),
         [X],
@@ -137,7 +155,27 @@ CASES = {
     "two sliding pools summed": (
         lambda x: max_pool2d(x, 2) + avg_pool2d(x, 2),
         [X],
+        ["max pool and avg pool Add"],
+    ),
+    "a morphological gradient": (
+        lambda x: max_pool2d(y := nn.relu(x), 3, 1, 1) + max_pool2d(-y, 3, 1, 1),
+        [X],
+        ["Maximum max pool and min pool Negative Add"],
+    ),
+    "a learned mix of two pools": (
+        lambda x, a: a * nn.AvgPool2d(3, 2, 1)(x) + (1 - a) * nn.MaxPool2d(3, 2, 1)(x),
+        [X, CHANNELS],
+        ["max pool and avg pool Multiply Subtract Multiply Add"],
+    ),
+    "two pools, of which one is also returned": (
+        lambda x: (y := avg_pool2d(x, 2), y + max_pool2d(x, 2)),
+        [X],
         ["avg pool", "max pool Add"],
+    ),
+    "two pools with other windows": (
+        lambda x: max_pool2d(x, 3, 1, 1) - avg_pool2d(x, 5, 1, 2),
+        [X],
+        ["avg pool", "max pool Subtract"],
     ),
     "a middle value returned": (lambda x: (y := nn.relu(x), max_pool2d(y, 2)), [X], ["max pool"]),
     "indices": (
@@ -189,6 +227,77 @@ CASES = {
 def test_kernels(name, rehearsal):
     function, shapes, kernels = CASES[name]
     assert summary(assert_same(function, arrays(*shapes))) == kernels
+
+
+def batch_norm(x, mean, variance):
+    return nn.relu((x - mean) * mx.rsqrt(mx.abs(variance) + 1))
+
+
+def test_weights_reach_a_kernel_with_no_primitive_on_the_way(rehearsal):
+    fused = mlxpool.fuse(lambda *given: max_pool2d(batch_norm(*given), 2))
+    plan = fused.plan(tuple(arrays(X, CHANNELS, CHANNELS)), {}, backends.choose())
+    assert {node.primitive for node in plan.traced.program.replay.nodes} == {"Input", "Pool"}
+
+
+def test_a_small_value_that_is_compared_twice_is_computed_once(rehearsal):
+    def function(x, variance):
+        scale = mx.rsqrt(mx.abs(variance) + 1)
+        return max_pool2d(x * (x > scale), 2), x[0, 0, 0] == scale
+
+    explanation = assert_same(function, arrays(X, CHANNELS))
+    assert "Rsqrt" in left_out(explanation) and "Rsqrt" not in explanation.kernels[0].steps
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("large", [False, True])
+def test_weights_over_a_large_array_are_swept(large, pooled, rehearsal, monkeypatch):
+    monkeypatch.setattr(find_sweeps, "LARGE_JOB_BYTES", 2**10 if large else 2**20)
+
+    def function(x, mean, variance, weight):
+        y = mx.conv2d(batch_norm(x, mean, variance), weight)
+        return max_pool2d(y, 2) if pooled else y
+
+    # A program is kept for as long as its graph, so each case has a graph of its own.
+    operands = arrays(X, CHANNELS, CHANNELS, (4 + large, 3, 3, 8))
+    assert_same(function, operands)
+    assert ("Sweep" in rehearsal) == (large and pooled)
+
+
+VIEWED = {
+    "channels": (lambda x: max_pool2d(x[..., 8:], 2), True),
+    "a crop with steps": (lambda x: avg_pool2d(x[:, 1:-1, ::2], 3, 1, 1), True),
+    "a gate": (lambda x: max_pool2d(x[..., :8] * mx.sigmoid(x[..., 8:]), 2), True),
+    "a residual": (lambda x: avg_pool2d(x[..., :8], 3, 1, 1) + x[..., 8:], True),
+    "tokens": (lambda x: x[:, 1:].mean((1, 2)), True),
+    "a global pool": (lambda x: global_max_pool(x[:, 1:, 2:]), True),
+    "a resize": (lambda x: mlxpool.interpolate(x[..., 8:], (5, 4), mode="linear"), True),
+    "a pyramid": (lambda x: spp(x[..., 8:]), True),
+    "few channels": (lambda x: max_pool2d(x[..., :3], 2), False),
+    "reversed": (lambda x: max_pool2d(x[:, ::-1], 2), False),
+}
+
+
+@pytest.mark.parametrize("name", VIEWED)
+def test_a_slice_is_not_copied(name, rehearsal):
+    function, is_in_place = VIEWED[name]
+    assert ("Slice" not in left_out(assert_same(function, arrays((2, 9, 8, 16))))) == is_in_place
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations(range(4))], ids=str)
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_a_transpose_is_not_copied(order, layout, rehearsal):
+    def function(x):
+        x = x.transpose(order)
+        values, indices = max_pool2d(x, 3, 2, 1, return_indices=True, layout=layout)
+        return avg_pool2d(x, 3, 1, 1, layout=layout) - x, values, indices
+
+    operands = arrays((5, 6, 7, 8))
+    assert_same(function, operands)
+    plan = mlxpool.fuse(function).plan(tuple(operands), {}, backends.choose())
+    pools = [node for node in plan.traced.program.replay.nodes if node.primitive == "Pool"]
+    down, across = order[1:3] if layout == "channels_last" else order[2:]
+    is_copied = any(x.primitive == "Transpose" for node in pools for x in node.inputs)
+    assert is_copied == (across != down + 1)
 
 
 def test_more_operands_than_a_kernel_can_bind(rehearsal):
@@ -268,7 +377,27 @@ def test_batch_norm_trains_in_four_sweeps(rehearsal):
         return layers(x)
 
     mx.vjp(step, [x, *arrays(CHANNELS, CHANNELS)], [x])
-    assert rehearsal == ["Sweep"] * 4
+    assert rehearsal == ["PassingOn", *["Sweep"] * 3]
+
+
+@pytest.mark.usefixtures("saving")
+@pytest.mark.parametrize("ties", ["first", "split"])
+def test_the_gradient_of_a_pyramid(ties, rehearsal):
+    def pyramid(x, scale):
+        parts = [nn.silu(x * scale)]
+        for _ in range(3):
+            parts.append(max_pool2d(parts[-1], 5, 1, 2, ties=ties))
+        return mx.concatenate(parts, -1)
+
+    assert_same(pyramid, arrays(X, CHANNELS))
+    assert ("ChainRoutes" in rehearsal) == (ties == "first")
+    assert rehearsal[-1] == "Sweep"
+
+
+def test_an_input_is_not_copied_to_find_its_ties(rehearsal):
+    fused = mlxpool.fuse(lambda x: max_pool2d(x, 2, ties="split") * 2)
+    mx.grad(lambda x: fused(x).sum())(*arrays(X))
+    assert "Transformed" in rehearsal and "Sweep" not in rehearsal
 
 
 @pytest.mark.usefixtures("saving")
@@ -289,6 +418,9 @@ def test_the_backward_pass_is_fused(rehearsal):
         "average and max",
         "residual",
         "spp",
+        "a morphological gradient",
+        "channels last, over channels-first memory",
+        "a slice, and weights",
         "mean and deviation",
         "two pools",
         "a norm, and a residual",

@@ -18,7 +18,7 @@ struct PoolChainParams {
   PoolChainAxis h, w;
   PoolDivisor by_vectors, by_columns;  // in a zone
   PoolDivisor by_slabs;                // zones across the channels
-  PoolDivisor by_block;                // samples that lie together in one part of the target
+  PoolDivisor by_block;                // samples that lie together in one joined part
   int planes;                          // samples in a zone
 };
 
@@ -26,6 +26,7 @@ template <typename K>
 struct PoolChainBuffers {
   const device typename K::Source* source;
   device typename K::Target* target;
+  device uint8_t* taps[K::tapped];  // for each link, shaped like the source
   typename K::Load load;
 };
 
@@ -34,7 +35,7 @@ struct PoolWalker {
   int column;      // within the zone
   bool busy;       // whether `at` is in the array
   PoolRange rows;  // those that it stores
-  pool_index target, row_pitch, part_pitch;
+  pool_index joined, row_pitch, part_pitch;
   int side;  // the half of threadgroup memory that the next link uses
 };
 
@@ -61,15 +62,34 @@ POOL_FN PoolWalker pool_walker(thread const PoolChainParams& p, PoolThread t) {
   if (K::channels_last) {
     me.part_pitch = p.pool.channels;
     me.row_pitch = me.part_pitch * K::parts * width;
-    me.target = (me.at.sample * cells + me.at.w) * K::parts * me.part_pitch + me.at.channel;
+    me.joined = (me.at.sample * cells + me.at.w) * K::parts * me.part_pitch + me.at.channel;
   } else {
     pool_index outer = me.at.sample;
     const int inner = pool_take_digit(outer, p.by_block);
     me.part_pitch = cells * p.by_block.value;
     me.row_pitch = width;
-    me.target = outer * K::parts * me.part_pitch + inner * cells + me.at.w;
+    me.joined = outer * K::parts * me.part_pitch + inner * cells + me.at.w;
   }
   return me;
+}
+
+POOL_FN bool pool_owns(thread const PoolWalker& me, int h) {
+  return h >= me.rows.begin && h < me.rows.end;
+}
+
+POOL_FN pool_index pool_joined_offset(thread const PoolWalker& me, int part, int h) {
+  return me.joined + part * me.part_pitch + h * me.row_pitch;
+}
+
+// Where the group can read each thread's value. Every thread of the group must call it.
+template <typename V>
+POOL_FN const threadgroup V* pool_shown(PoolThread t, thread PoolWalker& me, V value) {
+  // Links take the halves in turn, so a thread writes where no slower one can still be reading.
+  threadgroup V* own = (threadgroup V*)t.memory + (me.side + t.index);
+  me.side = t.group_size - me.side;
+  *own = value;
+  pool_barrier();
+  return own;
 }
 
 template <typename K>
@@ -78,8 +98,7 @@ using PoolChainValue = pool_vec<typename K::Target, K::lanes>;
 template <typename K>
 POOL_FN void pool_chain_store(PoolChainBuffers<K> b, thread const PoolWalker& me, int part, int h,
                               PoolChainValue<K> value) {
-  if (h < me.rows.begin || h >= me.rows.end) return;
-  pool_store(b.target + (me.target + part * me.part_pitch + h * me.row_pitch), value);
+  if (pool_owns(me, h)) pool_store(b.target + pool_joined_offset(me, part, h), value);
 }
 
 // What a link keeps of the rows above: entry i has pooled the last i + 1 of them.
@@ -96,6 +115,17 @@ POOL_FN PoolRowsAbove<Link, N> pool_no_rows() {
     above.pooled[i] = pool_start<N>(typename Link::Reducer());
   }
   return above;
+}
+
+// Takes one more row, and returns the window that ends with it.
+template <typename Link, int N, typename States>
+POOL_FN States pool_down(thread PoolRowsAbove<Link, N>& above, States row) {
+  POOL_UNROLL
+  for (int i = Link::down - 1; i > 0; i--) {
+    above.pooled[i] = pool_merge(typename Link::Reducer(), above.pooled[i - 1], row);
+  }
+  above.pooled[0] = row;
+  return above.pooled[Link::down - 1];
 }
 
 POOL_FN float pool_link_cells(int first, int taps, int size) {
@@ -128,12 +158,7 @@ POOL_FN PoolChainValue<K> pool_link(thread const PoolChainParams& p, PoolChainBu
   const R reducer = {};
   pool_vec<typename R::State, K::lanes> row = pool_start<K::lanes>(reducer);
   if (pool_within(h, p.pool.h.source)) {
-    // Links take the halves in turn, so a thread writes where no slower one can still be reading.
-    threadgroup PoolChainValue<K>* own = (threadgroup PoolChainValue<K>*)t.memory;
-    own += me.side + t.index;
-    me.side = t.group_size - me.side;
-    *own = value;
-    pool_barrier();
+    const threadgroup PoolChainValue<K>* own = pool_shown(t, me, value);
     row = pool_convert(value, typename R::State());
     POOL_UNROLL
     for (int j = -Link::left; j < Link::across - Link::left; j++) {
@@ -145,17 +170,88 @@ POOL_FN PoolChainValue<K> pool_link(thread const PoolChainParams& p, PoolChainBu
       row = pool_combine(reducer, row, pool_convert(other, typename R::State()));
     }
   }
-  POOL_UNROLL
-  for (int i = Link::down - 1; i > 0; i--) {
-    above.pooled[i] = pool_combine(reducer, above.pooled[i - 1], row);
-  }
-  above.pooled[0] = row;
-
   const int completed = h + Link::above + 1 - Link::down;
   value = pool_link_result<Link>(p.pool, completed, me.at.w, typename K::Target(),
-                                 above.pooled[Link::down - 1]);
+                                 pool_down(above, row));
   pool_chain_store(b, me, Link::part, completed, value);
   return value;
+}
+
+template <typename K, typename Link>
+using PoolWinners = pool_vec<typename Link::Reducer::State, K::lanes>;
+
+// Cells are numbered from a row above any that a link sees, so that each is lifted only once.
+template <typename Link>
+POOL_FN int pool_chain_tap(thread const PoolChainParams& p, thread const PoolWalker& me, int h) {
+  return (h - me.at.h + p.h.before + p.h.after) * Link::pitch + me.column;
+}
+
+template <typename K, typename Link>
+POOL_FN PoolWinners<K, Link> pool_chain_lift(thread const PoolChainParams& p,
+                                             thread const PoolWalker& me, int h,
+                                             PoolChainValue<K> value) {
+  PoolWinners<K, Link> cells;
+  POOL_UNROLL
+  for (int i = 0; i < K::lanes; i++) {
+    pool_set(cells, i, Link::Reducer::lift(pool_get(value, i), pool_chain_tap<Link>(p, me, h), true));
+  }
+  return cells;
+}
+
+template <typename K, typename Link>
+POOL_FN PoolChainValue<K> pool_chain_best(thread const PoolChainParams& p,
+                                          PoolWinners<K, Link> winners) {
+  typedef typename Link::Reducer R;
+  pool_vec<float, K::lanes> best;
+  POOL_UNROLL
+  for (int i = 0; i < K::lanes; i++) {
+    pool_set(best, i, R::finish(R(), p.pool, PoolPlace(), pool_get(winners, i)));
+  }
+  return pool_convert(best, typename K::Target());
+}
+
+// From a winner's number in the whole window, to the link's tap. A link that pools the windows of
+// another names the nearest one that holds the winner, and so has the same winner.
+template <typename Link>
+POOL_FN uint pool_link_tap(uint number) {
+  if (Link::inner_rows + Link::inner_columns == 0 && Link::pitch == Link::across) return number;
+  const int row = number / Link::pitch, column = number % Link::pitch;
+  return pool_clamp(int(Link::above), row - Link::inner_rows, row) * Link::across +
+         pool_clamp(int(Link::left), column - Link::inner_columns, column);
+}
+
+// pool_link for a reducer that finds winners, whose taps it stores too.
+template <typename K, typename Link>
+POOL_FN PoolWinners<K, Link> pool_winning_link(thread const PoolChainParams& p, PoolChainBuffers<K> b,
+                                               PoolThread t, thread PoolWalker& me,
+                                               thread PoolRowsAbove<Link, K::lanes>& above, int h,
+                                               PoolWinners<K, Link> cells) {
+  typedef PoolWinners<K, Link> Winners;
+  const typename Link::Reducer reducer = {};
+  Winners row = pool_start<K::lanes>(reducer);
+  if (pool_within(h, p.pool.h.source)) {
+    const threadgroup Winners* own = pool_shown(t, me, cells);
+    row = cells;
+    POOL_UNROLL
+    for (int j = -Link::left; j < Link::across - Link::left; j++) {
+      const bool real = me.busy && pool_within(me.column + j, p.by_columns.value);
+      if (j != 0) row = pool_merge(reducer, row, Winners(own[real ? j * p.by_vectors.value : 0]));
+    }
+  }
+  const Winners window = pool_down(above, row);
+  const PoolPlace at = pool_moved(me.at, 0, h + Link::above + 1 - Link::down, me.at.w);
+  const PoolChainValue<K> best = pool_chain_best<K, Link>(p, window);
+  if (!pool_owns(me, at.h)) return window;
+  const int corner = pool_chain_tap<Link>(p, me, at.h) - Link::centre;
+  pool_vec<uint8_t, K::lanes> taps;
+  POOL_UNROLL
+  for (int i = 0; i < K::lanes; i++) {
+    const uint8_t number = uint8_t(pool_tag(reducer, p.pool, at, pool_get(window, i), corner));
+    pool_set(taps, i, uint8_t(pool_link_tap<Link>(number)));
+  }
+  pool_chain_store(b, me, Link::part, at.h, best);
+  pool_store(b.taps[Link::number] + pool_source_offset(p.pool, at), taps);
+  return window;
 }
 
 // In row `h` of the source, or in its last row if it has no such row.

@@ -1,14 +1,12 @@
 """Elementwise work without shapes: a graph of scalars whose inputs have names."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import mlx.core as mx
 
 from mlxpool.core.formula import graph, writing
 from mlxpool.core.formula.elementwise import ELEMENTWISE, MAPPED
-from mlxpool.core.formula.graph import Node, Shape
-from mlxpool.core.job import Spec
+from mlxpool.core.formula.graph import Node
 from mlxpool.core.streams import StreamOrDevice
 
 # An M1's instructions for a step, in its precise form and its quick one. Any other takes two.
@@ -21,24 +19,6 @@ _LENGTHS = {
     **dict.fromkeys(["Cos", "Sin"], (300, 300)),
 }
 _BFLOAT_ROUNDING = 5
-
-
-class Operand(NamedTuple):
-    """An array that broadcasts to a kernel's shape."""
-
-    dtype: mx.Dtype
-    repeats: tuple[int, ...]  # its axes of size 1. They count from the end, as vmap adds in front.
-
-    @staticmethod
-    def of(node: Node, shape: Shape) -> "Operand":
-        ones = [axis - len(shape) for axis, size in enumerate(node.shape) if size == 1]
-        return Operand(node.dtype, () if node.shape == shape else tuple(ones))
-
-    def spec(self, shape: Shape) -> Spec:
-        sizes = (
-            1 if axis in self.repeats else size for axis, size in enumerate(shape, -len(shape))
-        )
-        return Spec(tuple(sizes), self.dtype)
 
 
 def variable(name: str, dtype: mx.Dtype) -> Node:
@@ -55,6 +35,16 @@ def variables(formulas: Iterable[Node]) -> list[str]:
 
 def steps(formulas: Iterable[Node]) -> list[str]:
     return [node.primitive for node in graph.ordered(formulas) if node.inputs]
+
+
+def on_cells(formula: Node, fixed: Collection[str]) -> Node:
+    """Without the work on the `fixed` variables alone, which a thread does once for its cells."""
+
+    def hoisted(node: Node) -> Node:
+        is_fixed = node.inputs and {*variables([node])} <= {*fixed, "fixed"}
+        return variable("fixed", node.dtype) if is_fixed else node
+
+    return graph.rewrite([formula], hoisted)[0]
 
 
 def effort(formula: Node) -> float:

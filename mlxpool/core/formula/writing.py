@@ -9,7 +9,7 @@ from mlxpool.core.formula.elementwise import ELEMENTWISE, MAPPED
 from mlxpool.core.formula.graph import Node
 from mlxpool.core.job import float_bits, type_name
 
-FILES = ("transforms/elementwise",)
+FILES = ("transforms/cuts", "transforms/elementwise")
 _WHOLE_POWERS = range(9)
 
 

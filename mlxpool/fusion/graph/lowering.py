@@ -20,6 +20,25 @@ class TooLarge(Exception):
         self.node = node
 
 
+def stopped(operand: Node) -> Node:
+    """Not yet a StopGradient, which may be a node of the graph that its own kernel replaces."""
+    return graph.arithmetic("Stopped", operand)
+
+
+def for_mlx(node: Node) -> Node:
+    """Rewrites each node of a graph that has been cut."""
+    if node.primitive == "Stopped":
+        return graph.arithmetic("StopGradient", *node.inputs)
+    return node.reading(map(_as_broadcast, node.inputs)) if node.primitive in ELEMENTWISE else node
+
+
+def _as_broadcast(node: Node) -> Node:
+    """`mx.compile` merges a broadcast into its kernel, but stops at a reshape."""
+    source = node.inputs[0] if node.primitive == "Reshape" else node
+    is_same = node.shape == (1,) * (len(node.shape) - len(source.shape)) + source.shape
+    return graph.view("Broadcast", source, node.shape) if is_same and source is not node else node
+
+
 class Lowering:
     """Turns nodes into formulas, and collects the arrays that those read.
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -11,9 +12,10 @@ from mlxpool.core.formula.graph import Node
 from mlxpool.core.problem import Windowed
 from mlxpool.core.windows.axes import Sliding
 from mlxpool.fusion.graph import replay
-from mlxpool.fusion.graph.views import VIEWS, Layout, NeedsCopy, View, beneath
+from mlxpool.fusion.graph.views import VIEWS, Layout, NeedsCopy, View, beneath, cuts_of
 from mlxpool.ops.average import Average, AverageGradient
 from mlxpool.ops.extreme import Extreme
+from mlxpool.ops.orders import GREATEST, LEAST
 
 _LOGICAL = {"BitwiseAnd": "LogicalAnd", "BitwiseOr": "LogicalOr", "BitwiseXor": "NotEqual"}
 _EXACT_COUNTS = 2**24  # in float32
@@ -23,7 +25,7 @@ Readers = Mapping[Node, Sequence[Node]]
 
 def simplify(results: Sequence[Node]) -> list[Node]:
     results = graph.rewrite(results, _tidied)
-    for rule in (_pooled_before_convolving, _global_pool_as_reduction):
+    for rule in (_pooled_before_convolving, _pooled_before_negating, _global_pool_as_reduction):
         readers = graph.readers(results)
         shared = {*results, *(node for node in readers if len(readers[node]) > 1)}
         changes = {node: new for node in readers if (new := rule(node, readers, shared))}
@@ -110,6 +112,21 @@ def _pooled_before_convolving(node: Node, readers: Readers, shared: set[Node]) -
     return graph.arithmetic("Add", result, graph.view("Reshape", beneath(bias), node.shape[-1:]))
 
 
+def _pooled_before_negating(node: Node, readers: Readers, shared: set[Node]) -> Node | None:
+    """A maximum of `-x` is a minimum of `x`, which may share a kernel with another pool of `x`."""
+    problem = pool_of(node, Extreme)
+    if problem is None or node.inputs[0].primitive != "Negative":
+        return None
+    (x,), op = node.inputs[0].inputs, problem.op
+    assert isinstance(op, Extreme)
+    others = (pool_of(reader, Average, Extreme) for reader in readers[x])
+    if not any(other and other.windows == problem.windows for other in others):
+        return None
+    opposite = replace(op, order=LEAST if op.order == GREATEST else GREATEST)
+    pooled = graph.make("Pool", [x], (problem.replace(op=opposite),), node.shape, node.dtype)
+    return graph.arithmetic("Negative", pooled)
+
+
 def _is_true_mean(problem: Windowed) -> bool:
     assert isinstance(problem.op, Average | AverageGradient)
     windows, divisor = problem.windows, problem.op.divisor
@@ -152,7 +169,7 @@ def _global_pool_as_reduction(node: Node, readers: Readers, shared: set[Node]) -
         return graph.view("Broadcast", graph.cast(share, node.dtype), node.shape)
     others = [other for other in readers[source] if other is not node]
     beside = any(other.size < source.size or other.primitive == "Subtract" for other in others)
-    if not beside and beneath(source).primitive not in ELEMENTWISE:
+    if not (beside or beneath(source).primitive in ELEMENTWISE or cuts_of(source)):
         return None
     axes = windows.frames()[0].spatial
     if isinstance(op, Extreme):

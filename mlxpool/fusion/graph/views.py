@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from mlxpool.core.formula import graph
 from mlxpool.core.formula.graph import Node, Shape
+from mlxpool.core.formula.operands import UNCUT, Cut
 
 VIEWS = ("Broadcast", "Reshape", "Transpose")
+_SMALLEST_SHARE = 8  # of an array, that a slice has to be. A caller's own view is copied whole.
 
 
 class NeedsCopy(Exception):
@@ -44,6 +46,26 @@ def beneath(node: Node) -> Node:
     while node.primitive in VIEWS:
         (node,) = node.inputs
     return node
+
+
+def cuts_of(node: Node) -> tuple[Cut, ...]:
+    """For each axis, if `node` is a slice that MLX would copy and a kernel can read in place."""
+    if node.primitive != "Slice":
+        return ()
+    (whole,), (starts, steps) = node.inputs, node.arguments
+    stored = whole.inputs[0] if whole.primitive == "Reshape" else whole
+    # If the whole array is a view itself, MLX copies that.
+    if stored.primitive in (*VIEWS, "Slice", "Split") or whole.size > node.size * _SMALLEST_SHARE:
+        return ()
+    cuts = tuple(
+        Cut(start, step, size - 1 - start - (count - 1) * step)
+        for start, step, count, size in zip(starts, steps, node.shape, whole.shape, strict=True)
+    )
+    cut = [axis for axis, each in enumerate(cuts) if each != UNCUT]
+    if not cut or min(steps) < 1 or steps[-1] > 1 or min(node.shape[axis] for axis in cut) < 2:
+        return ()
+    is_contiguous = math.prod(node.shape[: cut[-1]]) == steps[cut[-1]] == 1
+    return () if is_contiguous else cuts
 
 
 class Layout(NamedTuple):

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from typing import Any, ClassVar
+from typing import Any
 
 import mlx.core as mx
 
@@ -22,7 +22,6 @@ Derive = Callable[[Problem, Backend], Backward | None]
 
 @dataclass(frozen=True)
 class FusedOp(Op[G]):
-    fuses_backward: ClassVar[bool] = True
     # Makes the fused backward pass. It is handed in, since it cuts graphs into these very ops.
     derive: Derive | None = field(default=None, kw_only=True, repr=False)
 

@@ -7,18 +7,19 @@ from mlxpool.core.formula import graph
 from mlxpool.core.formula.elementwise import COMPARISONS, ELEMENTWISE, STEPS, has_text
 from mlxpool.core.formula.graph import Node
 from mlxpool.core.problem import Problem
-from mlxpool.fusion.graph.lowering import Lowering
+from mlxpool.fusion.graph.lowering import Lowering, stopped
 from mlxpool.fusion.graph.views import VIEWS, beneath
 from mlxpool.fusion.patterns.base import Derive, FusedOp
 from mlxpool.fusion.patterns.sharing import Sharing
 from mlxpool.fusion.patterns.transformed import Transformed
 
 _KEEPING_BITS = {*ELEMENTWISE, *VIEWS, "Concatenate", "GlobalPool", "Max", "Min", "Pool", "Slice"}
+_QUICK, _MOST_CHEAP_STEPS = ("Divide", "Rsqrt", "Sqrt"), 4
 
 
 class Cutting:
-    """An elementwise node is computed by MLX or by kernels, never by both, so that a value that is
-    compared with itself has the same bits each time. Only a cast, which is exact, may be both.
+    """A value that is compared is computed by MLX or by kernels, never by both, so that it has the
+    same bits each time. Only a cast, which is exact, may be both.
     """
 
     def __init__(
@@ -66,13 +67,39 @@ class Cutting:
             else:
                 reads[node] = arrays
 
-    def inline(self, nodes: Iterable[Node]) -> None:
-        """Leaves these nodes to be computed within kernels, and casts of stored arrays too."""
+    def inline(self, nodes: Iterable[Node], hosts: Collection[Node]) -> None:
+        """Leaves these nodes to be computed within kernels, and cheap work before a broadcast."""
         self.inlined = set(nodes)
-        for node, readers in self.readers.items():
-            is_spread = any(reader.primitive == "Broadcast" for reader in readers)
-            if node.primitive == "AsType" and is_spread and self.can_compute(node):
-                self.inlined.add(node)
+        within, spread, cheap = {*self.inlined, *hosts}, set[Node](), self._cheap_work()
+        for node, readers in reversed(self.readers.items()):
+            if node.primitive == "AsType" and self.can_compute(node):
+                self.inlined.update(node for x in readers if x.primitive == "Broadcast")
+            is_read = not (within if node.primitive == "Broadcast" else spread).isdisjoint(readers)
+            if node in hosts or not is_read or not (node in cheap or node.primitive in VIEWS):
+                continue
+            outside = (x for x in readers if x not in within)
+            if not (node in self.needed or any(self._compares(x, node) for x in outside)):
+                within.add(node)
+            if node in within or node not in self._compared or node.primitive in VIEWS:
+                spread.add(node)
+        self.inlined |= spread & cheap
+
+    def _compares(self, reader: Node, node: Node) -> bool:
+        return reader in self._compared or node in _compared_inputs(reader)
+
+    def _cheap_work(self) -> set[Node]:
+        """A few quick steps on one stored array. As a launch, they would take far longer."""
+        found: dict[Node, tuple[Node, int]] = {}  # that array, and the steps so far
+        for node in filter(self.can_compute, self.readers):
+            sources = (x for x in map(beneath, node.inputs) if x.primitive != "Constant")
+            before = [found.get(x, (x, 0)) for x in sources]
+            arrays, steps = {x for x, _ in before}, 1 + sum(count for _, count in before)
+            is_quick = ELEMENTWISE[node.primitive].exact or node.primitive in _QUICK
+            if is_quick and len(arrays) == 1 and steps <= _MOST_CHEAP_STEPS:
+                (array,) = arrays
+                if not self.can_compute(array):
+                    found[node] = array, steps
+        return set(found)
 
     def lowering(self) -> Lowering:
         return Lowering(self.inlined, self._compared)
@@ -83,15 +110,13 @@ class Cutting:
 
     def launch(self, problem: Problem, operands: Sequence[Node], old: Sequence[Node]) -> list[Node]:
         """The results of a kernel that is to replace `old`."""
-        stopped = self._stopped(old, {*map(beneath, operands)})
-        operands = [
-            graph.arithmetic("StopGradient", x) if beneath(x) in stopped else x for x in operands
-        ]
+        unreached = self._stopped(old, {*map(beneath, operands)})
+        operands = [stopped(x) if beneath(x) in unreached else x for x in operands]
         distinct = list(dict.fromkeys(operands))
         if len(distinct) < len(operands) and isinstance(problem.op, Transformed):
             problem = problem.replace(op=Sharing(problem.op, tuple(map(distinct.index, operands))))
             operands = distinct
-        if isinstance(problem.op, FusedOp) and problem.op.fuses_backward:
+        if isinstance(problem.op, FusedOp):
             problem = problem.replace(op=replace(problem.op, derive=self._derive))
         return [
             graph.make("Pool", operands, (problem,), *spec, result)

@@ -1,17 +1,17 @@
 """Finds concatenations of an array's own pools, as in SPP and SPPF."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
 
+from mlxpool.core.formula import graph
 from mlxpool.core.formula.graph import Node
 from mlxpool.core.problem import Problem, Windowed
 from mlxpool.core.windows.axes import Sliding
 from mlxpool.core.windows.planes import Windows
-from mlxpool.fusion.graph.simplify import pool_of
-from mlxpool.fusion.patterns import transforms
-from mlxpool.fusion.patterns.chain import Chain, Link
+from mlxpool.fusion.graph.simplify import Readers, pool_of
+from mlxpool.fusion.patterns.base import Derive
+from mlxpool.fusion.patterns.chain import Chain
 from mlxpool.fusion.patterns.cutting import Cutting
-from mlxpool.fusion.patterns.find_pools import load_of
+from mlxpool.fusion.patterns.links import Link
 from mlxpool.ops.average import Average
 from mlxpool.ops.extreme import Extreme
 from mlxpool.schedules.fused.chain import Chained, Margins
@@ -23,10 +23,18 @@ _LONGEST_MARGINS = 32  # which the kernel unrolls
 _MOST_COST = 2.5
 
 
-class Found(NamedTuple):
-    source: Node
-    pools: list[Node]
-    problem: Windowed  # with no load yet
+def as_chains(results: Sequence[Node], table: Table, derive: Derive) -> list[Node]:
+    """Each such concatenation becomes one pool, which may then take a load like any other."""
+    readers = graph.readers(results)
+    found = {node: _find(node, readers, results, derive) for node in readers}
+    near = {node: chain for node, chain in found.items() if chain and _is_near(chain, table)}
+    return graph.redirect(results, near)
+
+
+def too_far(cutting: Cutting, derive: Derive) -> dict[Node, str]:
+    """The reason for each that `as_chains` has left."""
+    left = (x for x in cutting.readers if _find(x, cutting.readers, cutting.results, derive))
+    return dict.fromkeys(left, "its pools reach too far for one threadgroup")
 
 
 def _margins(node: Node) -> tuple[Margins, Margins] | None:
@@ -52,15 +60,13 @@ def _margins(node: Node) -> tuple[Margins, Margins] | None:
     return margins[-2], margins[-1]
 
 
-def find(cutting: Cutting, node: Node, table: Table) -> Found | None:
+def _find(node: Node, readers: Readers, results: Collection[Node], derive: Derive) -> Node | None:
     parts = node.inputs
     if node.primitive != "Concatenate" or not len({*parts}) == len(parts) <= _MOST_PARTS:
         return None
-    pools = [
-        part for part in parts if _margins(part) and {*cutting.readers[part]} <= {node, *parts}
-    ]
+    pools = [part for part in parts if _margins(part) and {*readers[part]} <= {node, *parts}]
     sources = {pool.inputs[0] for pool in pools} - {*pools}
-    if len(sources) != 1 or {*parts} - sources != {*pools} or cutting.results & {*pools}:
+    if len(sources) != 1 or {*parts} - sources != {*pools} or {*pools} & {*results}:
         return None
     (source,) = sources
     windows, *others = (_of_single_cells(pool.arguments[0]) for pool in pools)
@@ -72,14 +78,15 @@ def find(cutting: Cutting, node: Node, table: Table) -> Found | None:
     pools.sort(key=lambda pool: (_depth(pool, source), _margins(pool)))
     links = tuple(_link(pool, pools, parts.index(pool)) for pool in pools)
     own_part = parts.index(source) if source in parts else None
-    op = Chain(transforms.identity(node.dtype, streams=True), links, own_part)
-    problem = Problem(op, windows, node.dtype)
-    job = op.job(problem)
-    is_long = max(map(sum, job.margins)) > _LONGEST_MARGINS
-    if is_long or next(Chained.offers(job, table)).cost(job) > _MOST_COST:
-        cutting.reasons[node] = "its pools reach too far for one threadgroup"
-        return None
-    return Found(source, pools, problem)
+    problem = Problem(Chain(links, own_part, derive=derive), windows, node.dtype)
+    return graph.make("Pool", [source], (problem,), node.shape, node.dtype)
+
+
+def _is_near(chain: Node, table: Table) -> bool:
+    (problem,) = chain.arguments
+    job = problem.op.job(problem)
+    is_short = max(map(sum, job.margins)) <= _LONGEST_MARGINS
+    return is_short and next(Chained.offers(job, table)).cost(job) <= _MOST_COST
 
 
 def _of_single_cells(problem: Windowed) -> Windows:
@@ -95,10 +102,3 @@ def _link(pool: Node, pools: list[Node], part: int) -> Link:
     (read,), margins = pool.inputs, _margins(pool)
     assert margins
     return Link(pool.arguments[0].op, margins, pools.index(read) if read in pools else None, part)
-
-
-def fuse_chain(cutting: Cutting, joined: Node, found: Found) -> None:
-    assert isinstance(found.problem.op, Chain)
-    load, operands = load_of(cutting, found.source, found.problem.windows.frames()[0])
-    problem = found.problem.replace(op=replace(found.problem.op, load=load))
-    cutting.replace([joined], cutting.launch(problem, operands, [joined]), operands)

@@ -1,19 +1,18 @@
 """Gathers reductions that read the same arrays, and the work around them, into one pass."""
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 
-from mlxpool.core import limits
 from mlxpool.core.formula import formulas, graph
 from mlxpool.core.formula.elementwise import FLOATS
-from mlxpool.core.formula.formulas import Operand
-from mlxpool.core.formula.graph import Node, Shape
+from mlxpool.core.formula.graph import Node
+from mlxpool.core.formula.operands import Operand
 from mlxpool.core.problem import Problem
 from mlxpool.fusion.graph.lowering import Lowering, TooLarge
-from mlxpool.fusion.graph.views import beneath, inverse
+from mlxpool.fusion.graph.views import beneath, cuts_of, inverse
 from mlxpool.fusion.patterns.cutting import Cutting
 from mlxpool.fusion.patterns.sweep import TALLIES, Sweep, Tally, tally_name
 from mlxpool.schedules.fused.sweep import MOST_WORDS, Domain
+from mlxpool.schedules.tables import LARGE_JOB_BYTES
 
 _MOST_MEMBERS, _MOST_FINISHED = 6, 8
 
@@ -45,10 +44,11 @@ def _words(members: Iterable[Node]) -> int:
     return sum(TALLIES[_tally(node, node).kind][1] for node in members if is_reduction(node))
 
 
-def scaled_by(cutting: Cutting, reductions: Sequence[Node]) -> set[Node]:
+def scaled_by(cutting: Cutting, reductions: Sequence[Node], weights_too: bool) -> set[Node]:
     """The elementwise work that spreads their results over the array again, as a norm layer does.
 
-    Its gradient sums over that array several times, which one sweep does in a single read.
+    Its gradient sums over that array several times, which one sweep does in a single read. Work
+    that spreads weights over a large array counts too, since MLX reads that one value at a time.
     """
     small = {reduction: reduction.inputs[0].size for reduction in reductions}  # and that size
     spread: set[Node] = set()
@@ -56,11 +56,19 @@ def scaled_by(cutting: Cutting, reductions: Sequence[Node]) -> set[Node]:
         size = max((small.get(source, 0) for source in node.inputs), default=0)
         if node.size < size:
             small.setdefault(node, size)
-        elif node.primitive == "Broadcast" and node.size == size:
-            spread.add(node)
+        elif node.primitive == "Broadcast":
+            is_taken = node.size == size or (weights_too and _spreads_weights(node))
+            spread.update([node] if is_taken else [])
         elif node.primitive == "Reshape" or cutting.can_compute(node):
             spread.update([node] if spread.intersection(node.inputs) else [])
     return set(filter(cutting.can_compute, spread))
+
+
+def _spreads_weights(node: Node) -> bool:
+    weights = beneath(node)
+    weights = beneath(weights.inputs[0]) if weights.primitive == "AsType" else weights
+    is_large = node.nbytes >= LARGE_JOB_BYTES
+    return is_large and len(node.shape) >= 3 and weights.primitive == "Input" and weights.size > 1
 
 
 class Sweeps:
@@ -166,16 +174,11 @@ class Sweeps:
 
         arrays, axes = list(lowering.operands), reduced_axes(reductions[0]) if reductions else ()
         order = _memory_order(arrays, axes, any(tally.pool for tally in tallies))
-        groups = _alike_axes(shape, axes, order, arrays)
-        domain = Domain(
-            _merged(shape, groups), tuple(i for i, group in enumerate(groups) if group[0] in axes)
-        )
-        operands = [
-            graph.view("Reshape", graph.transpose(x, order), _merged(x.shape, groups))
-            for x in arrays
-        ]
+        domain = Domain(tuple(shape[a] for a in order), tuple(sorted(map(order.index, axes))))
+        given_as = (_operand(graph.transpose(x, order), domain) for x in arrays)
+        kinds, operands = zip(*given_as, strict=True)
         op = Sweep(
-            tuple(Operand.of(array, domain.full_shape) for array in operands),
+            kinds,
             tallies,
             tuple(terms[: len(stored)]),
             tuple(finished),
@@ -183,15 +186,7 @@ class Sweeps:
         )
         old = [*stored, *leaving]
         results = cutting.launch(Problem(op, domain, arrays[0].dtype), operands, old)
-        shapes = [shape] * len(stored) + [reduction.shape for reduction in reductions[:1]] * len(
-            leaving
-        )
-        restored = [
-            graph.transpose(
-                graph.view("Reshape", result, [sizes[a] for a in order]), inverse(order)
-            )
-            for result, sizes in zip(results, shapes, strict=True)
-        ]
+        restored = [graph.transpose(result, inverse(order)) for result in results]
         cutting.claimed |= inside
         cutting.replace(old, restored, operands)
 
@@ -218,23 +213,7 @@ def _memory_order(arrays: Sequence[Node], axes: Sequence[int], has_pool: bool) -
     return given if is_broken else order
 
 
-def _alike_axes(
-    shape: Shape, axes: Sequence[int], order: Sequence[int], arrays: Sequence[Node]
-) -> list[list[int]]:
-    """Adjacent axes that everything treats alike. Those of size 1 are left out."""
-
-    def kind(axis: int) -> list[bool]:
-        return [axis in axes, *(array.shape[axis] > 1 for array in arrays)]
-
-    groups: list[list[int]] = []
-    for axis in (axis for axis in order if shape[axis] > 1):
-        is_alike = groups and kind(groups[-1][0]) == kind(axis)
-        if is_alike and _merged(shape, groups)[-1] * shape[axis] <= limits.MAX_AXIS:
-            groups[-1].append(axis)
-        else:
-            groups.append([axis])
-    return groups
-
-
-def _merged(shape: Shape, groups: Sequence[Sequence[int]]) -> Shape:
-    return tuple(math.prod(shape[axis] for axis in group) for group in groups)
+def _operand(array: Node, domain: Domain) -> tuple[Operand, Node]:
+    if array.shape == domain.full_shape and (cuts := cuts_of(array)):
+        return Operand(array.dtype, cuts=cuts), array.inputs[0]
+    return Operand.of(array, domain.full_shape)

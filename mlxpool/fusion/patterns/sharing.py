@@ -1,20 +1,26 @@
-"""A kernel that is given one array in several roles, as in `pool(x) - x`."""
+"""Arrays that are read more than once, whose gradients a backward kernel then adds up."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 
+from mlxpool.core.formula import graph
+from mlxpool.core.formula.elementwise import FLOATS
+from mlxpool.core.formula.graph import Node
 from mlxpool.core.job import Spec
 from mlxpool.core.problem import Arrays, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.fusion.patterns.base import FusedOp
+from mlxpool.fusion.patterns.sweep import Sweep
 from mlxpool.fusion.patterns.transformed import Transformed
+from mlxpool.schedules.fused.sweep import Domain
 
 
 @dataclass(frozen=True)
 class Sharing(FusedOp):
-    """Takes each array once, so that its gradient is summed inside the backward kernel."""
+    """Takes once an array that its kernel has in several roles, as in `pool(x) - x`."""
 
     kernel: Transformed
     sources: tuple[int, ...]  # for each of the kernel's operands, which of this op's it is
@@ -43,3 +49,74 @@ class Sharing(FusedOp):
 
     def contents(self, problem: Problem) -> list[str]:
         return self.kernel.contents(problem)
+
+
+@dataclass(frozen=True)
+class PassingOn(FusedOp[Domain]):
+    """Its first result is its kernel's only operand, for a later kernel to read."""
+
+    kernel: Sweep
+
+    def operands(self, problem: Problem[Domain]) -> tuple[Spec, ...]:
+        return self.kernel.operands(problem)
+
+    def results(self, problem: Problem[Domain]) -> tuple[Spec, ...]:
+        return *self.operands(problem), *self.kernel.results(problem)
+
+    def unfused(self, problem: Problem[Domain], run: Run, *arrays: mx.array) -> Arrays:
+        return *arrays, *self.kernel.unfused(problem, run, *arrays)
+
+    def steps(
+        self, problem: Problem[Domain], on: Placed, run: Run, /, *arrays: Any, **kwargs: Any
+    ) -> Arrays:
+        return *arrays, *run(problem.replace(op=self.kernel), *arrays)
+
+    def for_training(self, problem: Problem[Domain]) -> "PassingOn":
+        return replace(self, kernel=self.kernel.for_training(problem))
+
+    def contents(self, problem: Problem[Domain]) -> list[str]:
+        return self.kernel.contents(problem)
+
+
+def pass_on(results: Sequence[Node]) -> list[Node]:
+    """A kernel that reads an array and its statistics, as a norm does, gets both from their sweep.
+
+    Whatever differentiates that kernel differentiates the sweep too, so no zeros pass through it.
+    """
+    changes: dict[Node, Node] = {}
+    sweeps: dict[Node, set[Node]] = {}  # the statistics that each node's gradient reaches
+    readers = graph.readers(results)
+    position = {node: position for position, node in enumerate(readers)}
+    for node in readers:
+        is_followed = node.dtype in FLOATS and node.primitive not in ("Call", "StopGradient")
+        met = set[Node]().union(*(sweeps[x] for x in node.inputs))
+        sweeps[node] = met if is_followed else set()
+        if _is_statistic(node):
+            sweeps[node].add(node)
+        elif node.primitive == "Pool":
+            own = {_unshaped(x.inputs[0]): x for x in sorted(met, key=position.__getitem__)}
+            given = [own.get(_unshaped(x)) for x in node.inputs]
+            pairs = zip(node.inputs, given, strict=True)
+            inputs = [graph.view("Reshape", _passing(y, 0), x.shape) if y else x for x, y in pairs]
+            for sweep in filter(None, given):
+                changes[node] = node.reading(inputs)
+                siblings = (x for x in readers[sweep.inputs[0]] if x.call == sweep.call)
+                changes.update({x: _passing(x, x.result + 1) for x in siblings})
+    return graph.redirect(results, changes)
+
+
+def _is_statistic(node: Node) -> bool:
+    op = node.arguments[0].op if node.primitive == "Pool" else None
+    is_reduction = isinstance(op, Sweep) and op.apart and not op.stored
+    return is_reduction and len(node.inputs) == 1 and node.inputs[0].dtype in FLOATS
+
+
+def _unshaped(node: Node) -> Node:
+    return node.inputs[0] if node.primitive == "Reshape" else node
+
+
+def _passing(sweep: Node, result: int) -> Node:
+    (problem,) = sweep.arguments
+    problem = problem.replace(op=PassingOn(problem.op, derive=problem.op.derive))
+    shape, dtype = problem.results[result]
+    return graph.make("Pool", sweep.inputs, (problem,), shape, dtype, result)

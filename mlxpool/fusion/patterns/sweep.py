@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlxpool.core import limits
 from mlxpool.core.formula import formulas, writing
-from mlxpool.core.formula.formulas import Operand, operand_name
+from mlxpool.core.formula.formulas import operand_name
 from mlxpool.core.formula.graph import Node
+from mlxpool.core.formula.operands import UNCUT, Operand
 from mlxpool.core.job import Effort, Part, Reducer, Spec, type_name
 from mlxpool.core.problem import Arrays, Call, Gradients, Problem, Run
 from mlxpool.fusion.graph import replay
@@ -67,14 +69,16 @@ class Sweep(FusedOp[Domain]):
         return [*self.stored, *(tally.term for tally in self.tallies)]
 
     def unfused(self, problem: Problem[Domain], run: Run, *arrays: mx.array) -> Arrays:
-        domain, given = problem.windows, formulas.named(arrays)
+        domain, given = problem.windows, formulas.named([*map(Operand.viewed, self.arrays, arrays)])
         values = [
             mx.broadcast_to(x, domain.full_shape) for x in formulas.evaluate(self._passing, given)
         ]
         for position, (kind, _, pool) in enumerate(self.tallies):
             terms = values[len(self.stored) + position]
             given[tally_name(position)] = (
-                replay.global_pool(run, pool, terms, domain.reduced)
+                replay.global_pool(
+                    run, pool, terms, range(min(domain.reduced), max(domain.reduced) + 1)
+                )
                 if pool
                 else _REDUCTIONS[kind](terms, domain.reduced, keepdims=True)
             )
@@ -106,21 +110,51 @@ class Sweep(FusedOp[Domain]):
         return sums | formulas.inexact_types([*self._passing, *self.finished])
 
     def job(self, problem: Problem[Domain]) -> SweepJob:
-        text = writing.struct(_BODY, _Body(self, problem.windows).members())
+        domain, merged = _merged(problem.windows, self.arrays)
+        text = writing.struct(_BODY, _Body(replace(self, arrays=merged), domain).members())
         words = sum(TALLIES[tally.kind][1] for tally in self.tallies)
-        part = Part(_BODY, ("schedules/fused/sweep", *writing.FILES), text)
+        arrays = {operand_name(i): operand for i, operand in enumerate(merged)}
+        fields = tuple(field for name, operand in arrays.items() for field in operand.fields(name))
+        part = Part(_BODY, ("schedules/fused/sweep", *writing.FILES), text, fields)
         # Besides its formulas, a step widens each operand and adds to each word.
         step = formulas.length(self._passing) + 2 * len(self.arrays)
         body = Reducer(
             part, 4 * words, effort=Effort(step, 3 * words, formulas.length(self.finished))
         )
-        arrays = {operand_name(i): operand for i, operand in enumerate(self.arrays)}
         passed = [arrays[name] for name in formulas.variables(self._passing)]
         streamed = tuple(sorted(each.dtype.size for each in passed if not each.repeats))
         reads = [f"body.{name}" for name in arrays]
         writes = [f"body.result{i}" for i in range(len(self.stored + self.finished))]
         more = {"stores": len(self.stored), "streamed": streamed}
-        return self.pose(SweepJob, "sweep", problem, body, reads, writes, **more)
+        job = self.pose(SweepJob, "sweep", problem, body, reads, writes, **more)
+        return replace(job, windows=domain)
+
+
+def _merged(domain: Domain, operands: Sequence[Operand]) -> tuple[Domain, tuple[Operand, ...]]:
+    """With one axis for adjacent ones that everything treats alike, and none of size 1."""
+    rank, sizes, firsts = len(domain.full_shape), list[int](), list[int]()
+
+    def kind(axis: int) -> list[int]:
+        is_cut = any(x.cut(axis) != UNCUT for x in operands)
+        return [
+            axis * is_cut,
+            axis + rank in domain.reduced,
+            *(axis in x.repeats for x in operands),
+        ]
+
+    for axis, size in enumerate(domain.full_shape, -rank):
+        if firsts and kind(firsts[-1]) == kind(axis) and sizes[-1] * size <= limits.MAX_AXIS:
+            sizes[-1] *= size
+        elif size > 1:
+            sizes.append(size)
+            firsts.append(axis)
+
+    def seen(x: Operand) -> Operand:
+        repeats = (i for i, axis in enumerate(firsts, -len(firsts)) if axis in x.repeats)
+        return Operand(x.dtype, tuple(repeats), cuts=tuple(map(x.cut, firsts if x.cuts else ())))
+
+    reduced = (i for i, axis in enumerate(firsts) if axis + rank in domain.reduced)
+    return Domain(tuple(sizes), tuple(reduced)), tuple(map(seen, operands))
 
 
 class _Body:
@@ -143,7 +177,7 @@ class _Body:
     def members(self) -> Iterator[str]:
         op, words = self._op, "thread PoolWord<N>* words"
         for name, operand in self._arrays.items():
-            yield f"const device {type_name(operand.dtype)}* {name};"
+            yield from operand.members(name)
         for position, formula in enumerate([*op.stored, *op.finished]):
             yield f"device {type_name(formula.dtype)}* result{position};"
         cells = [f"{writing.vector(self._arrays[name].dtype)} {name};" for name in self._passed]
@@ -165,7 +199,11 @@ class _Body:
         return f"pool_sweep_offset<{varying}>(p, at)"
 
     def _read(self, name: str) -> str:
-        repeats = self._arrays[name].repeats
+        _, repeats, _, cuts = operand = self._arrays[name]
+        if cuts:
+            sizes = [*(f"p.by_size[{axis}].value" for axis in range(self._rank - 1)), "p.columns"]
+            axes = [(size, f"at.at[{axis}]") for axis, size in enumerate(sizes)]
+            return operand.read_cut(name, "pool_index(0)", axes)
         if -1 in repeats:
             return f"pool_splat<N>(self.{name}[{self._offset(repeats)}])"
         return f"pool_load<N>(self.{name} + {self._offset(repeats)})"

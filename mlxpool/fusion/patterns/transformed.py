@@ -11,15 +11,15 @@ from mlxpool.core.formula.elementwise import FLOATS
 from mlxpool.core.job import Buffers, Job, Spec, WindowJob
 from mlxpool.core.problem import Arrays, Op, Problem, Run
 from mlxpool.core.streams import Placed
+from mlxpool.fusion.graph.transforms import RESULTS, Transform
 from mlxpool.fusion.patterns.base import FusedOp
-from mlxpool.fusion.patterns.transforms import RESULT, Transform
 from mlxpool.runtime.gpu import steps_of
 
 
 def hosts(problem: Problem) -> bool:
-    """Whether a problem is one job on floats, whose kernels take a store that is still free."""
+    """Whether a problem is one job on floats, whose kernels take a load or a store, still free."""
     job = problem.op.job(problem) if problem.dtype in FLOATS else None
-    if job is None or job.frames[1] is None or job.load or job.store or job.reducer.detour:
+    if job is None or not any(job.frames) or job.load or job.store or job.reducer.detour:
         return False
     return {job.source, job.target} <= {*FLOATS} and steps_of(problem) == [problem]
 
@@ -53,12 +53,15 @@ class Transformed(FusedOp):
     def _buffers(self, problem: Problem) -> tuple[Buffers, Buffers]:
         _, job = self._pooling(problem)
         (name, whole), *others = job.reads
-        source, target = (frame.shape if frame else whole.shape for frame in job.frames)
+        own = whole, job.writes[0][1]
+        source, target = (
+            (frame or spec).shape for frame, spec in zip(job.frames, own, strict=True)
+        )
         assert self.load.streamed
         reads = (
-            (name, Spec(source, self.load.streamed[1])),
+            (name, self.load.streamed[1].spec(source)),
             *others,
-            *([("twin", Spec(target, self.store.streamed[1]))] if self.store.streamed else []),
+            *([("twin", self.store.streamed[1].spec(target))] if self.store.streamed else []),
             *self.load.buffers("load", source),
             *self.store.buffers("store", target),
         )
@@ -74,12 +77,19 @@ class Transformed(FusedOp):
         others = arrays[len(job.reads) + bool(self.store.streamed) :][: len(self.load.others)]
         return self.load.evaluate(arrays[0], others).reshape(job.reads[0][1].shape)
 
+    def _pooled(self, pooling: Problem, run: Run, *arrays: mx.array) -> tuple[Arrays, Arrays]:
+        """What passes through the store, and what is kept as it is."""
+        results = run(pooling, *arrays)
+        return results[:1], results[1:]
+
     def unfused(self, problem: Problem, run: Run, *arrays: mx.array) -> Arrays:
         pooling, job = self._pooling(problem)
-        pooled, *kept = run(pooling, self._loaded(job, arrays), *arrays[1 : len(job.reads)])
+        loaded = self._loaded(job, arrays)
+        pooled, kept = self._pooled(pooling, run, loaded, *arrays[1 : len(job.reads)])
         twin = arrays[len(job.reads)] if self.store.streamed else None
         others = arrays[len(arrays) - len(self.store.others) :]
-        given = {RESULT: pooled.reshape(self.results(problem)[0].shape)}
+        shape = self.results(problem)[0].shape
+        given = {name: x.reshape(shape) for name, x in zip(RESULTS, pooled, strict=False)}
         return self.store.evaluate(twin, others, **given), *kept
 
     def job(self, problem: Problem) -> Job:
@@ -100,7 +110,9 @@ class Transformed(FusedOp):
 
     def contents(self, problem: Problem) -> list[str]:
         before, after = (formulas.steps([each.formula]) for each in (self.load, self.store))
-        return [*before, self._pooling(problem)[1].name, *after]
+        pooling, job = self._pooling(problem)
+        own = self.pool.contents(pooling) if isinstance(self.pool, FusedOp) else [job.name]
+        return [*before, *own, *after]
 
     def inexact_types(self) -> set[mx.Dtype]:
         return formulas.inexact_types([self.load.formula, self.store.formula])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from mlxpool.core.job import CHUNK_BYTES, Job
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div, evenly
+from mlxpool.core.windows.geometry import Frame
 from mlxpool.core.windows.planes import Windows
 from mlxpool.schedules.builder import Builder
 from mlxpool.schedules.choice import SIMD_WIDTH, Choice
@@ -14,6 +15,7 @@ from mlxpool.schedules.tables import LINE, SECTOR, Table
 
 _MOST_STATE_BYTES = 320  # of registers, for the rows above
 _FEWEST_ROWS = 8  # in a band, to pay for its margins
+_MOST_ROWS = 256  # in a band, so that a packed winner can number its taps
 _REGISTERS = 80  # more would leave too few threads to wait at the barriers in turn
 
 Margins = tuple[int, int]
@@ -26,6 +28,15 @@ class ChainJob(Job[Windows]):
     role, headroom = "links", 1
     parts: int
     margins: tuple[Margins, Margins]  # the cells before and after its own that a result depends on
+    shared: int  # bytes that a thread shows its neighbours for each lane
+
+    @property
+    def task(self) -> str:
+        return "chaingradient" if self.backward else "chain"
+
+    @property
+    def frames(self) -> tuple[Frame | None, None]:
+        return None if self.backward else self.windows.frames()[0], None
 
     @property
     def traits(self) -> str:
@@ -44,6 +55,7 @@ class Chained(Choice):
 
     name = variant = "chain"
     job_type = ChainJob
+    unrolling = ("width",)
 
     width: int = 1
     vectors: int = 1  # of one cell, in a threadgroup
@@ -52,7 +64,7 @@ class Chained(Choice):
     @classmethod
     def offers(cls, job: ChainJob, table: Table) -> Iterator["Chained"]:
         channels, (height, columns) = job.windows.channels, job.plane
-        width = math.gcd(channels, CHUNK_BYTES // max(job.source.size, job.target.size))
+        width = math.gcd(channels, CHUNK_BYTES // max(job.source.size, job.shared))
         while width > 1 and width * job.reducer.state_bytes > _MOST_STATE_BYTES:
             width //= 2
         threads = job.windows.samples * columns * channels // width
@@ -82,19 +94,22 @@ class Chained(Choice):
         return max(memory, columns[0] / columns[1] * max(SECTOR / vector / 8, 0.8))
 
     def launches(self, job: ChainJob) -> list[Launch] | None:
-        if (across := self._columns(job)) is None:
+        if (across := self._columns(job)) is None or self.width * job.shared > CHUNK_BYTES:
             return None
         windows, (columns, owned) = job.windows, across
         builder = Builder(job, "Chain")
+        builder.buffers = "PoolRoutesBuffers<PoolKernel>" if job.backward else builder.buffers
         builder.widest_load = self.width
-        if self.width * job.reducer.state_bytes <= 2.5 * _REGISTERS:
+        builder.trusted_lanes = self.width if job.backward else 1
+        if self.width * job.reducer.state_bytes <= 2.5 * _REGISTERS and not job.load:
             builder.registers = _REGISTERS
         builder.constants(lanes=self.width, parts=job.parts, channels_last=windows.channels_last)
+        builder.constants(tapped=max(sum(name.startswith("taps") for name in job.buffers), 1))
 
         slabs = windows.channels // (self.width * self.vectors)
         planes = min(self.threadgroup // (columns * self.vectors), windows.samples)
         groups = slabs * ceil_div(windows.samples, planes)
-        stored = ceil_div(job.plane[0], self.bands), owned
+        stored = min(ceil_div(job.plane[0], self.bands), _MOST_ROWS), owned
         for name, size, cells, margins in zip("hw", job.plane, stored, job.margins, strict=True):
             groups *= ceil_div(size, cells)
             builder.field(f"pool.{name}.source", size)
@@ -107,11 +122,12 @@ class Chained(Choice):
         builder.field("pool.channels", windows.channels, fixed=not windows.channels_last)
         builder.field("planes", planes)
         builder.divisor("by_columns", columns)
-        builder.divisor("by_vectors", self.vectors, fixed=not windows.channels_last)
+        builder.divisor("by_vectors", self.vectors, fixed=job.backward or not windows.channels_last)
         builder.divisor("by_slabs", slabs, fixed=not windows.channels_last)
         if not windows.channels_last:
             builder.divisor("by_block", windows.leading[-1])
         busy = planes * columns * self.vectors
         threadgroup = min(busy + -busy % SIMD_WIDTH, self.threadgroup)
-        room = 2 * self.threadgroup * self.width * job.target.size
-        return [builder.launch("pool_chain", "fused/chain", groups, threadgroup, room)]
+        room = 2 * self.threadgroup * (self.width * job.shared + 4 * job.backward)
+        name = "chain_routes" if job.backward else "chain"
+        return [builder.launch(f"pool_{name}", f"fused/{name}", groups, threadgroup, room)]

@@ -45,10 +45,15 @@ class Domain(NamedTuple):
         return Domain((count, *self.full_shape), tuple(axis + 1 for axis in self.reduced))
 
     def smaller(self) -> Iterator["Domain"]:
-        """For the first-use check. A reduced axis stays long enough for a team to share."""
+        """For the first-use check. A reduced axis stays long enough for a team to share.
+
+        Axes that a kernel merges with the last may have to keep the vectors that divide them.
+        """
         *outer, last = self.full_shape
-        sizes = (min(size, 37 if axis in self.reduced else 3) for axis, size in enumerate(outer))
-        yield self._replace(full_shape=(*sizes, min(last, 72 + last % 8)))
+        long = max((axis for axis in self.reduced if axis < len(outer)), default=None)
+        few = [min(size, 37 if axis == long else 3) for axis, size in enumerate(outer)]
+        for sizes in (few, [min(size, 8 + size % 8) for size in outer]):
+            yield self._replace(full_shape=(*sizes, min(last, 72 + last % 8)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -97,6 +97,11 @@ _EXAMPLES = [
     _example("long sum", lambda x: nn.relu(x).mean(1), (1, 4096, 8)),
     _example("pyramid", partial(_pyramid, kernel=3, levels=2), (2, 9, 10, 8)),
     _example(
+        "two pools of a slice",
+        lambda x: max_pool2d(y := x[:, 1:, ::2, 8:], 3, 2, 1) - avg_pool2d(y, 3, 2, 1),
+        (2, 9, 10, 24),
+    ),
+    _example(
         "convolution",
         lambda x, weight: max_pool2d(mx.conv2d(mx.sign(x), weight, 1, 1), 2),
         (2, 10, 12, 1),
