@@ -38,6 +38,8 @@ class Buffer(NamedTuple):
     is_output: bool = False
     # Bytes after the contents that read as zero and take no memory.
     zeros: int = 0
+    # Where the contents lie in MLX's own memory, unless they are a copy.
+    identity: int = 0
 
 
 def bind_input(operand: Operand, memory: Memory, ensure_row_contiguous: bool) -> dict[str, Buffer]:
@@ -72,7 +74,8 @@ def _span(operand: Operand, memory: Memory, strides: list[int]) -> Buffer:
     # A view may hang over the end of its allocation, where a read is out of bounds.
     above = min(above, memory.allocated - memory.offset)
     contents = ctypes.string_at(memory.address - below, below + above)
-    return Buffer(contents, padding=(memory.offset - below) % ALIGNMENT, origin=below)
+    padding = (memory.offset - below) % ALIGNMENT
+    return Buffer(contents, padding, origin=below, identity=memory.address - below)
 
 
 def bind_output(operand: Operand, init_value: float | None, poison: int) -> Buffer:
