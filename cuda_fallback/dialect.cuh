@@ -75,6 +75,31 @@ struct alignas(pool_alignment(2 * N)) pool_lanes<E, N, true> {
   }
 };
 
+// Bytes stay in their words until they are used. Otherwise they are taken apart behind the test that
+// guards their load, which waits for it.
+template <int N>
+struct alignas(pool_alignment(N)) pool_bytes {
+  uint word[N / 4];
+  POOL_FN uint8_t get(int i) const { return word[i / 4] >> i % 4 * 8; }
+  POOL_FN void set(int i, uint8_t value) {
+    word[i / 4] = (i % 4 ? word[i / 4] : 0) | uint(value) << i % 4 * 8;
+  }
+};
+
+template <>
+struct alignas(2) pool_bytes<2> {
+  uint16_t word;
+  POOL_FN uint8_t get(int i) const { return word >> i * 8; }
+  POOL_FN void set(int i, uint8_t value) { word = i ? word | value << 8 : value; }
+};
+
+template <>
+struct pool_lanes<uint8_t, 2, false> : pool_bytes<2> {};
+template <>
+struct pool_lanes<uint8_t, 4, false> : pool_bytes<4> {};
+template <>
+struct pool_lanes<uint8_t, 8, false> : pool_bytes<8> {};
+
 template <typename E, int N>
 struct pool_vec : pool_lanes<E, N> {};
 
@@ -185,11 +210,13 @@ POOL_FN pool_vec<E, N> pool_extremes(pool_order<MAX> order, pool_vec<E, N> a, po
   if constexpr (sizeof(E) == 2 && N % 2 == 0) {
     POOL_UNROLL
     for (int i = 0; i < N / 2; i++) a.pair[i] = pool_extreme_pair(order, a.pair[i], b.pair[i], E());
+    return a;
   } else {
+    pool_vec<E, N> best;
     POOL_UNROLL
-    for (int i = 0; i < N; i++) a.lane[i] = pool_extreme(order, a.lane[i], b.lane[i]);
+    for (int i = 0; i < N; i++) best.set(i, pool_extreme(order, a.get(i), b.get(i)));
+    return best;
   }
-  return a;
 }
 
 template <typename E, int N>
@@ -212,7 +239,7 @@ POOL_FN pool_vec<E, N> pool_round(pool_vec<float, N> exact) {
     }
   } else {
     POOL_UNROLL
-    for (int i = 0; i < N; i++) rounded.lane[i] = E(exact.lane[i]);
+    for (int i = 0; i < N; i++) rounded.set(i, E(exact.lane[i]));
   }
   return rounded;
 }
@@ -232,6 +259,11 @@ POOL_FN float pool_quick_divide(float x, float y) {
   float reciprocal;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(y));
   return x * reciprocal;
+}
+
+POOL_FN float pool_quick_sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // A division branches, which stalls the loads around it. Lanes share the reciprocal.

@@ -170,6 +170,7 @@ POOL_FN int pool_canonical_bits(float x) {
 POOL_FN float pool_sqrt(float x) { return metal::precise::sqrt(x); }
 POOL_FN float pool_pow(float x, float y) { return metal::precise::pow(x, y); }
 POOL_FN float pool_quick_divide(float x, float y) { return metal::fast::divide(x, y); }
+POOL_FN float pool_quick_sqrt(float x) { return metal::fast::sqrt(x); }
 
 // A gradient's share of a window. Each cell adds up many, and an exact division takes 31 cycles.
 POOL_FN float pool_share_of(float x, float cells) { return metal::fast::divide(x, cells); }

@@ -20,6 +20,14 @@ POOL_FN float pool_power(float x, float power) {
   return whole % 2 ? -magnitude : magnitude;
 }
 
+// pool_sqrt branches, which stalls the work around it. E is the type that the root is rounded to, and
+// a float takes one of Newton's steps. That gives NaN at zero and infinity, which need none.
+template <typename E>
+POOL_FN float pool_root(float x, E) {
+  const float root = pool_quick_sqrt(x), better = root + (x - root * root) * pool_quick_divide(0.5f, root);
+  return sizeof(E) == 2 || pool_is_nan(better) ? root : better;
+}
+
 // Three ways to add up powers. Each has a State, and gives the root of `weight` times the sum.
 
 // For values whose powers are sure to fit a float.
@@ -28,7 +36,9 @@ struct PoolPlainPowers {
   typedef float State;
   static POOL_FN float of(float x) { return pool_power(x, pool_from_bits(POWER)); }
   static POOL_FN float add(float a, float b) { return a + b; }
-  static POOL_FN float root(float sum, float weight) {
+  template <typename E>
+  static POOL_FN float root(float sum, float weight, E like) {
+    if (pool_from_bits(ROOT) == 0.5f) return pool_root(sum * weight, like);
     return pool_power(sum * weight, pool_from_bits(ROOT));
   }
 };
@@ -50,7 +60,8 @@ struct PoolScaledPowers {
     const float ratio = Plain::of(low == high ? 1.0f : low / high);
     return State{high, first ? a.sum + b.sum * ratio : b.sum + a.sum * ratio};
   }
-  static POOL_FN float root(State s, float weight) { return s.scale * Plain::root(s.sum, weight); }
+  template <typename E>
+  static POOL_FN float root(State s, float weight, E like) { return s.scale * Plain::root(s.sum, weight, like); }
 };
 
 // Squares at three fixed scales, one of which is always in range (after Blue). It never divides.
@@ -67,14 +78,15 @@ struct PoolSquares {
   static POOL_FN State add(State a, State b) {
     return State{a.plain + b.plain, a.shrunk + b.shrunk, a.grown + b.grown};
   }
-  static POOL_FN float root(State s, float weight) {
+  template <typename E>
+  static POOL_FN float root(State s, float weight, E like) {
     const bool large = s.plain > two_to(90), small = s.plain < two_to(-90);
     const float sum = large ? s.shrunk : small ? s.grown : s.plain;
-    return pool_sqrt(sum * weight) * (large ? two_to(90) : small ? two_to(-90) : 1.0f);
+    return pool_root(sum * weight, like) * (large ? two_to(90) : small ? two_to(-90) : 1.0f);
   }
 };
 
-template <typename Count, typename Powers, bool ABSOLUTE>
+template <typename Count, typename E, typename Powers, bool ABSOLUTE>
 struct PoolLp {
   typedef typename Powers::State State;
   typedef float Result;
@@ -88,9 +100,13 @@ struct PoolLp {
   }
   static POOL_FN State combine(State a, State b) { return Powers::add(a, b); }
   static POOL_FN float finish(PoolLp self, thread const PoolParams& p, PoolPlace window, State s) {
-    return Powers::root(s, pool_from_bits(self.gain_bits) / Count::of(self.count, p, window));
+    return Powers::root(s, pool_divide<E>(pool_from_bits(self.gain_bits), Count::of(self.count, p, window)), E());
   }
 };
+
+template <typename E>
+POOL_FN bool pool_is_float16(E) { return false; }
+POOL_FN bool pool_is_float16(float16_t) { return true; }
 
 // A cell x gets gain / count * (x / y) ** SLOPE of the gradient of each window, whose result y is
 // the key. The twin is the pool's input. While SLOPE is at most 1, the powers of x and y fit a
@@ -115,9 +131,10 @@ struct PoolLpGradient {
   static POOL_FN Share share(PoolLpGradient self, thread const PoolParams& p, PoolPlace window,
                              V gradient, Key result) {
     const float y = float(result), least = pool_from_bits(1 << 23);
-    // A quarter of y has a reciprocal that is never subnormal.
-    const float reciprocal = pool_quick_divide(0.25f, y * 0.25f < least ? least : y * 0.25f);
-    const float gain = pool_from_bits(self.gain_bits) / Count::of(self.count, p, window);
+    // A quarter of y has a reciprocal that is never subnormal. A float16 is far from either end.
+    const float reciprocal = pool_is_float16(result) ? pool_quick_divide(1.0f, y)
+                                                     : pool_quick_divide(0.25f, y * 0.25f < least ? least : y * 0.25f);
+    const float gain = pool_divide<Key>(pool_from_bits(self.gain_bits), Count::of(self.count, p, window));
     const float shared = SHARED ? pool_power(reciprocal, pool_from_bits(SLOPE)) : 1.0f;
     return Share{y == 0.0f ? 0.0f : float(gradient) * gain * shared, reciprocal};
   }

@@ -62,7 +62,8 @@ class Lp(Op[Windows]):
         return Part(text, ("reducers/lp",), fields=fields)
 
     def job(self, problem: Windowed) -> WindowJob:
-        power, root = _effort(self.power), 10 if self.power == 2 else _effort(1 / self.power)
+        power, result = _effort(self.power), self.results(problem)[0].dtype
+        root = _effort(1 / self.power) if self.power != 2 else 3 if result.size == 2 else 9
         if self._powers_fit(problem.dtype):
             adding, state_bytes, effort = "PoolPlainPowers", 4, Effort(power, 1, root)
         elif self.power == 2:
@@ -70,7 +71,7 @@ class Lp(Op[Windows]):
         else:
             adding, state_bytes, effort = "PoolScaledPowers", 8, Effort(4, power + 14, root)
         powers = f"{adding}<{float_bits(self.power)}, {float_bits(1 / self.power)}>"
-        part = self.part(problem, "PoolLp", powers, int(self.absolute))
+        part = self.part(problem, "PoolLp", type_name(result), powers, int(self.absolute))
         return self.pose(WindowJob, "lp pool", problem, Reducer(part, state_bytes, effort=effort))
 
     def _exact(self, problem: Windowed) -> "Lp":

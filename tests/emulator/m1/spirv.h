@@ -4,6 +4,7 @@
 float __spirv_ocl_tanh(float);
 float __spirv_ocl_native_exp2(float);
 float __spirv_ocl_native_log2(float);
+float __spirv_ocl_native_sqrt(float);
 float __spirv_ocl_native_divide(float, float);
 #define __builtin_tanhf __spirv_ocl_tanh
 
@@ -21,6 +22,7 @@ __attribute__((convergent)) uint4 __spirv_GroupNonUniformBallot(int, bool);
 namespace native {
 inline float exp2(float a) { return __spirv_ocl_native_exp2(a); }
 inline float log2(float a) { return __spirv_ocl_native_log2(a); }
+inline float sqrt(float a) { return __spirv_ocl_native_sqrt(a); }
 inline float divide(float a, float b) { return __spirv_ocl_native_divide(a, b); }
 }  // namespace native
 
