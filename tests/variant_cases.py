@@ -1,13 +1,16 @@
 """For each way a kernel can run, a choice that forces it and a case that reaches its corners."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 
 from mlxpool.schedules.windows.direct import Direct
 from mlxpool.schedules.windows.gather import Bands, Gather
-from mlxpool.schedules.windows.reduce import Reduce, StagedReduce, Strips
+from mlxpool.schedules.windows.reduce import Reduce, StagedReduce
 from mlxpool.schedules.windows.scatter import Scatter
 from mlxpool.schedules.windows.separable import Separable
 from mlxpool.schedules.windows.stacked import Stacked
+from mlxpool.schedules.windows.strips import Strips, WideStrips
 from mlxpool.schedules.windows.tiles import Chunked, Staged, Vector
 from tests.cases import Case
 
@@ -34,6 +37,12 @@ VARIANTS = {
     "vector-3d": ((1, 4, 5, 6, 7), K3S2, LAST, *[Vector(32, 2, 2, 4)] * 2),
     "chunked": ((2, 3, 9, 32), EVEN, FIRST, tiled(2, 4, width=8), tiled(2, 8, width=8)),
     "chunked-rgb": ((2, 3, 7, 16), EVEN, LAST, tiled(1, 4, width=8), tiled(2, 8, width=8)),
+    "chunked-unpadded": (
+        (2, 3, 7, 16),
+        {"kernel_size": 3, "stride": 1},
+        FIRST,
+        *[tiled(2, 4, width=4)] * 2,
+    ),
     "staged-planes": ((5, 7, 9, 11), K3S2, FIRST, tiled(3, 3, 4096), tiled(4, 4, 4096)),
     "staged-bands": ((1, 2, 61, 23), K5S1, FIRST, tiled(5, 5, 2560), tiled(4, 4, 2560)),
     "staged-patches": ((1, 5, 9, 83), K3S2, LAST, tiled(3, 3, 3072), tiled(4, 4, 3072)),
@@ -66,9 +75,17 @@ VARIANTS = {
         (2, 3, 21, 37),
         {"output_size": (6, 5)},
         FIRST,
-        Strips(64, 2048),
+        Strips(64, 2048, 3),
         Bands(32),
     ),
+    "wide-strips": (
+        (2, 3, 7, 9, 8),
+        {"output_size": (3, 2, 5)},
+        LAST,
+        WideStrips(32, 2048, 8, 2),
+        None,
+    ),
+    "wide-strips-sliding": ((1, 5, 13, 88), DILATED, LAST, WideStrips(32, 1024, 4, 2), None),
     "bands-3d": (
         (1, 8, 3, 11, 5),
         {"output_size": (2, 3, 7)},
@@ -88,6 +105,12 @@ VARIANTS = {
         FIRST,
         *[Staged(32, 2, 3, 4096, tile_d=4)] * 2,
     ),
+    "marching-dilated": (
+        (1, 4, 13, 7, 8),
+        {"kernel_size": (3, 2, 3), "stride": 1, "padding": 1, "dilation": 2},
+        LAST,
+        *[Vector(32, 2, 2, 2, tile_d=7)] * 2,
+    ),
     "gather-3d": ((1, 4, 9, 6, 7), {**EVEN, "stride": 1}, LAST, Direct(32), Gather(32, 4)),
     "separable": ((2, 40, 23, 12), K5S1, LAST, *[Separable(32, 3, 5, 2, 4096)] * 2),
     "separable-planes": (
@@ -95,6 +118,12 @@ VARIANTS = {
         {**K5S1, "stride": 2},
         FIRST,
         *[Separable(32, 4, 6, 1, 2048)] * 2,
+    ),
+    "separable-unpadded": (
+        (1, 3, 27, 70),
+        {"kernel_size": (5, 6), "stride": 2},
+        LAST,
+        *[Separable(32, 4, 6, 1, 4096)] * 2,
     ),
     "dilated": ((2, 8, 13, 11), {**DILATED, "stride": 3}, LAST, *[Vector(32, 3, 3, 4)] * 2),
     "interleaved": (
@@ -136,7 +165,7 @@ def variant_case(name, kind, dtype=mx.float16):
     if kind == "avg" and window is K3S2:
         window = {**window, "count_include_pad": False}
     forced = dict.fromkeys(["pool", "indices", "winners", "ties"], forward)
-    for_averages = isinstance(backward, Bands | Separable) or getattr(backward, "tile_d", 1) > 1
-    if backward and not (isinstance(backward, Scatter) if kind == "avg" else for_averages):
-        forced["spread"] = backward
+    if backward and not isinstance(backward, Scatter if kind == "avg" else Bands):
+        one_lane = kind != "avg" and isinstance(backward, Separable)
+        forced["spread"] = replace(backward, width=1) if one_lane else backward
     return Case(function, shape, window, layout, dtype, "special"), forced

@@ -27,6 +27,12 @@ POOL_FN PoolCell pool_cell_of(thread const PoolParams& p, PoolPlace window, Pool
                   pool_position(p, at.d, at.h, at.w)};
 }
 
+// The cell that a window's key names, if the reducer R has such keys.
+template <typename R>
+POOL_FN PoolPlace pool_named_cell(thread const PoolParams& p, PoolPlace window, pool_index key) {
+  return R::by_position ? pool_positioned(p, window, key) : pool_tapped(p, window, key);
+}
+
 template <typename K, int N>
 using PoolShares = pool_vec<typename K::Reducer::Share, N>;
 

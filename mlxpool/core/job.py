@@ -67,6 +67,7 @@ class Reducer(NamedTuple):
     effort: Effort = Effort()
     most_taps: int = 2**62  # tap numbers must stay below it
     pointed: bool = False  # going backward: a window's key names the one cell that gets its share
+    ranked: bool = False  # and it names the window's best cell, by one order of all the cells
     ordered: bool = False  # going backward: a cell must hear from its windows in row-major order
     results: int = 1  # pooled arrays that the target holds
     notes: int = 0  # pooled arrays of floats that it keeps for its gradient

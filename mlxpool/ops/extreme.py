@@ -5,10 +5,12 @@ values back to the winners, and each of the two is the other's derivative.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
+import numpy as np
 
+from mlxpool.core.examples import draw
 from mlxpool.core.job import Effort, Reducer, Spec, WindowJob, type_name
 from mlxpool.core.problem import Arrays, Call, Gradients, Op, Problem, Run, Windowed, plain_steps
 from mlxpool.core.streams import Placed
@@ -16,7 +18,7 @@ from mlxpool.core.windows.axes import Adaptive
 from mlxpool.core.windows.planes import Windows
 from mlxpool.ops import indexing
 from mlxpool.ops.indexing import Pick
-from mlxpool.ops.orders import Order, comparable, counter_of
+from mlxpool.ops.orders import GREATEST, Order, comparable, counter_of
 from mlxpool.ops.plain.folding import Monoid, State
 from mlxpool.ops.plain.windows import fold_windows, folded_copies, never_folds, reduce_windows
 from mlxpool.ops.ties import MeanOverTies, SpreadOverTies
@@ -26,6 +28,7 @@ _SEPARATED_FROM = 400
 # Likewise for the gradient, by the number of axes. Tiles share nothing along the depth.
 _GRADIENT_SEPARATED_FROM = {2: 49, 3: 27}
 _TWO_LAUNCHES_FROM = 2**23  # elements
+_LITTLE_LEFT = 0.72  # of a slice
 _PACKED_TAPS = 8191
 
 
@@ -71,7 +74,7 @@ class Extreme(Op[Windows]):
         """Writing each winner's tap and reading it back costs less than reading the input again."""
         if self.split_ties:
             return self
-        if len(_gradient_passes(problem.windows)) > 1:
+        if len(_gradient_passes(problem.windows, problem.dtype)) > 1:
             return WinnersByAxis(self.order)
         return Winners(self.order, by_tap=True)
 
@@ -132,7 +135,7 @@ class Winners(Op[Windows]):
         small = problem.windows.spanned <= _PACKED_TAPS // 4 and not problem.windows.whole
         if small and dtype in (mx.float16, mx.bfloat16):
             part = self.order.part("PoolPackedWinner", type_name(dtype), naming)
-            reducer = Reducer(part, effort=Effort(5, 1, result + 6), most_taps=_PACKED_TAPS)
+            reducer = Reducer(part, effort=Effort(7, 1, result + 8), most_taps=_PACKED_TAPS)
         else:
             part = self.order.part("PoolWinner", type_name(value), type_name(counter), naming)
             reducer = Reducer(part, 2 * max(value.size, counter.size), effort=Effort(1, 5, result))
@@ -143,18 +146,31 @@ class Winners(Op[Windows]):
         if self.split_ties:
             return Extreme(self.order, True).vjp(call, outputs, cotangents)
         # Passes would have to find the winners again, so only the densest windows repay them.
-        if call.has_kernels and call.problem.windows.overlaps_in_several_axes(
-            _GRADIENT_SEPARATED_FROM[2]
-        ):
+        windows = call.problem.windows
+        dense = windows.overlaps_in_several_axes(_GRADIENT_SEPARATED_FROM[2])
+        if call.has_kernels and dense and len(_gradient_passes(windows, call.problem.dtype)) > 1:
             return Extreme(self.order).vjp(call, outputs, cotangents)
         keys = call.on.stop_gradient(outputs[1])
-        return call.apply(indexing.Route(self.by_tap), cotangents[0], keys)
+        return call.apply(ToWinners(self.by_tap), cotangents[0], keys)
 
     def jvp(self, call: Call[Windows], tangents: Arrays) -> Arrays:
         if self.split_ties:
             return Extreme(self.order, True).jvp(call, tangents)
         _, indices = call.apply(Winners(self.order), call.fixed(0))
         return call.apply(Pick(), tangents[0], indices)
+
+
+@dataclass(frozen=True)
+class ToWinners(indexing.Route):
+    """`Route` for keys that `Winners` found."""
+
+    def job(self, problem: Windowed) -> WindowJob:
+        job = super().job(problem)
+        return replace(job, reducer=job.reducer._replace(ranked=True))
+
+    def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:
+        _, keys = Winners(GREATEST, self.by_tap).plain(problem, on, draw(problem.full, on, rng))
+        return draw(problem.pooled, on, rng), keys
 
 
 @dataclass(frozen=True)
@@ -169,7 +185,7 @@ class WinnersByAxis(Op[Windows]):
     order: Order
 
     def _passes(self, problem: Windowed) -> list[Windowed]:
-        passes = _gradient_passes(problem.windows)
+        passes = _gradient_passes(problem.windows, problem.dtype)
         return [Problem(Winners(self.order, by_tap=True), each, problem.dtype) for each in passes]
 
     def results(self, problem: Windowed) -> tuple[Spec, ...]:
@@ -188,7 +204,7 @@ class WinnersByAxis(Op[Windows]):
     def vjp(self, call: Call[Windows], outputs: Arrays, cotangents: Arrays) -> Arrays:
         problem, gradient = call.problem, cotangents[0]
         for number, each in reversed(list(enumerate(self._passes(problem)))):
-            route = indexing.Route(True, problem.sum_dtype if number else problem.dtype)
+            route = ToWinners(True, problem.sum_dtype if number else problem.dtype)
             taps = call.on.stop_gradient(outputs[1 + number])
             gradient = call.on.reshape(gradient, taps.shape)
             (gradient,) = call.apply(
@@ -209,10 +225,26 @@ def _rereads_slices(windows: Windows) -> bool:
     return 2 * reads > 3 * first.size and math.prod(axis.size / axis.out for axis in rest) >= 8
 
 
-def _gradient_passes(windows: Windows) -> list[Windows]:
+def _routes_in_one_launch(windows: Windows, dtype: mx.Dtype) -> bool:
+    """Whether a large job is faster by a march, or by both axes in one group, than in passes."""
+    if math.prod(windows.full_shape) < _TWO_LAUNCHES_FROM:
+        return False
+    channels, axes = windows.channels, windows.axes
+    if len(axes) == 2:
+        # A group's memory holds few rows of many channels. Up to 15 by 15, a tap takes one byte.
+        longest = 15 if channels < 16 else 9
+        return all(axis.dilation == 1 and axis.taps <= longest for axis in axes)
+    # The outer pass has wide loads in any layout, and is cheap if the inner one leaves little.
+    narrow = dtype.size == 2 and channels % 2 and (channels > 4 or axes[-1].size % 2)
+    left = math.prod(axis.out / axis.size for axis in axes[1:])
+    most_dilation = 2 if left > _LITTLE_LEFT else 1
+    return not narrow and all(axis.taps <= 3 and axis.dilation <= most_dilation for axis in axes)
+
+
+def _gradient_passes(windows: Windows, dtype: mx.Dtype) -> list[Windows]:
     rank = len(windows.axes)
     dense = rank > 1 and windows.overlaps_in_several_axes(_GRADIENT_SEPARATED_FROM[rank])
-    if not (dense or _rereads_slices(windows)):
+    if not ((dense and not _routes_in_one_launch(windows, dtype)) or _rereads_slices(windows)):
         return [windows]
     inner, outer = windows.inner_then_outer()
-    return [*_gradient_passes(inner), outer]
+    return [*_gradient_passes(inner, dtype), outer]

@@ -27,6 +27,8 @@ class Work(NamedTuple):
     split_bytes: float = 0  # the rest of the sectors that its stores fill only partly
     waits: float = 0  # trips to memory that follow one another
     registers: float = 0
+    # The instructions of a group's busiest thread over the average. The others wait for it.
+    imbalance: float = 1
 
     def reading(self, count: float, patterns: list["Access"]) -> "Work":
         """The same work, with so many more loads from each array."""
@@ -50,6 +52,21 @@ class Access(NamedTuple):
     width: int
     lines: float
     sector_bytes: float  # for each thread
+
+    def in_rows(self, threads: int, length: float, step: float) -> "Access":
+        """The same, if rows of so many threads and bytes start `step` bytes apart."""
+        if threads >= _SIMD_WIDTH:
+            return self
+        count = _SIMD_WIDTH / threads
+
+        def touched(size: int) -> float:
+            straddle = 0 if length % size == 0 else 1 - self.width / size
+            return min(count * (length / size + straddle), count * step / size + 1)
+
+        sector_bytes = touched(SECTOR) * SECTOR / _SIMD_WIDTH
+        return Access(
+            self.width, max(self.lines, touched(LINE)), max(self.sector_bytes, sector_bytes)
+        )
 
 
 def access(width: int, adjacent: float, step: float, aligned: bool = True) -> Access:
@@ -139,7 +156,9 @@ def nanoseconds(work: Work, threadgroup: int, rates: Rates) -> float:
         rates.resident_registers / (registers - spilled),
         rates.resident_shared_bytes / (work.shared_bytes + _GROUP_BYTES) * threadgroup,
     )
-    lifetime = work.waits * rates.latency + instructions * rates.instruction_latency
+    lifetime = (
+        work.waits * rates.latency + instructions * work.imbalance * rates.instruction_latency
+    )
     refilled = work.threads * work.split_bytes * rates.refilled_share
     missed = work.threads / _SIMD_WIDTH * work.lines * LINE * rates.missed_share
     limits = (

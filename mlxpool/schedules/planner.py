@@ -28,16 +28,18 @@ from mlxpool.schedules.typical import typical
 from mlxpool.schedules.windows.cells import Cells
 from mlxpool.schedules.windows.direct import Direct
 from mlxpool.schedules.windows.gather import Bands, Gather
-from mlxpool.schedules.windows.reduce import Reduce, StagedReduce, Strips, wants_teams
+from mlxpool.schedules.windows.reduce import Reduce, StagedReduce, wants_teams
 from mlxpool.schedules.windows.scatter import Scatter
 from mlxpool.schedules.windows.separable import Separable
 from mlxpool.schedules.windows.stacked import Stacked
+from mlxpool.schedules.windows.strips import Strips, WideStrips
 from mlxpool.schedules.windows.tiles import Chunked, Staged, Vector
 
 SCHEDULES: tuple[type[Choice], ...] = (
     StagedReduce,
     Strips,
     Reduce,
+    WideStrips,
     Chunked,
     Staged,
     Vector,

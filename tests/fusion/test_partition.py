@@ -408,7 +408,7 @@ def test_the_backward_pass_is_fused(rehearsal):
     gradient(*operands)
     rehearsal.clear()
     gradient(*operands)
-    assert rehearsal == ["Transformed", "Route", "Sweep"]
+    assert rehearsal == ["Transformed", "ToWinners", "Sweep"]
 
 
 @pytest.mark.usefixtures("saving")

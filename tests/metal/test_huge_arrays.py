@@ -22,7 +22,9 @@ BATCH = 2**22
 
 
 def unpooled(x):
-    return mlxpool.max_unpool2d(*mlxpool.max_pool2d(x, 2, return_indices=True), 2)
+    """With a copy of the indices, since a rehearsal gives every operand a buffer of its own."""
+    values, indices = mlxpool.max_pool2d(x, 2, return_indices=True)
+    return mlxpool.max_unpool2d(values, indices + 0, 2)
 
 
 CALLS = {

@@ -6,6 +6,8 @@ import pytest
 from mlxpool.api.explanation import problems_of
 from mlxpool.ops import extreme
 from mlxpool.runtime import internals
+from mlxpool.schedules.windows.separable import Separable
+from mlxpool.schedules.windows.tiles import Vector
 from tests.cases import Case
 from tests.conftest import GPU
 from tests.spy import launches
@@ -70,6 +72,29 @@ def test_a_dense_volume_goes_slices_first(kernels, told):
     posed = problems_of(mx.grad(lambda x: case(x).sum()), case.input())
     assert [len(problem.windows.axes) for problem in posed] == [2, 1, 1, 2]
     assert set(ran) == {"winners", "spread"}
+
+
+@pytest.mark.parametrize("indices", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "options", "choice"),
+    [
+        ((2, 3, 13, 12), DENSE, Separable(32, 5, 7, 1, 4096)),
+        ((1, 2, 5, 6, 8), {**SMALL, "stride": 1}, Vector(32, 2, 2, 2, tile_d=4)),
+    ],
+    ids=["separable", "marching"],
+)
+def test_a_large_dense_gradient_takes_one_launch(
+    kernels, told, monkeypatch, shape, options, choice, indices
+):
+    monkeypatch.setattr(extreme, "_TWO_LAUNCHES_FROM", 0)
+    case = Case(f"max_pool{len(shape) - 2}d", shape, options, dtype=mx.float16, values="ties")
+    x, log = case.input(), []
+    cotangent, expected = case.gradient(x)
+    with launches(kernels, {"spread": choice}, log):
+        pool = (lambda x: case(x, return_indices=True)[0]) if indices else case
+        (gradient,) = mx.vjp(pool, [x], [cotangent])[1]
+    assert mx.array_equal(gradient, expected).item()
+    assert log[1:] == [choice]
 
 
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])

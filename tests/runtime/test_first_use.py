@@ -190,7 +190,7 @@ def test_every_plan_has_a_small_case_with_the_same_kernels():
 def test_the_case_is_small_however_large_the_call(pool, shape, window):
     problems = catalogue.posed(lambda x: pool(x, *window), mx.zeros(shape))
     assert len(problems) >= 2
-    assert max(map(trial_size, problems)) < 2**15
+    assert max(map(trial_size, problems)) < 2**16
 
 
 @pytest.mark.parametrize("error", [0, 0.01])

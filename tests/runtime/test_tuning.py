@@ -17,7 +17,8 @@ from mlxpool.schedules import tables
 from mlxpool.schedules.planner import candidates
 from mlxpool.schedules.windows.direct import Direct
 from mlxpool.schedules.windows.gather import Bands, Gather
-from mlxpool.schedules.windows.reduce import Reduce, StagedReduce, Strips
+from mlxpool.schedules.windows.reduce import Reduce, StagedReduce
+from mlxpool.schedules.windows.strips import Strips
 from mlxpool.schedules.windows.tiles import Chunked, Staged, Vector
 from tests.cases import Case
 from tests.catalogue import posed

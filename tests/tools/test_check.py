@@ -59,7 +59,7 @@ def test_cases_reach_every_schedule_and_kernel_file_with_few_kernels(table):
     cases, read = covering_trials(table), set()
     assert {type(choice) for case in cases for _, choice in case.kernels} == set(SCHEDULES)
     compiled = kernels_of(cases)
-    assert len(compiled) <= 550
+    assert len(compiled) <= 560
     for kernel in compiled:
         source.header(kernel, lambda name: read.add(name) or source.kernel_file(name))
     folder = Path(source.__file__).parent
@@ -166,7 +166,7 @@ def forget_compilations():
     [
         (lambda text: text + "\nnot_a_type broken;\n", "not_a_type"),
         (
-            lambda text: text.replace("Share{value, tap}", "Share{E(-value), tap}"),
+            lambda text: text.replace("Share{value, key}", "Share{E(-value), key}"),
             "values are wrong",
         ),
     ],

@@ -28,7 +28,7 @@ POOL_FN void pool_scatter_window(thread const PoolParams& p, PoolBuffers<K> b,
   const pool_index keys_in_all =
       R::by_position ? pool_position(p, p.d.size, 0, 0) : pool_tap(p, p.d.by_span.value, 0, 0);
   if (key < 0 || key >= keys_in_all) return;
-  const PoolPlace cell = R::by_position ? pool_positioned(p, window, key) : pool_tapped(p, window, key);
+  const PoolPlace cell = pool_named_cell<R>(p, window, key);
   if (!(pool_holds(s.cells.d, cell.d) & pool_holds(s.cells.h, cell.h) &
         pool_holds(s.cells.w, cell.w))) {
     return;

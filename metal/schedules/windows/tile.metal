@@ -33,10 +33,11 @@ struct PoolLine {
 };
 
 // The cell that is read for cell `i` of a patch, which lies at `position`. A reflection stops at the
-// padding's end, so that it stays among the cells that a group has staged.
+// padding's end, so that it stays among the cells that a group has staged. The first Axis::inside
+// cells of any patch lie in the array.
 template <typename K, typename Axis>
 POOL_FN int pool_clamped(int position, int i, int size) {
-  if (!K::clamped) return position;
+  if (!K::clamped || i < Axis::inside) return position;
   if (K::pad_mode != POOL_PAD_REFLECT) return pool_clamp(position, 0, size - 1);
   const int mirrored = 2 * (size - 1) - position, least = size - 1 - Axis::after;
   const int own = i < Axis::before && position < 0 ? -position : position;
@@ -138,7 +139,7 @@ POOL_FN pool_vec<E, K::lanes> pool_line_cell(thread const PoolLine<K, Rows, E>& 
   if (K::clamped) {
     typedef typename K::Across Across;
     const int w = line.first.w, first = K::chunked ? w : pool_clamped<K, Across>(w, 0, line.width);
-    const int ahead = pool_clamped<K, Across>(w + j, j, line.width) - first;
+    const int ahead = pool_clamped<K, Across>(w + j * Across::spacing, j, line.width) - first;
     return pool_read<K::lanes>(line.rows, Index(ahead) * line.channels);
   }
   const Index index = line.index + Index(j * K::Across::spacing) * line.channels;

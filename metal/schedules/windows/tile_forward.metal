@@ -144,24 +144,25 @@ POOL_FN void pool_finish_row(thread const PoolParams& p, PoolBuffers<K> b, Views
 
 // Takes p.tile_depth tiles, one behind another, whose windows are K::marching slices deep and one
 // slice apart. Each slice is pooled once, and goes into all the windows that are still open.
+// Dilated windows take a march for each `phase` below the dilation.
 template <typename K, typename Views>
-POOL_FN void pool_march(thread const PoolParams& p, PoolBuffers<K> b, Views v, PoolPlace tile) {
+POOL_FN void pool_march(thread const PoolParams& p, PoolBuffers<K> b, Views v, PoolPlace tile, int phase) {
   typedef PoolTileRow<K, typename K::Reducer::State> Row;
   constexpr int OPEN = K::marching > 1 ? K::marching - 1 : 1;
-  const int first = tile.d * p.tile_depth;
-  const int slices = pool_lesser(p.tile_depth, p.d.out - first) + OPEN;
+  const int first = tile.d * p.tile_depth + phase, lag = OPEN * p.d.dilation;
+  const int slices = pool_lesser(p.tile_depth - phase, p.d.out - first) + lag;
   const Row nothing = pool_start<K::Across::tile * K::lanes>(b.reducer);
   Row open[OPEN][K::Down::tile];
   POOL_UNROLL
   for (int i = 0; i < OPEN * K::Down::tile; i++) open[i / K::Down::tile][i % K::Down::tile] = nothing;
   PoolSourcePatch<K, decltype(v.source)> patch = {&p, b, v.source, tile, first - p.d.before, 0};
   POOL_ROLLED
-  for (; patch.tap_d < slices; patch.tap_d++, patch.d++) {
+  for (; patch.tap_d < slices; patch.tap_d += p.d.dilation, patch.d += p.d.dilation) {
     Row slice[K::Down::tile];
     POOL_UNROLL
     for (int i = 0; i < K::Down::tile; i++) slice[i] = nothing;
     if (pool_within(patch.d, p.d.size)) pool_slide<typename K::Down>(b.reducer, patch, slice);
-    const int closing = patch.tap_d - OPEN;
+    const int closing = patch.tap_d - lag;
     tile.d = first + closing;
     POOL_UNROLL
     for (int i = 0; i < K::Down::tile; i++) {
@@ -177,7 +178,11 @@ POOL_FN void pool_march(thread const PoolParams& p, PoolBuffers<K> b, Views v, P
 template <typename K, typename Views>
 POOL_FN void pool_tile(PoolForward, thread const PoolParams& p, PoolBuffers<K> b, Views v,
                        PoolPlace tile) {
-  if (K::marching > 1) return pool_march(p, b, v, tile);
+  if (K::marching > 1) {
+    POOL_ROLLED
+    for (int phase = 0; phase < p.d.dilation; phase++) pool_march(p, b, v, tile, phase);
+    return;
+  }
   PoolSourcePatch<K, decltype(v.source)> patch = {&p, b, v.source, tile, 0, 0};
   PoolTileRow<K, typename K::Reducer::State> states[K::Down::tile];
   if (!K::deep) {

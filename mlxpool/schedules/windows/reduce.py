@@ -19,7 +19,7 @@ from mlxpool.schedules.windows.staging import Extent, Staging, Zone, staged_work
 
 _MOST_PARTS = 1024
 _MOST_BATCH = 16
-_WINDOW_SETUP, _STRIP_SETUP, _ROW_SETUP, _MERGE_SETUP = 90, 70, 20, 10  # instructions
+_WINDOW_SETUP, _ROW_SETUP, _MERGE_SETUP = 90, 20, 10  # instructions
 _FILE = "windows/reduce"
 
 
@@ -101,10 +101,12 @@ class Reduce(Choice):
         work = Work(
             math.prod(job.target_shape) // lanes * sharing,
             cost.touched_bytes(job),
-            source_bytes * _rereads(depth) * _rereads(height) + target_bytes,
+            source_bytes * rereads(depth) * rereads(height) + target_bytes,
             _totals_bytes(job, lanes, self.threadgroup),
             launches=1 + (self.parts > 1),
-            setup=_WINDOW_SETUP + _ROW_SETUP * (rows + ends) + _MERGE_SETUP * (merges + batches),
+            setup=_WINDOW_SETUP
+            + _ROW_SETUP * (rows + ends + 2 * (depth.taps - 1))
+            + _MERGE_SETUP * (merges + batches),
             arithmetic=cost.arithmetic(job, self.width, loads, loads, 0)
             + cost.arithmetic(job, lanes, ends, ends + 2 * merges, 1),
             accesses=loads - rows * ceil_div(columns, across) + len(job.writes),
@@ -179,13 +181,15 @@ class StagedReduce(Choice):
 
     @classmethod
     def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
-        if len(job.axes) == 1 and _worth_staging(job):
-            yield cls(table.threadgroup, _stage(table))
+        if len(job.axes) == 1 and worth_staging(job):
+            yield cls(table.threadgroup, team_stage(table))
 
     @classmethod
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
-        if _lacks_channels(job) and job.windows.taps >= 16:
-            for threadgroup, stage in product((1, 2), (_stage(table), _stage(table) * 2 // 3)):
+        if lacks_channels(job) and job.windows.taps >= 16:
+            for threadgroup, stage in product(
+                (1, 2), (team_stage(table), team_stage(table) * 2 // 3)
+            ):
                 yield cls(
                     threadgroup * table.threadgroup,
                     stage - stage % CHUNK_BYTES,
@@ -197,7 +201,7 @@ class StagedReduce(Choice):
         return max(min(self.threadgroup // items, job.dhw[2].taps // 8), 1)
 
     def work(self, job: WindowJob) -> Work | None:
-        staging = Staging(job, _extents(job), {"source": job.source})
+        staging = Staging(job, window_extents(job), {"source": job.source})
         if not (zone := staging.best_zone(self.stage, self.threadgroup, one_turn=True)):
             return None
         channels, team, (depth, height, row) = job.windows.channels, self._team(job, zone), job.dhw
@@ -218,7 +222,7 @@ class StagedReduce(Choice):
     def launches(self, job: WindowJob) -> list[Launch] | None:
         if job.backward or self.batch > _MOST_BATCH or self.threadgroup % SIMD_WIDTH:
             return None
-        staging = Staging(job, _extents(job), {"source": job.source})
+        staging = Staging(job, window_extents(job), {"source": job.source})
         zone = staging.best_zone(self.stage, self.threadgroup, one_turn=True)
         if zone is None:
             return None
@@ -235,60 +239,7 @@ class StagedReduce(Choice):
         return [builder.launch("pool_staged_reduce", _FILE, groups, self.threadgroup, shared)]
 
 
-@dataclass(frozen=True)
-class Strips(Choice):
-    """See metal/schedules/windows/strips.metal."""
-
-    name, variant = "strips", "reduce"
-
-    stage: int
-
-    @classmethod
-    def offers(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
-        if len(job.axes) > 1 and job.windows.taps >= 36 and _worth_staging(job):
-            yield cls(table.threadgroup, _stage(table))
-
-    @classmethod
-    def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
-        if len(job.axes) > 1 and _lacks_channels(job) and job.windows.taps >= 16:
-            yield cls(table.threadgroup, _stage(table))
-
-    def work(self, job: WindowJob) -> Work | None:
-        staging = _strips_staging(job)
-        if not (zone := staging.best_zone(self.stage, self.threadgroup)):
-            return None
-        depth, height, row = job.dhw
-        strips = zone.samples * zone.d * zone.h * _strips_per_row(job, zone)
-        results = ceil_div(math.prod(zone) * job.windows.channels, SIMD_WIDTH) * SIMD_WIDTH / strips
-        down, across = depth.taps * height.taps, results * row.taps
-        strip = Work(
-            strips,
-            cached_bytes=cost.traffic(job)[1],
-            shared_bytes=self.stage,
-            setup=_STRIP_SETUP * (1 + results) + down + across,
-            arithmetic=cost.arithmetic(job, 1, down, down + across, results),
-            accesses=(down + across) / 2,
-            turns=1 + down + 2 * across,
-            waits=0.5,
-        )
-        return staged_work(strip, self.threadgroup, staging, zone)
-
-    def launches(self, job: WindowJob) -> list[Launch] | None:
-        taps = job.windows.spanned + job.dhw[2].size  # they count from the row's start
-        if job.backward or self.threadgroup % SIMD_WIDTH or taps >= job.reducer.most_taps:
-            return None
-        staging = _strips_staging(job)
-        zone = staging.best_zone(self.stage, self.threadgroup)
-        if zone is None:
-            return None
-        builder = WindowBuilder(job, fixed_window=False, fixed_channels=True)
-        staging.describe(builder, zone)
-        builder.divisor("by_columns", _strips_per_row(job, zone))
-        file, groups = "windows/strips", staging.groups(zone)
-        return [builder.launch("pool_strips", file, groups, self.threadgroup, self.stage)]
-
-
-def _rereads(axis: Axis) -> float:
+def rereads(axis: Axis) -> float:
     return max(axis.taps * axis.out / axis.size, 1)
 
 
@@ -301,18 +252,7 @@ def _window_digits(job: WindowJob, staging: Staging, zone: Zone) -> list[tuple[i
     ]
 
 
-def _strips_per_row(job: WindowJob, zone: Zone) -> int:
-    return job.dhw[2].reach(zone.w) * job.windows.channels
-
-
-def _strips_staging(job: WindowJob) -> Staging:
-    def strip_bytes(zone: Zone) -> int:
-        return zone.samples * zone.d * zone.h * _strips_per_row(job, zone) * job.reducer.state_bytes
-
-    return Staging(job, _extents(job), {"source": job.source}, strip_bytes)
-
-
-def _stage(table: Table) -> int:
+def team_stage(table: Table) -> int:
     """The teams' totals take the rest of the table's threadgroup memory."""
     return table.stage * 7 // 8
 
@@ -327,11 +267,11 @@ def _prefers_chunks(job: WindowJob) -> bool:
     return job.windows.channels == 1 and row.dilation == 1 and (_rows_align(job) or row.taps >= 256)
 
 
-def _lacks_channels(job: WindowJob) -> bool:
+def lacks_channels(job: WindowJob) -> bool:
     return not job.backward and job.channel_width * job.source.size < NARROWEST_WIDE_LOAD
 
 
-def _worth_staging(job: WindowJob) -> bool:
+def worth_staging(job: WindowJob) -> bool:
     narrow = job.channel_width == 1 and job.windows.channels < SIMD_WIDTH
     small = job.sliding and job.windows.taps < 16
     return narrow and not (job.backward or small or (_prefers_chunks(job) and _rows_align(job)))
@@ -352,7 +292,7 @@ def _team_builder(
     return builder
 
 
-def _extents(job: WindowJob) -> list[Extent]:
+def window_extents(job: WindowJob) -> list[Extent]:
     return [Extent(axis.out, axis.reach, lambda n: n) for axis in job.dhw]
 
 

@@ -10,12 +10,13 @@ from mlxpool.core.windows.axes import ceil_div, evenly
 from mlxpool.schedules import cost
 from mlxpool.schedules.choice import Choice
 from mlxpool.schedules.cost import Work
-from mlxpool.schedules.tables import SECTOR, SHORTEST_DIRECT_ROW, Table
+from mlxpool.schedules.tables import SECTOR, Table
 from mlxpool.schedules.windows.cell_work import looping
 from mlxpool.schedules.windows.geometry import WindowBuilder
 
 _MOST_LANES = 128
 _MOST_TAPS = 256  # it adds them up in one run
+_MOST_NARROW_TAPS = 40  # in a volume; past them, strips read each cell less often
 _LONGEST_BATCH = 4
 _MOST_CACHED_BYTES = 128  # for each thread, between its loads along a row
 _REGISTERS = 80
@@ -34,21 +35,19 @@ class Stacked(Choice):
     @classmethod
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
         width, overlap = job.channel_width, math.prod(axis.overlap for axis in job.axes)
-        if (job.sliding and overlap > 4) or (not job.backward and job.windows.taps > _MOST_TAPS):
-            return
-        if (
-            not job.backward
-            and 3 * job.row_bytes < SHORTEST_DIRECT_ROW
-            and job.dhw[1].taps > _LONGEST_BATCH
-        ):
+        narrow_volume = len(job.axes) == 3 and width == 1
+        most_taps = _MOST_NARROW_TAPS if narrow_volume else _MOST_TAPS
+        if (job.sliding and overlap > 4) or (not job.backward and job.windows.taps > most_taps):
             return
         taps = job.dhw[2].taps
         batch = 1 if job.backward else evenly(taps, _LONGEST_BATCH)
         step = job.source_size(job.dhw[2]) / job.target_size(job.dhw[2])
         stacks = [8, 16, 4] if width == 1 else [2, 4]
+        if narrow_volume and job.windows.taps <= 8 and 16 * batch <= table.tile_registers // 2:
+            stacks = [16]  # finding so small a window costs more than pooling it
         if job.backward and not job.keyed and 1 < width <= 4:
             stacks.append(8)
-        for lanes in (stack * width for stack in stacks):
+        for lanes in (evenly(job.windows.samples, stack) * width for stack in stacks):
             cached = lanes * step * job.source.size <= _MOST_CACHED_BYTES or lanes <= 4 * width
             if lanes * batch <= table.tile_registers // 2 and cached:
                 yield cls(table.threadgroup, lanes // width, width, batch)

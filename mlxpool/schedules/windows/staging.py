@@ -164,4 +164,5 @@ def staged_work(item: Work, threadgroup: int, staging: Staging, zone: Zone) -> W
         accesses=turns * item.accesses,
         turns=turns * item.turns + 8 * chunks,
         waits=2 + item.waits,
+        imbalance=math.ceil(turns) / turns,
     )

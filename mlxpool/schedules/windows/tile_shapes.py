@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from mlxpool.core.job import WindowJob
-from mlxpool.core.windows.axes import Sliding, ceil_div
+from mlxpool.core.windows.axes import Sliding, ceil_div, evenly
 from mlxpool.schedules.tables import SHORTEST_DIRECT_ROW, Table
 
 Sides = tuple[int, int]
 
 _MARCHES = (4, 16)  # slices
 _MOST_UNSHARED_CELLS = 128
+_COSTLY_READ = 4  # instructions
 
 
 def register_bytes(job: WindowJob) -> int:
@@ -41,10 +42,18 @@ def chunked(job: WindowJob, table: Table) -> Iterator[Sides]:
 
 def other_vectors(job: WindowJob, table: Table) -> list[tuple[Sides, int]]:
     """Tiles with their depths. Tall, thin ones keep neighbouring threads on neighbouring cells."""
-    tiles = [_vector(job), (1, 1), (2, 1), (4, 1), (8, 1), *[(4, 2), (8, 4)] * _is_shared(job)]
+    tiles = [
+        _vector(job),
+        (1, 1),
+        (2, 1),
+        (4, 1),
+        (8, 1),
+        *[(4, 2), (8, 4), (4, 8)] * _is_shared(job),
+    ]
     if _routes_through_slices(job):
         tiles = tiles[:1]
-    marching = [(2, 2), (4, 1), (2, 1)]
+    # Loads of one lane are too costly to repeat for each column.
+    marching = [(2, 2), (4, 2), *([(4, 1), (2, 1)] if job.channel_width > 1 else [(4, 4)])]
     return _others(job, table, tiles if len(job.axes) > 1 else [(1, 1), (1, 4)], marching)
 
 
@@ -56,7 +65,8 @@ def other_chunked(job: WindowJob, table: Table) -> list[tuple[Sides, int]]:
     tiles = [(rows, columns) for rows in heights for columns in (1, 2, 4, 8)]
     # A long march scatters the reads, which only costly cells repay.
     costly = job.backward or job.reducer.state_bytes > 4
-    return _others(job, table, tiles, [(4, 2), (2, 4), (2, 8)], _MARCHES[: 1 + costly])
+    marching = [(4, 2), (2, 4), (2, 8), (4, 4)]
+    return _others(job, table, tiles, marching, _MARCHES[: 1 + costly], keeps_width=True)
 
 
 def other_staged(job: WindowJob, table: Table) -> list[tuple[Sides, int]]:
@@ -64,10 +74,11 @@ def other_staged(job: WindowJob, table: Table) -> list[tuple[Sides, int]]:
     if len(job.axes) == 1:
         tiles = [(1, 3), (1, 7), (1, 14)]
     elif _is_shared(job):
-        tiles = [(5, 5), (7, 3), (10, 2), (4, 3), (7, 1), (7, 7)]
+        tiles = [(5, 5), (7, 3), (10, 2), (4, 3), (7, 7)]
+        tiles += [(7, 1)] * (job.backward or job.reducer.effort.read < _COSTLY_READ)
     else:
         tiles = [(1, 1), (2, 1), (4, 1), (2, 3), (10, 2) if job.backward else (7, 1)]
-    return _others(job, table, [_staged(job), *tiles], [(5, 3), (4, 1), (7, 2)])
+    return _others(job, table, [_staged(job), *tiles], [(5, 3), (4, 1), (7, 2), (3, 3)])
 
 
 def _others(
@@ -76,8 +87,13 @@ def _others(
     flat: list[Sides],
     marching: list[Sides],
     depths: tuple[int, ...] = _MARCHES,
+    keeps_width: bool = False,
 ) -> list[tuple[Sides, int]]:
-    deep = [(tile, depth) for tile in marching * can_march(job) for depth in depths]
+    deep = [
+        (tile, depth * job.dhw[0].dilation)
+        for tile in marching * can_march(job)
+        for depth in depths
+    ]
     if not _is_shared(job):  # a tile then only spreads a thread's set-up over more cells
         flat = [
             tile
@@ -87,7 +103,21 @@ def _others(
             or tile[0] * tile[1] * job.windows.taps <= _MOST_UNSHARED_CELLS
         ]
     tiles = [*((tile, 1) for tile in flat), *deep]
-    return list(dict.fromkeys((_fitted(job, tile, table), depth) for tile, depth in tiles))
+    fitted = ((_fitted(job, tile, table), depth) for tile, depth in tiles)
+    _, height, width = job.sliding_dhw
+    trimmed = (
+        ((_trimmed(job, height, h), w if keeps_width else _trimmed(job, width, w)), depth)
+        for (h, w), depth in fitted
+    )
+    return list(dict.fromkeys(trimmed))
+
+
+def _trimmed(job: WindowJob, axis: Sliding, length: int) -> int:
+    """Along a short axis, as many large tiles without their overhang."""
+    unit = axis.stride if job.backward else 1
+    steps = ceil_div(job.target_size(axis), unit)
+    is_short = _is_shared(job) and steps <= 2 * length // unit
+    return evenly(steps, length // unit) * unit if is_short else length
 
 
 def _is_shared(job: WindowJob) -> bool:
@@ -103,8 +133,8 @@ def _routes_through_slices(job: WindowJob) -> bool:
 def can_march(job: WindowJob) -> bool:
     """Whether windows that lie one behind another share all but one of their few slices."""
     depth = job.sliding_dhw[0]
-    alike = job.reducer.uniform or not job.backward
-    return alike and depth.stride == depth.dilation == 1 and 1 < depth.kernel <= 5
+    twinless = job.reducer.uniform or job.reducer.pointed or not job.backward
+    return twinless and depth.stride == 1 and 1 < depth.kernel <= depth.span <= 5
 
 
 def _is_dense(job: WindowJob) -> bool:

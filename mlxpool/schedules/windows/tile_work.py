@@ -25,12 +25,14 @@ class Tile(NamedTuple):
     across: Tiling
     lanes: int
     rolled: bool  # whether its rows are a loop
+    reads_ahead: bool = False  # whether a gradient reads a whole slice before it uses any
 
     @property
     def slices(self) -> float:
         depth = self.job.sliding_dhw[0]
-        gathers = self.job.backward and self.deep.tile == 1
-        return depth.kernel * depth.out / depth.size if gathers else self.deep.span
+        if self.deep.tile > 1:
+            return min(self.deep.span, self.job.source_size(depth))
+        return depth.kernel * (depth.out / depth.size if self.job.backward else 1)
 
     @property
     def patch(self) -> tuple[int, int]:
@@ -50,6 +52,11 @@ class Tile(NamedTuple):
             return self.job.dhw[0].taps - 1
         return len(self.job.axes) == 3 and not self.job.backward
 
+    @property
+    def patch_registers(self) -> float:
+        words = sum(max(self.lanes * size / 4, 1) for size in cost.sizes(self.job)[0])
+        return math.prod(self.patch) * words
+
     def _cells(self, axis: Sliding, tiles: Tiling) -> int:
         if self.job.backward:
             return tiles.span
@@ -64,7 +71,7 @@ class Tile(NamedTuple):
         if job.backward and self.rolled:
             down = _ROLLED_PENALTY * rows * self.down.tile
         if job.backward and not job.reducer.uniform:
-            count = down * along
+            count = down * along * (1 + self.open_windows)
         else:
             count = rows * along + down * self.across.tile
             count += self.results * self.open_windows
@@ -105,12 +112,17 @@ def combines(job: WindowJob, axis: Sliding, tiles: Tiling) -> float:
     """How many combinations one line of a tile takes."""
     if job.backward:
         return tiles.tile * axis.kernel / axis.stride
+    return sliding_combines(axis, tiles)
+
+
+def sliding_combines(axis: Sliding, tiles: Tiling) -> float:
+    """The same, if neighbours share their partial results."""
     separately = tiles.tile * (axis.kernel - 1)
     shared = tiles.span + 2 * tiles.tile - 3
     return separately if axis.dilation > tiles.spacing else min(separately, shared)
 
 
-def _reread(tiles: Tiling, together: float) -> float:
+def reread(tiles: Tiling, together: float) -> float:
     """How often a cell is fetched, if a group holds so many neighbouring tiles."""
     together = min(max(together / tiles.spacing, 1), count := tiles.tiles / tiles.spacing)
     return 1 + max(tiles.span - tiles.step, 0) / (together * tiles.step) * (together < count)
@@ -118,7 +130,7 @@ def _reread(tiles: Tiling, together: float) -> float:
 
 def from_device(tile: Tile, threadgroup: int, read: int, write: int) -> Work:
     """`read` and `write` are the elements in each load and store."""
-    job, deep, down, across, lanes, rolled = tile
+    job, deep, down, across, lanes, rolled, _ = tile
     channels, (rows, columns) = job.windows.channels, tile.patch
     vectors = channels // lanes
     threads = job.windows.samples * deep.tiles * down.tiles * across.tiles * vectors
@@ -126,35 +138,43 @@ def from_device(tile: Tile, threadgroup: int, read: int, write: int) -> Work:
     stores = tile.results * deep.tile * lanes / write
     read_sizes, write_sizes = cost.sizes(job)
     adjacent, pitch = vectors * across.spacing, channels * across.spacing
-    reads = [
-        cost.access(read * size, adjacent, across.step * pitch * size, read * size >= 16)
-        for size in read_sizes
-    ]
+
+    def pattern(elements: int, size: int, source: bool, aligned: bool) -> cost.Access:
+        step, rows = (across.step, down.step) if source else (across.tile, down.tile)
+        row = (job.source_size if source else job.target_size)(job.dhw[2]) * channels * size
+        row *= down.spacing  # interleaved tiles take neighbouring rows
+        along = cost.access(elements * size, adjacent, step * pitch * size, aligned)
+        return (
+            along.in_rows(across.tiles * vectors * down.spacing, row, row * rows)
+            if rows > 1
+            else along
+        )
+
     aligned = job.target_size(job.dhw[2]) * channels * job.target.size % 32 == 0
-    writes = [
-        cost.access(write * size, adjacent, across.tile * pitch * size, aligned)
-        for size in write_sizes
-    ]
+    reads = [pattern(read, size, True, read * size >= 16) for size in read_sizes]
+    writes = [pattern(write, size, False, aligned) for size in write_sizes]
     in_row = threadgroup / vectors
-    reread = _reread(across, in_row) * _reread(down, in_row / across.tiles)
-    reread *= tile.slices * deep.tiles / job.source_size(job.dhw[0])
+    fetches = reread(across, in_row) * reread(down, in_row / across.tiles)
+    fetches *= tile.slices * deep.tiles / job.source_size(job.dhw[0])
     loading = loads * sum(max(read * size / 4, 1) for size in read_sizes) / tile.slices
     trips = max(loading / _LOADS_IN_FLIGHT, rows / down.tile if rolled else 1)
     source_bytes, target_bytes = cost.traffic(job)
     work = Work(
         threads,
         cost.touched_bytes(job),
-        source_bytes * reread + target_bytes,
+        source_bytes * fetches + target_bytes,
         setup=_SETUP + 2 * (rows + columns) * tile.slices,
         arithmetic=tile.arithmetic(),
         waits=trips * tile.slices,
         registers=tile.registers() + min(loading / trips, _LOADS_IN_FLIGHT),
     )
+    # A loop over rows works out each address again.
+    loads *= _ROLLED_PENALTY if rolled and not job.backward else 1
     return work.reading(loads, reads).writing(stores, writes)
 
 
 def staged(tile: Tile, threadgroup: int, stage: int, staging: Staging, zone: Zone) -> Work:
-    job, deep, down, across, _, _ = tile
+    job, deep, down, across, *_ = tile
     channels, (rows, columns) = job.windows.channels, tile.patch
 
     def turns(source: bool, size: int) -> float:

@@ -20,8 +20,12 @@ from mlxpool.schedules.windows.tiling import LONGEST_UNROLLED_ROW, Tiling, inter
 
 _MOST_UNROLLED_STEPS = 600
 _MOST_CHUNKED_CHANNELS = 4
+_MOST_FIXED_CHANNELS = 256  # more are often the cells of an earlier pass, whose number varies
 _LONGEST_CHUNKED_STEP = 48  # bytes between neighbouring threads' loads
 _MOST_TILE_LANES = 256
+_MOST_READ_AHEAD = 80  # registers
+_FEW_REGISTERS = 80  # for a tile, of the first of these that a thread may take
+_REGISTERS = 128, 255
 _MOST_HOLISTIC_BULK = 400  # all of such a tile is unrolled, on any GPU
 
 
@@ -30,6 +34,7 @@ class Tiles(Choice):
     holds_windows = True
     interleaves: ClassVar[tuple[bool, bool]] = False, False  # down, and across
     chunked: ClassVar[bool] = False  # whether wide loads run along the row
+    may_read_ahead: ClassVar[bool] = False
 
     tile_h: int
     tile_w: int
@@ -40,7 +45,7 @@ class Tiles(Choice):
         depth = job.sliding_dhw[0]
         marches = ceil_div(job.target_size(depth), self.tile_d)
         slices = ceil_div(job.target_size(depth), marches)
-        return Tiling(marches, slices, slices, slices + depth.kernel - 1, depth.before)
+        return Tiling(marches, slices, slices, slices + depth.span - 1, depth.before)
 
     def _tilings(self, job: WindowJob) -> tuple[Tiling, Tiling] | None:
         if not job.sliding or self.vector_width > job.chunk:
@@ -99,7 +104,14 @@ class Tiles(Choice):
             return None
         lanes = self._lanes(job)
         rolled = _unrolling(job, *tilings, lanes)[0] == 1 and job.dhw[1].taps > 1
-        return Tile(job, self._deep(job), *tilings, lanes, rolled)
+        tile = Tile(job, self._deep(job), *tilings, lanes, rolled)
+        may = self.may_read_ahead and job.backward and not rolled
+        ahead = (
+            may
+            and tile.patch_registers <= _MOST_READ_AHEAD
+            and not _skips_rows(job, *tilings, False)
+        )
+        return tile._replace(reads_ahead=ahead)
 
     def _held(self) -> int:
         """The cells whose results a thread holds at once."""
@@ -121,12 +133,20 @@ class Tiles(Choice):
     def _launch(self, job: WindowJob, down: Tiling, across: Tiling) -> Launch | None:
         """Straight from and to device memory."""
         windows, lanes = job.windows, self._lanes(job)
-        builder = WindowBuilder(job, lanes, fixed_channels=self.chunked)
+        builder = WindowBuilder(job, lanes, fixed_channels=self.chunked or fixes_channels(job))
         self._describe(builder, down, across)
         tiles = builder.items([self._deep(job).tiles, down.tiles, across.tiles])
         threads = windows.samples * tiles * (windows.channels // lanes)
         if not job.backward:
             builder.contiguous_strides()
+        tile = self._tile(job)
+        # Left to save registers, the compiler takes a gradient's or a volume's loads one by one.
+        if tile and (
+            tile.reads_ahead or (len(job.axes) == 3 and not (job.backward and self.chunked))
+        ):
+            builder.constants(reads_ahead=tile.reads_ahead)
+            live = tile.registers() + tile.patch_registers * tile.reads_ahead
+            builder.registers = _REGISTERS[live > _FEW_REGISTERS]
         return builder.cover("pool_tiles", "windows/tiles", threads, self.threadgroup)
 
     def _describe(
@@ -137,6 +157,7 @@ class Tiles(Choice):
         builder.files.append(f"schedules/windows/tile_{direction(job)}")
         unrolling = (down.span, across.span) if unrolled else _unrolling(job, down, across, lanes)
         sides = zip(job.sliding_dhw[1:], (down, across), unrolling, strict=True)
+        unpadded = _is_unpadded(job)
         for name, (axis, tiles, unroll) in zip(("Down", "Across"), sides, strict=True):
             builder.nested(
                 name,
@@ -149,6 +170,7 @@ class Tiles(Choice):
                 dilation=axis.dilation // tiles.spacing,
                 spacing=tiles.spacing,
                 unroll=unroll,
+                inside=axis.span * (unpadded and tiles.spacing == 1),
                 before=axis.before * _repeats_cells(job),
                 after=axis.after * _repeats_cells(job),
             )
@@ -156,17 +178,16 @@ class Tiles(Choice):
         builder.field("shift_w", across.shift, fixed=chunked)
         read, write = self._widths(job)
         builder.trusted_lanes = max(read, write)
-        clamped = _repeats_cells(job) or (not chunked and _can_clamp(job))
-        # A branch for each row holds its loads back, which only costly rows can afford.
-        long_rows = not chunked and min(down.span, across.span) >= (8 if job.keyed else 16)
+        clamped = _is_clamped(job, chunked)
         builder.constants(
             chunked=chunked,
             read_width=read,
             write_width=write,
             lead=-across.shift * lanes % read if chunked else 0,
             clamped=clamped,
+            reads_ahead=False,
             pad_mode=f"POOL_PAD_{job.windows.pad_mode or 'constant'}".upper(),
-            skips_rows=long_rows and not (clamped or job.reducer.holistic),
+            skips_rows=_skips_rows(job, down, across, chunked),
             deep=len(job.axes) == 3,
             marching=job.dhw[0].taps if self.tile_d > 1 else 1,
         )
@@ -178,7 +199,7 @@ class Vector(Tiles):
     """Wide loads run across channels."""
 
     name = variant = "vector"
-    interleaves = True, True
+    interleaves, may_read_ahead = (True, True), True
 
     width: int = 1
 
@@ -196,13 +217,13 @@ class Vector(Tiles):
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
         widest = job.channel_width
         scattered = job.backward and job.windows.channels < SIMD_WIDTH and _lacks_wide_loads(job)
-        if _lacks_wide_loads(job) and job.row_bytes < SHORTEST_DIRECT_ROW:
-            return
+        short_rows = _lacks_wide_loads(job) and job.row_bytes < SHORTEST_DIRECT_ROW
         for tile, depth in tile_shapes.other_vectors(job, table) if job.sliding else ():
-            # Only what marching saves repays scattered stores, and a chunked tile saves as much.
-            if scattered and (depth == 1 or job.windows.channels <= _MOST_CHUNKED_CHANNELS):
+            # Only what marching saves repays scattered loads and stores.
+            if (scattered or short_rows) and depth == 1:
                 continue
-            for width in {widest, max(widest // 2, 1)}:
+            parts = (1, 2, 4) if depth > 1 and job.backward else (1, 2)
+            for width in {max(widest // part, 1) for part in parts}:
                 if width * math.prod(tile) * job.reducer.state_bytes <= 2 * table.tile_registers:
                     yield cls(table.threadgroup, *tile, width, tile_d=depth)
 
@@ -232,9 +253,13 @@ class Chunked(Tiles):
             return
         step = channels * size * (1 if job.backward else job.sliding_dhw[2].stride)
         for rows, columns in tile_shapes.chunked(job, table):
-            widest = max(_chunk_widths(job, columns))
-            if widest * size >= NARROWEST_WIDE_LOAD and columns * step <= _LONGEST_CHUNKED_STEP:
-                yield cls(table.threadgroup, rows, columns, widest)
+            widths = _widest_chunks(job, columns)
+            wide = (
+                max(widths) * size >= NARROWEST_WIDE_LOAD
+                and columns * step <= _LONGEST_CHUNKED_STEP
+            )
+            if wide and widths == _chunk_widths(job, columns):
+                yield cls(table.threadgroup, rows, columns, max(widths))
 
     @classmethod
     def alternatives(cls, job: WindowJob, table: Table) -> Iterator[Choice]:
@@ -242,7 +267,7 @@ class Chunked(Tiles):
             return
         for (rows, columns), depth in tile_shapes.other_chunked(job, table):
             widest = max(_chunk_widths(job, columns))
-            if widest > 1:
+            if widest > 1 and widest == max(_widest_chunks(job, columns)):
                 yield cls(table.threadgroup, rows, columns, widest, tile_d=depth)
 
     def _lighter(self, job: WindowJob) -> Iterator[Choice]:
@@ -259,8 +284,6 @@ class Chunked(Tiles):
             channels <= _MOST_CHUNKED_CHANNELS
             and self.width == max(read, write)
             and across.span <= LONGEST_UNROLLED_ROW
-            and job.source_size(axis) * channels % read == 0
-            and job.target_size(axis) * channels % write == 0
             and job.source_size(axis) * channels < 2**30
         )
 
@@ -321,7 +344,22 @@ def _lacks_wide_loads(job: WindowJob) -> bool:
     return job.sliding and job.channel_width * job.full_dtype.size < NARROWEST_WIDE_LOAD
 
 
+def fixes_channels(job: WindowJob) -> bool:
+    """Narrow loads are many, and need no addresses of their own if their offsets are constants."""
+    return _lacks_wide_loads(job) and job.windows.channels <= _MOST_FIXED_CHANNELS
+
+
 def _chunk_widths(job: WindowJob, tile_w: int) -> tuple[int, int]:
+    """The widest that also divide the rows."""
+    (read, write), row, channels = _widest_chunks(job, tile_w), job.dhw[2], job.windows.channels
+    while job.source_size(row) * channels % read:
+        read //= 2
+    while job.target_size(row) * channels % write:
+        write //= 2
+    return read, write
+
+
+def _widest_chunks(job: WindowJob, tile_w: int) -> tuple[int, int]:
     """Elements in each load and each store, when a thread's wide accesses run along the row."""
     stride, channels = job.sliding_dhw[2].stride, job.windows.channels
     step = tile_w // stride if job.backward else tile_w * stride
@@ -330,6 +368,24 @@ def _chunk_widths(job: WindowJob, tile_w: int) -> tuple[int, int]:
 
 def _repeats_cells(job: WindowJob) -> bool:
     return job.windows.pad_mode in ("reflect", "replicate")
+
+
+def _skips_rows(job: WindowJob, down: Tiling, across: Tiling, chunked: bool) -> bool:
+    """A branch for each row holds its loads back, which only costly rows can afford."""
+    long_rows = not chunked and min(down.span, across.span) >= (8 if job.keyed else 16)
+    return long_rows and not (_is_clamped(job, chunked) or job.reducer.holistic)
+
+
+def _is_clamped(job: WindowJob, chunked: bool = False) -> bool:
+    return _is_unpadded(job) or _repeats_cells(job) or (not chunked and _can_clamp(job))
+
+
+def _is_unpadded(job: WindowJob) -> bool:
+    """Whether cells beyond the edge go only into results that are not stored, so any will do."""
+    return not job.backward and all(
+        axis.before == 0 and (axis.out - 1) * axis.stride + axis.span <= axis.size
+        for axis in job.sliding_dhw[1:]
+    )
 
 
 def _can_clamp(job: WindowJob) -> bool:
