@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mlxpool
-from mlxpool.api.pooling import MAXIMUM
+from mlxpool.api.pooling import MAXIMUM, MEAN
 from mlxpool.core.problem import Problem
 from mlxpool.core.windows.axes import Adaptive, Sliding
 from mlxpool.core.windows.planes import Windows
@@ -127,3 +127,10 @@ def test_a_large_pool_that_is_mostly_padding_is_planned(table):
 def test_the_span_of_adaptive_windows_is_that_of_the_longest():
     for axis in (Adaptive(size, out) for size in range(1, 60) for out in range(1, 60)):
         assert axis.span == axis.cells(np.arange(axis.out))[1].max()
+
+
+@pytest.mark.parametrize(("side", "launches"), [(56, 1), (90, 1), (400, 2)])
+def test_a_small_global_pool_takes_one_launch(side, launches):
+    problem = Problem(MEAN, Windows((Adaptive(side, 1),) * 2, (1,), 64, True), mx.float16)
+    job = problem.op.job(problem)
+    assert len(planner.variants(job, tables.APPLE)[0].plan(job).launches) == launches

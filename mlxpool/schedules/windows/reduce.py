@@ -19,6 +19,7 @@ from mlxpool.schedules.windows.staging import Extent, Staging, Zone, staged_work
 
 _MOST_PARTS = 1024
 _MOST_BATCH = 16
+_SMALL_BYTES, _LONGEST_WALK = 2**21, 64  # the walk is a thread's loads
 _WINDOW_SETUP, _ROW_SETUP, _MERGE_SETUP = 90, 20, 10  # instructions
 _FILE = "windows/reduce"
 
@@ -59,6 +60,11 @@ class Reduce(Choice):
         team = min(1 << (lanes - 1).bit_length(), threadgroup // adjacent)
         # A second launch is worth it only when one would leave most of the GPU idle.
         parts = min(lanes // team // (2 if wide else 1), _MOST_PARTS)
+        # On a small array the host's time for it exceeds what a few larger teams take alone.
+        largest = threadgroup // min(adjacent, 2)
+        is_small = cost.traffic(job)[0] <= _SMALL_BYTES
+        if parts > 1 and is_small and job.windows.taps // cells_per_load <= _LONGEST_WALK * largest:
+            team, parts = largest, 1
         # Narrow loads need more in flight; a SIMD group that streams a long row needs few.
         if chunked and team == SIMD_WIDTH:
             batch = 2
