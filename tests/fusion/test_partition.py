@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -444,3 +445,11 @@ def test_transforms(name, rehearsal):
 
     for pair in zip(transformed(mlxpool.fuse(function)), transformed(function), strict=True):
         assert_close(*pair)
+
+
+@pytest.mark.parametrize("reduce", [mx.max, mx.min])
+def test_the_tangent_of_a_narrow_reduction_at_ties(reduce, rehearsal, uncompiled):
+    x, tangent = mx.ones((1, 1, 3, 1)), mx.arange(3.0).reshape(1, 1, 3, 1)
+    function = partial(reduce, axis=2)
+    fused, plain = (mx.jvp(f, [x], [tangent])[1][0] for f in (mlxpool.fuse(function), function))
+    assert fused.item() == plain.item() and rehearsal

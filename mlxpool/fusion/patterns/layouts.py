@@ -13,15 +13,10 @@ from mlxpool.core.windows.planes import Windows
 from mlxpool.fusion.graph.views import beneath, inverse
 from mlxpool.fusion.patterns.find_sweeps import is_reduction, reduced_axes
 from mlxpool.ops.average import Average, Divisor
-from mlxpool.ops.extreme import Extreme
-from mlxpool.ops.orders import GREATEST, LEAST
 from mlxpool.schedules.tables import NARROWEST_WIDE_LOAD
 
-_AS_POOLS: dict[str, Op] = {
-    "Sum": Average(Divisor(1)),
-    "Max": Extreme(GREATEST, split_ties=True),
-    "Min": Extreme(LEAST, split_ties=True),
-}
+# Not the maximum: at ties MLX's own gradient is shared, but its tangent is the first cell's.
+_AS_POOLS: dict[str, Op] = {"Sum": Average(Divisor(1))}
 _FOLLOWING = {*ELEMENTWISE, "Concatenate", "Pool"}
 
 
