@@ -8,6 +8,7 @@ Times are in milliseconds, under mx.compile, and the three forms take turns. On 
 minutes to compile a training step.
 """
 
+import os
 import statistics
 from collections.abc import Callable
 from itertools import pairwise
@@ -140,6 +141,8 @@ def step_of(name: str, change: Callable[[Any], Any], batch: int, training: bool)
 @click.argument("names", nargs=-1, type=click.Choice(list(NETWORKS)))
 @click.option("--batch", default=32, show_default=True, help="Beside a batch of 1.")
 def main(names: tuple[str, ...], batch: int) -> None:
+    # On CUDA, MLX raises an error once a process has made 800 different graphs.
+    os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
     rows = []
     for label, size, training in (
         ("Forward", 1, False),
