@@ -2,8 +2,7 @@
 //
 // An index nearly always lies in its value's own window. It is then turned into a tap, and every
 // cell gathers from the windows that hold it, so each is written once. One index that strays
-// further sends the whole job down a slower path that scatters. Indices that a pool has just made
-// cannot stray, so they serve as keys themselves.
+// further sends the whole job down a slower path that scatters.
 #pragma once
 #include "common/limits.metal"
 #include "reducers/routing.metal"
@@ -40,39 +39,36 @@ struct PoolLocate {
 };
 
 // Windows are gathered in row-major order, so of repeated indices the last wins.
-// The keys are taps or, if BY_POSITION, the indices as the pool made them.
-template <typename E, typename Key, typename Index, bool WHOLE, bool BY_POSITION>
+template <typename E, typename Tap, typename Index, bool WHOLE>
 struct PoolPlaceValues {
   struct Share {
     E value;
-    Key key;
+    Tap tap;
   };
   typedef E Result;
   POOL_CONSTANT bool uniform = false;
-  POOL_CONSTANT bool by_position = BY_POSITION;
+  POOL_CONSTANT bool by_position = false;
   const device Index* indices;
-  const device Key* highest_tap;
+  const device Tap* highest_tap;
   static POOL_FN E neutral() { return E(0.0f); }
-  static POOL_FN Key no_key() { return Key(-1); }
-  static POOL_FN Share share(PoolPlaceValues, thread const PoolParams&, PoolPlace, E value, Key key) {
-    return Share{value, key};
+  static POOL_FN Tap no_key() { return pool_highest(Tap()); }
+  static POOL_FN Share share(PoolPlaceValues, thread const PoolParams&, PoolPlace, E value, Tap tap) {
+    return Share{value, tap};
   }
   template <typename Twin>
   static POOL_FN E receive(E before, Share share, PoolCell cell, Twin) {
-    return pool_is_named<Key, BY_POSITION>(share.key, cell) ? share.value : before;
+    return pool_is_named<Tap, false>(share.tap, cell) ? share.value : before;
   }
   template <typename Twin>
   static POOL_FN E finish(E value, Twin) { return value; }
 };
 
-// Runs in place of the schedule if any index may stray. A group takes a whole range of indices, and
+// Runs in place of the schedule if any index strays. A group takes a whole range of indices, and
 // writes its values in order, a groupful at a time.
 template <bool WHOLE, typename K>
 POOL_FN bool pool_scattered_strays(thread const PoolParams& p, PoolBuffers<K> b, PoolThread t) {
   typedef PoolIndexing<WHOLE> Indexing;
-  // MLX changes an array by giving it a new buffer, as long as anything else holds the old one.
-  const bool changed = (const device uint8_t*)b.reducer.indices != (const device uint8_t*)b.key;
-  if (K::Reducer::by_position ? !changed : *b.reducer.highest_tap != K::Reducer::no_key()) return false;
+  if (*b.reducer.highest_tap != K::Reducer::no_key()) return false;
   const pool_index cells = Indexing::range(p) * p.channels;
   const pool_index values = pool_source_row(p, WHOLE ? p.samples : 1, 0, 0) * p.w.out * p.channels;
   POOL_ROLLED

@@ -4,7 +4,6 @@ An `mx.array` takes no attributes, and its values cannot be read without waiting
 its windows here. An array that is made from the indices, even a copy, has no note.
 """
 
-import copy
 import math
 import weakref
 from functools import lru_cache
@@ -14,37 +13,20 @@ import numpy as np
 
 from mlxpool.core.arguments import layout_name
 from mlxpool.core.errors import BadValue
-from mlxpool.core.windows.axes import Axis, Sliding
+from mlxpool.core.windows.axes import Axis
 from mlxpool.core.windows.planes import Windows
 
 # By identity, since comparing arrays would evaluate them.
-_notes: dict[int, tuple[Windows, mx.array | None, weakref.ref[mx.array]]] = {}
+_notes: dict[int, tuple[Windows, weakref.ref[mx.array]]] = {}
 
 
-def note(indices: mx.array, windows: Windows, inside: bool = False) -> None:
-    """`inside` says that each index lies in its own window."""
+def note(indices: mx.array, windows: Windows) -> None:
     key, forget = id(indices), _notes.pop
-    # The copy shares the array's buffer, and keeps it if the caller assigns to the array.
-    made = copy.copy(indices) if inside else None
-    _notes[key] = windows, made, weakref.ref(indices, lambda _: forget(key, None))
+    _notes[key] = windows, weakref.ref(indices, lambda _: forget(key, None))
 
 
 def origin(indices: mx.array) -> Windows | None:
     return _notes.get(id(indices), (None,))[0]
-
-
-def as_made(indices: mx.array, windows: Windows) -> mx.array | None:
-    """The indices before any change in place, if each was made inside its one of `windows`."""
-    pool, made, _ = _notes.get(id(indices), (None, None, None))
-    return made if pool and _same_cells(pool.axes, windows.axes) else None
-
-
-@lru_cache(maxsize=256)
-def _same_cells(ours: tuple[Axis, ...], theirs: tuple[Axis, ...]) -> bool:
-    return all(
-        isinstance(a, Sliding) and isinstance(b, Sliding) and a._replace(after=b.after) == b
-        for a, b in zip(ours, theirs, strict=True)
-    )
 
 
 def check_unpooling(indices: mx.array, windows: Windows, has_output_size: bool) -> None:

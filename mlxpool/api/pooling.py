@@ -19,7 +19,7 @@ from mlxpool.ops.extreme import Extreme, Winners
 from mlxpool.ops.lp import Lp
 from mlxpool.ops.median import MOST_CELLS, Median
 from mlxpool.ops.orders import GREATEST, LEAST, Order
-from mlxpool.ops.unpool import UndoPool, Unpool
+from mlxpool.ops.unpool import Unpool
 from mlxpool.runtime.dispatch import apply
 
 
@@ -60,7 +60,7 @@ def _results(problem: Windowed, stream: StreamOrDevice, *arrays: mx.array) -> An
     results = apply(problem, arrays, stream)
     if len(results) == 1:
         return results[0]
-    origins.note(results[1], problem.windows, inside=not problem.windows.pad_mode)
+    origins.note(results[1], problem.windows)
     return tuple(results)
 
 
@@ -306,12 +306,9 @@ def unpool(
         raise BadValue(f"indices must have the shape of x, {x.shape}, but has {indices.shape}")
     if not mx.issubdtype(indices.dtype, mx.integer):
         raise BadType(f"indices must have an integer type, but is {indices.dtype}")
-    on, wanted = Placed(stream), op.indices(problem).dtype
     if not op.whole_tensor:
         origins.check_unpooling(indices, problem.windows, output_size is not None)
-        made = origins.as_made(indices, problem.windows)
-        if made is not None and indices.dtype == wanted and made.shape == x.shape:
-            return _results(problem.with_op(UndoPool()), stream, x, on.stop_gradient(indices), made)
+    on, wanted = Placed(stream), op.indices(problem).dtype
     if indices.dtype != wanted:
         # Narrowing must not wrap an index that is out of range back into range.
         end = mx.array(op.indexed(problem).plane, mx.int64)

@@ -7,9 +7,8 @@ import numpy as np
 
 from mlxpool.core.examples import draw
 from mlxpool.core.job import CellJob, Effort, Part, Reducer, Spec, WindowJob, type_name
-from mlxpool.core.problem import Arrays, Call, Run, Windowed
+from mlxpool.core.problem import Arrays, Run, Windowed
 from mlxpool.core.streams import Placed
-from mlxpool.core.windows.planes import Windows
 from mlxpool.ops import indexing
 from mlxpool.ops.indexing import FollowsIndices
 
@@ -38,40 +37,6 @@ class Unpool(FollowsIndices):
     ) -> Arrays:
         taps, highest = run(problem.replace(op=_Locate(self.whole_tensor)), indices)
         return run(problem.replace(op=_Place(self.whole_tensor)), values, taps, indices, highest)
-
-
-@dataclass(frozen=True)
-class UndoPool(FollowsIndices):
-    """`Unpool` that also takes the indices as a pool over the same windows made them.
-
-    The kernel sees whether the two are still one array. If so, it need not look for strays.
-    """
-
-    def operands(self, problem: Windowed) -> tuple[Spec, ...]:
-        return *super().operands(problem), self.indices(problem)
-
-    def plain(self, problem: Windowed, on: Placed, *arrays: mx.array) -> Arrays:
-        return Unpool().plain(problem, on, *arrays[:2])
-
-    def job(self, problem: Windowed) -> WindowJob:
-        reducer = _placing(self, problem, by_position=True)
-        reads = ("source", "reducer.indices", "key")
-        return self.pose(WindowJob, "unpool undo", problem, reducer, reads)
-
-    def vjp(self, call: Call[Windows], outputs: Arrays, cotangents: Arrays) -> Arrays:
-        return call.apply(self.transposed(), cotangents[0], call.fixed(1))
-
-    def example(self, problem: Windowed, on: Placed, rng: np.random.Generator) -> Arrays:
-        indices = indexing.example_indices(problem, on, rng)
-        return draw(problem.pooled, on, rng), indices, indices
-
-
-def _placing(op: FollowsIndices, problem: Windowed, by_position: bool) -> Reducer:
-    key, whole = indexing.keys(problem, by_tap=not by_position).dtype, int(op.whole_tensor)
-    types = ", ".join(map(type_name, (problem.dtype, key, op.indices(problem).dtype)))
-    part = Part(f"PoolPlaceValues<{types}, {whole}, {int(by_position)}>", _FILES)
-    detour, effort = f"pool_scattered_strays<{whole}>", Effort(1, 2, 0.5)
-    return Reducer(part, detour=detour, effort=effort, pointed=True, ordered=True)
 
 
 def _put(on: Placed, room: mx.array, cells: mx.array, values: mx.array) -> mx.array:
@@ -132,7 +97,11 @@ class _Place(FollowsIndices):
         return Unpool(self.whole_tensor).plain(problem, on, values, indices)
 
     def job(self, problem: Windowed) -> WindowJob:
-        reducer = _placing(self, problem, by_position=False)
+        dtype, tap, index = problem.dtype, problem.windows.tap_dtype, self.indices(problem).dtype
+        types, whole = ", ".join(map(type_name, (dtype, tap, index))), int(self.whole_tensor)
+        part = Part(f"PoolPlaceValues<{types}, {whole}>", _FILES)
+        detour, effort = f"pool_scattered_strays<{whole}>", Effort(1, 2, 0.5)
+        reducer = Reducer(part, detour=detour, effort=effort, pointed=True, ordered=True)
         reads = ("source", "key", "reducer.indices", "reducer.highest_tap")
         return self.pose(WindowJob, "unpool place", problem, reducer, reads)
 

@@ -38,8 +38,6 @@ class Buffer(NamedTuple):
     is_output: bool = False
     # Bytes after the contents that read as zero and take no memory.
     zeros: int = 0
-    # Where the contents lie in MLX's own memory, unless they are a copy.
-    identity: int = 0
 
 
 def bind_input(operand: Operand, memory: Memory, ensure_row_contiguous: bool) -> dict[str, Buffer]:
@@ -74,8 +72,7 @@ def _span(operand: Operand, memory: Memory, strides: list[int]) -> Buffer:
     # A view may hang over the end of its allocation, where a read is out of bounds.
     above = min(above, memory.allocated - memory.offset)
     contents = ctypes.string_at(memory.address - below, below + above)
-    padding = (memory.offset - below) % ALIGNMENT
-    return Buffer(contents, padding, origin=below, identity=memory.address - below)
+    return Buffer(contents, padding=(memory.offset - below) % ALIGNMENT, origin=below)
 
 
 def bind_output(operand: Operand, init_value: float | None, poison: int) -> Buffer:

@@ -87,9 +87,9 @@ class Runner:
         path = os.fsencode(library)
         settings = (*walk, *device, CPU_SECONDS, len(buffers), len(path))
         request = [struct.pack("16Q", *grid, *threadgroup, *settings), path]
-        for name, (contents, padding, origin, is_output, zeros, identity) in buffers.items():
-            sizes = (len(contents) + zeros, len(contents), padding, origin, is_output, identity)
-            request += [struct.pack("63sx6Q", f"`{name}`".encode(), *sizes), contents]
+        for name, (contents, padding, origin, is_output, zeros) in buffers.items():
+            sizes = (len(contents) + zeros, len(contents), padding, origin, is_output)
+            request += [struct.pack("63sx5Q", f"`{name}`".encode(), *sizes), contents]
         reaches = struct.Struct(f"{len(buffers)}Q")
 
         with self._lock:

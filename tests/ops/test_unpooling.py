@@ -11,7 +11,6 @@ import mlxpool
 from mlxpool import reference
 from mlxpool.api import origins, pooling
 from tests.comparing import assert_close
-from tests.spy import launches
 
 SHAPE = {"channels_last": (2, 4, 5, 8), "channels_first": (2, 3, 4, 5)}
 WINDOW = {"kernel_size": 3, "stride": 2, "padding": 1}
@@ -127,34 +126,7 @@ def test_a_note_on_indices_neither_keeps_them_nor_outlives_them():
     assert alive() is None and key not in origins._notes
 
 
-@pytest.mark.parametrize("layout", SHAPE)
-def test_indices_straight_from_a_pool_take_one_launch_even_if_changed_in_place(kernels, layout):
-    options = {**WINDOW, "layout": layout}
-    x = mx.random.normal((2, *FULL, 8) if layout == "channels_last" else (2, 3, *FULL))
-    _, indices = mlxpool.max_pool2d(x, **options, return_indices=True)
-    values = mx.random.normal(indices.shape)
-    for _ in range(2):
-        with launches(kernels) as ran:
-            result = mlxpool.max_unpool2d(values, indices, **options)
-        expected = reference.max_unpool2d(np.array(values), np.array(indices), **options)
-        assert_close(result, expected, exact=True)
-        assert set(ran) == {"undo"}
-        indices[0, 0, 0, 0] = 40
-
-
-def test_the_kernel_trusts_only_indices_that_are_still_the_pools(kernels):
-    """Of a lie, which no pool tells, the stray is lost."""
-    values, indices = mlxpool.max_pool1d(counting(32), 2, return_indices=True)
-    windows, lie = origins.origin(indices), indices[:, ::-1] + 0
-    origins.note(lie, windows, inside=True)
-    with launches(kernels):
-        assert not mlxpool.max_unpool1d(values, lie, 2).any()
-        lie += 0
-        assert mlxpool.max_unpool1d(values, lie, 2).sum() == values.sum()
-
-
-def test_indices_from_other_windows_are_searched_for_strays(kernels):
-    values, indices = mlxpool.max_pool1d(counting(8), 3, 2, 1, return_indices=True)
-    with launches(kernels) as ran:
-        assert mlxpool.max_unpool1d(values, indices, 2).sum() == values.sum()
-    assert set(ran) == {"cell", "place"}
+def test_indices_that_were_changed_through_a_numpy_view(backend):
+    values, indices = mlxpool.max_pool1d(mx.arange(1.0, 7).reshape(1, 6, 1), 2, return_indices=True)
+    np.asarray(indices)[0, 0, 0] = 4
+    assert mlxpool.max_unpool1d(values, indices, 2).flatten().tolist() == [0, 0, 0, 4, 2, 6]

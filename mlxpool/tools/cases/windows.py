@@ -12,7 +12,6 @@ import mlx.core as mx
 import numpy as np
 
 import mlxpool
-from mlxpool.api import origins
 from mlxpool.tools.cases import values
 from mlxpool.tools.cases.dice import Dice
 from mlxpool.tools.cases.record import FLOATS, Case, Record, Workload, call
@@ -25,16 +24,6 @@ def _kind(stem: str) -> str:
     return next((kind for kind in ("adaptive", "global") if stem.startswith(kind)), "sliding")
 
 
-class _Indices(Values):
-    """They count as straight from their pool, although `made` repeats samples to fill a batch."""
-
-    def made(self, dtype: mx.Dtype, seed: int) -> mx.array:
-        indices, pooled = super().made(dtype, seed), self.form(mx.zeros(self.shape))
-        if windows := origins.origin(pooled):
-            origins.note(indices, windows, inside=True)
-        return indices
-
-
 def _pool(stem: str, shape: Sizes, form: Form, layout: str = LAST, **options: Any) -> Case:
     """For unpooling, `shape` is that of the result, and a max pool finds the indices."""
     rank, options = len(shape) - 2, options | {"layout": layout}
@@ -42,13 +31,11 @@ def _pool(stem: str, shape: Sizes, form: Form, layout: str = LAST, **options: An
     if stem != "max_unpool":
         return call(name, Values(shape, form), **options)
 
-    kind = Values if options.pop("copied_indices", False) else _Indices
-
     def indices(x: mx.array) -> mx.array:
         with mlxpool.use_backend("mlx"):
             return getattr(mlxpool, f"max_pool{rank}d")(x, return_indices=True, **options)[1]
 
-    operands = Values(indices(mx.zeros(shape)).shape, form), kind(shape, indices, fixed=True)
+    operands = Values(indices(mx.zeros(shape)).shape, form), Values(shape, indices, fixed=True)
     return call(name, *operands, **options, output_size=parts(layout, shape)[2])
 
 
@@ -191,7 +178,7 @@ RECORDS = [
         [{"norm_type": 2}, {"norm_type": 3}],
         gradient_reads="input",
     ),
-    _record("max_unpool", [_sliding(2, 2)], [{}, {"copied_indices": True}], exact=True),
+    _record("max_unpool", [_sliding(2, 2)], exact=True),
     _record(
         "adaptive_max_pool",
         [{"output_size": (4, None), "layout": FIRST}],

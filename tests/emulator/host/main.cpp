@@ -32,7 +32,6 @@ struct BufferHeader {
   uint64_t padding;  // Unused bytes ahead of the contents, which misalign them.
   uint64_t origin;   // Where in the contents the kernel's pointer points.
   uint64_t is_output;
-  uint64_t identity;  // If not 0, buffers that have the same are bound at the same address.
 };
 
 Request request;
@@ -114,12 +113,6 @@ void serve_launch() {
     regions[index] = &memory.add(header.name, header.bytes, header.padding);
     receive(regions[index]->start, header.sent);
     buffers[index] = Address(regions[index]->start + header.origin);
-    for (unsigned earlier = 0; header.identity && earlier < index; earlier++) {
-      if (headers[earlier].identity == header.identity && headers[earlier].bytes == header.bytes) {
-        buffers[index] = Address(regions[earlier]->start + header.origin);
-        break;
-      }
-    }
   }
 
   is_wary = false;
