@@ -1,8 +1,10 @@
 """Under a gradient, a maximum keeps each winner's tap and does not read its input again."""
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
+import mlxpool
 from mlxpool.api.explanation import problems_of
 from mlxpool.ops import extreme
 from mlxpool.runtime import internals
@@ -115,3 +117,15 @@ def test_slices_that_adaptive_windows_share_are_pooled_once(
     posed = problems_of(case, case.input())
     assert [len(problem.windows.axes) for problem in posed] == [len(sizes) - 1, 1]
     assert set(ran) == {"pool"}
+
+
+@pytest.mark.parametrize("rows", [256, 257])
+def test_a_gradient_reaches_the_last_row_of_a_tall_window(kernels, told, rows):
+    x = mx.broadcast_to(mx.arange(300.0)[None, :, None, None], (1, 300, 2, 1))
+    gradient = mx.grad(lambda x: mlxpool.max_pool2d(x, (rows, 1), (16, 1)).sum())
+    with launches(kernels, {"spread": Separable(128, 16, 1, 1, 8192)}):
+        if rows > 256:
+            with pytest.raises(ValueError, match="cannot run this spread pass"):
+                gradient(x)
+        else:
+            assert np.flatnonzero(gradient(x)[0, :, 0, 0]).tolist() == [255, 271, 287]

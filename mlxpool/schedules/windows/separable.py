@@ -23,6 +23,7 @@ _LEAST_OVERLAP = 16  # windows that hold each cell
 _LEAST_TAGGED_TAPS = 36  # below it, tiles find winners faster
 _SETUP = 60  # instructions, for each item of a pass
 _RANKED_READS = 3  # plain reads that take as much code as a window of either pass
+_MOST_RANKED_ROWS = 256  # a winner's row in its window is kept in a byte
 _NAMING = 8  # instructions that find the cell which a key names
 
 
@@ -185,7 +186,8 @@ class Separable(Tiles):
 
 def _suits(job: WindowJob) -> bool:
     plain = job.sliding and len(job.axes) == 2 and all(axis.dilation == 1 for axis in job.axes)
-    return plain and (job.reducer.uniform or job.reducer.ranked or not job.backward)
+    ranked = job.reducer.ranked and job.dhw[1].span <= _MOST_RANKED_ROWS
+    return plain and (job.reducer.uniform or ranked or not job.backward)
 
 
 def _lengths(job: WindowJob, axis: Sliding, table: Table) -> set[int]:
