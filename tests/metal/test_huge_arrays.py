@@ -24,7 +24,7 @@ BATCH = 2**22
 def unpooled(x):
     """With a copy of the indices, since a rehearsal gives every operand a buffer of its own."""
     values, indices = mlxpool.max_pool2d(x, 2, return_indices=True)
-    return mlxpool.max_unpool2d(values, indices + 0, 2)
+    return mlxpool.max_unpool2d(values, indices, 2)
 
 
 CALLS = {
