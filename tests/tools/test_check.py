@@ -166,7 +166,7 @@ def forget_compilations():
     [
         (lambda text: text + "\nnot_a_type broken;\n", "not_a_type"),
         (
-            lambda text: text.replace("Share{value, key}", "Share{E(-value), key}"),
+            lambda text: text.replace("Share{value, tap}", "Share{E(-value), tap}"),
             "values are wrong",
         ),
     ],
