@@ -23,6 +23,7 @@ _ALIGNMENT = "tests/metal/test_alignment.py"
 _HUGE = "tests/metal/test_huge_arrays.py"
 _UNPOOLING = "tests/ops/test_unpooling.py"
 _RESIZING = "tests/schedules/test_resizing.py::test_a_schedule_over_many_sizes"
+_FUSED = "tests/fusion/test_kernels.py::"
 _SUMS = "tests/schedules/test_repeatable_sums.py::"
 
 FAULTS = {
@@ -236,6 +237,33 @@ FAULTS = {
     ),
     "sort: a start one entry early": Fault(
         "off by one", "low[i] + int(keys[low[i]] < key);", "low[i];", example="scatter_pool-0"
+    ),
+    "strips: a row past the window's end": Fault(
+        "off by one", "if (j > 0 && h >= rows.end) continue;", "", "wide-strips", "avg"
+    ),
+    "separable: a winner one row down": Fault(
+        "off by one",
+        "uint8_t(winner.h - pool_first_tap(p.h, window.h))",
+        "uint8_t(winner.h + 1 - pool_first_tap(p.h, window.h))",
+        tests="tests/ops/test_saved_winners.py::test_a_large_dense_gradient_takes_one_launch",
+    ),
+    "pair: padding that counts for the second": Fault(
+        "starting value",
+        "if (!real) other = V(B::neutral());",
+        "",
+        tests=f"{_FUSED}test_a_pair_of_pools",
+    ),
+    "slice: a row that is one cell short": Fault(
+        "off by one",
+        "(size - 1) * cut.step + 1 + cut.after",
+        "(size - 1) * cut.step + cut.after",
+        tests=f"{_FUSED}test_a_sweep_reads_slices_in_place",
+    ),
+    "chain: a gradient sent to the mirrored column": Fault(
+        "off by one",
+        "uint(Link::left - j)",
+        "uint(Link::left + j)",
+        tests=f"{_FUSED}test_the_gradient_of_a_chain",
     ),
     "softmax: a mass that is not rescaled": Fault(
         "weights",
