@@ -245,7 +245,7 @@ FAULTS = {
         "off by one",
         "uint8_t(winner.h - pool_first_tap(p.h, window.h))",
         "uint8_t(winner.h + 1 - pool_first_tap(p.h, window.h))",
-        tests="tests/ops/test_saved_winners.py::test_a_large_dense_gradient_takes_one_launch",
+        tests="tests/ops/test_saved_winners.py::test_a_gradient_reaches_the_last_row_of_a_tall_window",
     ),
     "pair: padding that counts for the second": Fault(
         "starting value",

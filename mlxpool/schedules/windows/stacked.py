@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mlxpool.core import limits
 from mlxpool.core.job import WindowJob
 from mlxpool.core.launch import Launch
 from mlxpool.core.windows.axes import ceil_div, evenly
@@ -39,9 +38,6 @@ class Stacked(Choice):
         narrow_volume = len(job.axes) == 3 and width == 1
         most_taps = _MOST_NARROW_TAPS if narrow_volume else _MOST_TAPS
         if (job.sliding and overlap > 4) or (not job.backward and job.windows.taps > most_taps):
-            return
-        # Each sample has its own 64-bit divisions, which outgrow a small instruction cache.
-        if job.furthest > limits.MAX_AXIS and table.longest_kernel < math.inf:
             return
         taps = job.dhw[2].taps
         batch = 1 if job.backward else evenly(taps, _LONGEST_BATCH)
