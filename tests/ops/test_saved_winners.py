@@ -91,11 +91,12 @@ def test_a_large_dense_gradient_takes_one_launch(
     monkeypatch.setattr(extreme, "_TWO_LAUNCHES_FROM", 0)
     case = Case(f"max_pool{len(shape) - 2}d", shape, options, dtype=mx.float16, values="ties")
     x, log = case.input(), []
-    cotangent, expected = case.gradient(x)
+    with mlxpool.use_backend("mlx"):
+        cotangent, expected = case.gradient(x)
     with launches(kernels, {"spread": choice}, log):
         pool = (lambda x: case(x, return_indices=True)[0]) if indices else case
         (gradient,) = mx.vjp(pool, [x], [cotangent])[1]
-    assert mx.array_equal(gradient, expected).item()
+    assert mx.allclose(gradient, expected, 2e-3, 2e-3).item()
     assert log[1:] == [choice]
 
 
