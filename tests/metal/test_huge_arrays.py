@@ -22,9 +22,7 @@ BATCH = 2**22
 
 
 def unpooled(x):
-    """With a copy of the indices, since a rehearsal gives every operand a buffer of its own."""
-    values, indices = mlxpool.max_pool2d(x, 2, return_indices=True)
-    return mlxpool.max_unpool2d(values, indices, 2)
+    return mlxpool.max_unpool2d(*mlxpool.max_pool2d(x, 2, return_indices=True), 2)
 
 
 CALLS = {
