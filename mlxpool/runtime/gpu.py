@@ -99,7 +99,8 @@ class GpuBackend(Backend):
             if run is None:
                 return Backend.run(self, step, on, *operands)
             if step.dtypes != (*map(_dtype, operands),):
-                operands = (*map(on.astype, operands, step.dtypes),)
+                pairs = zip(operands, step.dtypes, strict=True)
+                operands = tuple(on.astype(x, dtype) for x, dtype in pairs)
             return tuple(run(operands, on.stream))
 
         return problem.op.steps(problem, on, launch, *arrays)
