@@ -1,7 +1,7 @@
 """Plans by class of shape, since a model may bring new sizes at every call.
 
 A family is the problems that differ only in their sizes. Once a few of them have been planned, the
-planner's own run becomes a shortcut, which gives the same plan in a twentieth of the time.
+planner's own run becomes a shortcut, which gives the same plan from its arithmetic alone.
 """
 
 from contextlib import suppress
