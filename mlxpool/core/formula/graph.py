@@ -102,6 +102,11 @@ def view(primitive: str, source: Node, shape: Sequence[int]) -> Node:
     return make(primitive, [source], (), shape, source.dtype)
 
 
+def unshaped(node: Node) -> Node:
+    """What a reshape reads, or any other node itself."""
+    return node.inputs[0] if node.primitive == "Reshape" else node
+
+
 def transpose(source: Node, axes: Sequence[int]) -> Node:
     if source.primitive == "Transpose":
         source, axes = source.inputs[0], [source.arguments[axis] for axis in axes]

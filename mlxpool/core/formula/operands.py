@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxpool.core.formula.graph import Node, Shape
+from mlxpool.core.formula.graph import Node, Shape, unshaped
 from mlxpool.core.job import Spec, type_name
 
 _WIDEST_LOAD = 8
@@ -42,7 +42,7 @@ class Operand(NamedTuple):
         if node.shape == shape:
             return Operand(node.dtype), node
         ones = tuple(axis - len(shape) for axis, size in enumerate(node.shape) if size == 1)
-        array = node.inputs[0] if node.primitive == "Reshape" else node
+        array = unshaped(node)
         added = len(shape) - len(array.shape)
         if node.shape != (1,) * added + array.shape:
             return Operand(node.dtype, ones), node

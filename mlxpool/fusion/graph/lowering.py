@@ -34,7 +34,7 @@ def for_mlx(node: Node) -> Node:
 
 def _as_broadcast(node: Node) -> Node:
     """`mx.compile` merges a broadcast into its kernel, but stops at a reshape."""
-    source = node.inputs[0] if node.primitive == "Reshape" else node
+    source = graph.unshaped(node)
     is_same = node.shape == (1,) * (len(node.shape) - len(source.shape)) + source.shape
     return graph.view("Broadcast", source, node.shape) if is_same and source is not node else node
 

@@ -53,7 +53,7 @@ def cuts_of(node: Node) -> tuple[Cut, ...]:
     if node.primitive != "Slice":
         return ()
     (whole,), (starts, steps) = node.inputs, node.arguments
-    stored = whole.inputs[0] if whole.primitive == "Reshape" else whole
+    stored = graph.unshaped(whole)
     # If the whole array is a view itself, MLX copies that.
     if stored.primitive in (*VIEWS, "Slice", "Split") or whole.size > node.size * _SMALLEST_SHARE:
         return ()

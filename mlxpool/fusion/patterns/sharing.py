@@ -94,8 +94,8 @@ def pass_on(results: Sequence[Node]) -> list[Node]:
         if _is_statistic(node):
             sweeps[node].add(node)
         elif node.primitive == "Pool":
-            own = {_unshaped(x.inputs[0]): x for x in sorted(met, key=position.__getitem__)}
-            given = [own.get(_unshaped(x)) for x in node.inputs]
+            own = {graph.unshaped(x.inputs[0]): x for x in sorted(met, key=position.__getitem__)}
+            given = [own.get(graph.unshaped(x)) for x in node.inputs]
             pairs = zip(node.inputs, given, strict=True)
             inputs = [graph.view("Reshape", _passing(y, 0), x.shape) if y else x for x, y in pairs]
             for sweep in filter(None, given):
@@ -109,10 +109,6 @@ def _is_statistic(node: Node) -> bool:
     op = node.arguments[0].op if node.primitive == "Pool" else None
     is_reduction = isinstance(op, Sweep) and op.apart and not op.stored
     return is_reduction and len(node.inputs) == 1 and node.inputs[0].dtype in FLOATS
-
-
-def _unshaped(node: Node) -> Node:
-    return node.inputs[0] if node.primitive == "Reshape" else node
 
 
 def _passing(sweep: Node, result: int) -> Node:
