@@ -14,15 +14,27 @@ from mlxpool.core.problem import Arrays, Problem, Run
 from mlxpool.core.streams import Placed
 from mlxpool.fusion.patterns.base import FusedOp
 from mlxpool.fusion.patterns.sweep import Sweep
-from mlxpool.fusion.patterns.transformed import Transformed
-from mlxpool.schedules.fused.sweep import Domain
 
 
 @dataclass(frozen=True)
-class Sharing(FusedOp):
+class _Around(FusedOp):
+    """Runs a kernel with other operands or results than its own."""
+
+    kernel: FusedOp
+
+    def for_training(self, problem: Problem) -> "_Around":
+        trained = self.kernel.for_training(problem)
+        assert isinstance(trained, FusedOp)
+        return replace(self, kernel=trained)
+
+    def contents(self, problem: Problem) -> list[str]:
+        return self.kernel.contents(problem)
+
+
+@dataclass(frozen=True)
+class Sharing(_Around):
     """Takes once an array that its kernel has in several roles, as in `pool(x) - x`."""
 
-    kernel: Transformed
     sources: tuple[int, ...]  # for each of the kernel's operands, which of this op's it is
 
     @property
@@ -44,38 +56,24 @@ class Sharing(FusedOp):
     ) -> Arrays:
         return run(problem.replace(op=self.kernel), *(arrays[i] for i in self.sources))
 
-    def for_training(self, problem: Problem) -> "Sharing":
-        return replace(self, kernel=self.kernel.for_training(problem))
-
-    def contents(self, problem: Problem) -> list[str]:
-        return self.kernel.contents(problem)
-
 
 @dataclass(frozen=True)
-class PassingOn(FusedOp[Domain]):
+class PassingOn(_Around):
     """Its first result is its kernel's only operand, for a later kernel to read."""
 
-    kernel: Sweep
-
-    def operands(self, problem: Problem[Domain]) -> tuple[Spec, ...]:
+    def operands(self, problem: Problem) -> tuple[Spec, ...]:
         return self.kernel.operands(problem)
 
-    def results(self, problem: Problem[Domain]) -> tuple[Spec, ...]:
+    def results(self, problem: Problem) -> tuple[Spec, ...]:
         return *self.operands(problem), *self.kernel.results(problem)
 
-    def unfused(self, problem: Problem[Domain], run: Run, *arrays: mx.array) -> Arrays:
+    def unfused(self, problem: Problem, run: Run, *arrays: mx.array) -> Arrays:
         return *arrays, *self.kernel.unfused(problem, run, *arrays)
 
     def steps(
-        self, problem: Problem[Domain], on: Placed, run: Run, /, *arrays: Any, **kwargs: Any
+        self, problem: Problem, on: Placed, run: Run, /, *arrays: Any, **kwargs: Any
     ) -> Arrays:
         return *arrays, *run(problem.replace(op=self.kernel), *arrays)
-
-    def for_training(self, problem: Problem[Domain]) -> "PassingOn":
-        return replace(self, kernel=self.kernel.for_training(problem))
-
-    def contents(self, problem: Problem[Domain]) -> list[str]:
-        return self.kernel.contents(problem)
 
 
 def pass_on(results: Sequence[Node]) -> list[Node]:
