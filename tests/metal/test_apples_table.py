@@ -56,3 +56,13 @@ def test_a_long_formula_is_unrolled_less(pool):
     unlimited = APPLE._replace(longest_kernel=math.inf, most_bulk=math.inf)
     assert planned(mx.abs, APPLE).choice == planned(mx.abs, unlimited).choice
     assert values_in_line(planned(long, APPLE)) < values_in_line(planned(long, unlimited))
+
+
+@pytest.mark.parametrize(("mode", "width"), [("bilinear", 4), ("bicubic", 2)])
+def test_the_corners_of_a_point_fit_the_registers(mode, width):
+    def sample(x, grid):
+        return mlxpool.grid_sample(x, grid, mode, align_corners=False)
+
+    problems = catalogue.posed(sample, mx.zeros((2, 28, 28, 64)), mx.zeros((2, 28, 28, 2)))
+    choices = [next(catalogue.plans(problem, APPLE)).choice for problem in problems]
+    assert {each.width for each in choices if each.name == "point teams"} == {width}

@@ -67,7 +67,9 @@ class PointTeams(Choice):
 
     @classmethod
     def offers(cls, job: PointGradientJob, table: Table) -> Iterator[Choice]:
-        width = widest(job)
+        # A thread holds a vector from each of a point's corners at once.
+        held = max(4 * table.tile_registers // (job.windows.corners * job.source.size), 1)
+        width = min(widest(job), 1 << held.bit_length() - 1)
         vectors = job.windows.channels // width
         batch = evenly(vectors, _most_vectors(job))
         most = 8 if job.windows.channels_last else 1
