@@ -38,7 +38,7 @@ from mlxpool.runtime.gpu import KernelFailure, KernelWarning
 from mlxpool.runtime.reliance import CompatibilityWarning
 from mlxpool.runtime.tuning import TuningWarning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CompatibilityWarning",
     "Explanation",
