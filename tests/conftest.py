@@ -3,6 +3,7 @@
 import gc
 import os
 import tempfile
+from functools import cache
 
 # A test must never pass on a fallback, nor depend on the user's tuning file or on TF32.
 os.environ["MLXPOOL_STRICT"] = "1"
@@ -32,6 +33,19 @@ KERNELS = pytest.param(GPU, id=GPU) if GPU else pytest.param("emulator", marks=p
 def missing(reason):
     """Skips on a user's machine. CI has to have every tool."""
     (pytest.fail if os.environ.get("CI") and not mx.metal.is_available() else pytest.skip)(reason)
+
+
+@cache
+def _multiplies_quantized_weights():
+    x, weights = mx.ones((2, 4, 4, 64)), mx.quantize(mx.arange(4096).reshape(64, 64) / 4096)
+    wanted = x @ mx.dequantize(*weights).T
+    return mx.allclose(mx.quantized_matmul(x, *weights), wanted, 1e-2, 1e-2).item()
+
+
+def needs_quantized_products():
+    """On an H100, MLX 0.32.5 can get them wrong by itself, which leaves nothing to compare with."""
+    if not _multiplies_quantized_weights():
+        pytest.skip("MLX's own quantized_matmul is wrong on this GPU")
 
 
 def pytest_collection_finish():

@@ -69,7 +69,9 @@ def test_vjp_is_the_transpose_of_jvp(pool):
     (y,), (change,) = mx.jvp(pool, [x], [tangent])
     cotangent = spaced(2, y.shape)
     (gradient,) = mx.vjp(pool, [x], [cotangent])[1]
-    assert_same((gradient * tangent).sum(), (change * cotangent).sum())
+    back, forth = gradient * tangent, change * cotangent
+    # Terms can cancel, as a softmax's do, so rounding goes by their sizes and not by their sum.
+    assert abs(back.sum() - forth.sum()).item() <= 5e-6 * mx.abs(forth).sum().item()
 
 
 def test_second_derivatives(pool):

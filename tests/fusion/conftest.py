@@ -1,5 +1,3 @@
-from functools import cache
-
 import mlx.core as mx
 import pytest
 
@@ -46,19 +44,6 @@ def uncompiled():
     mx.disable_compile()
     yield
     mx.enable_compile()
-
-
-@cache
-def _multiplies_quantized_weights():
-    x, weights = mx.ones((2, 4, 4, 64)), mx.quantize(mx.arange(4096).reshape(64, 64) / 4096)
-    wanted = x @ mx.dequantize(*weights).T
-    return mx.allclose(mx.quantized_matmul(x, *weights), wanted, 1e-2, 1e-2).item()
-
-
-def needs_quantized_products():
-    """On an H100, MLX 0.32.5 can get them wrong by itself, which leaves nothing to compare with."""
-    if not _multiplies_quantized_weights():
-        pytest.skip("MLX's own quantized_matmul is wrong on this GPU")
 
 
 @pytest.fixture

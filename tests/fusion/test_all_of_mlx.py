@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 
 import mlxpool
 from tests.comparing import assert_close
-from tests.fusion.conftest import needs_quantized_products
+from tests.conftest import needs_quantized_products
 from tests.fusion.programs import values
 
 SPACES = {"": mx, "fast.": mx.fast, "fft.": mx.fft, "linalg.": mx.linalg, "random.": mx.random}

@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 
 import mlxpool
 from tests.comparing import assert_close
-from tests.fusion.conftest import needs_quantized_products
+from tests.conftest import needs_quantized_products
 
 
 class BasicBlock(nn.Module):

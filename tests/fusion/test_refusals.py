@@ -17,6 +17,7 @@ from mlxpool.fusion.capture import classes
 from mlxpool.runtime import backends
 from mlxpool.runtime.plain import PLAIN
 from tests.comparing import assert_close
+from tests.conftest import needs_quantized_products
 from tests.fusion.programs import assert_same
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -58,6 +59,7 @@ class Awkward(nn.Module):
 
 
 def test_what_is_only_near_a_pool_does_not_stop_it(fusing):
+    needs_quantized_products()
     model = Awkward()
     steps = [kernel.steps for kernel in assert_same(lambda x: model(x), [X]).kernels]
     assert steps[-2:] == [("resize", "Subtract", "Maximum"), ("max pool",)] and fusing

@@ -17,6 +17,7 @@ from mlx.utils import tree_flatten
 
 from mlxpool.onnx import load
 from mlxpool.tools.onnx.crosscheck import run_onnxruntime
+from tests.conftest import needs_quantized_products
 
 from .support import assert_outputs, ints, make_model, node, noise, small_cnn
 from .weight_cases import CASES, TIED, tuned_values
@@ -112,6 +113,7 @@ def test_a_model_can_be_pickled_and_copied(name, clone):
 
 
 def test_quantize_replaces_the_matrices_and_keeps_the_outputs(tmp_path):
+    needs_quantized_products()
     tokens = ints(3, 0, 7)
     nodes = [
         node("Gather", "table,x", "a"),

@@ -79,6 +79,7 @@ def test_10000_calls_of_mixed_shapes_leave_memory_flat():
         mx.eval(mlxpool.max_pool2d(x, 3, 2, layout="NCHW" if call % 2 else "NHWC"))
         if call in (2_999, 9_999):
             del x
+            gc.collect()
             mx.synchronize()
             active.append((mx.get_active_memory(), len(gc.get_objects())))
     (bytes_before, objects_before), (bytes_after, objects_after) = active

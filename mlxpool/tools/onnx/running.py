@@ -1,6 +1,7 @@
 """What `mlxpool run` does: it calls a model, times it, and checks it."""
 
 import importlib.util
+import os
 import statistics
 import threading
 import time
@@ -170,7 +171,8 @@ def _check(
         large = next((x for x in nodes.records if x[1] >= worst / 2), nodes.records[0])
         if large != nodes.records[0]:
             where += ", and the first by as much as the output is {}, by {:.1e}".format(*large)
-    hint = "; set MLX_ENABLE_TF32=0 for full float32" if mx.cuda.is_available() else ""
+    uses_tf32 = mx.cuda.is_available() and os.environ.get("MLX_ENABLE_TF32") != "0"
+    hint = "; set MLX_ENABLE_TF32=0 for full float32" if uses_tf32 else ""
     raise click.ClickException(
         f"output {name!r} differs from onnxruntime by {worst:.1e}, above {tolerance:g}; "
         f"{where}{hint}"

@@ -47,6 +47,7 @@ POOLING_PASSED, PASSED, REFUSED = 62, 1475, 249
 # onnx 1.24 corrected the expected values of these cases.
 CORRECTED = (
     "test_maxunpool_export_with_output_shape",
+    "test_resize_downsample_scales_cubic_align_corners",
     "test_resize_downsample_scales_linear_align_corners",
 )
 

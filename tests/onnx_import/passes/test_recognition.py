@@ -58,6 +58,8 @@ def listed(proto):
 
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_lp_pools_indices_and_global_pools(dynamo):
+    if dynamo:
+        pytest.importorskip("torch", "2.13")  # 2.11 cannot export adaptive_max_pool3d
     proto = exported(both_exporters_write, X, dynamo)
     with pools_on_kernels(7):
         assert_outputs(load(proto)(X), outputs_of(both_exporters_write, X))

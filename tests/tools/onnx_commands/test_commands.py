@@ -148,7 +148,8 @@ def test_check_also_names_the_node_that_makes_nan_of_a_small_error(monkeypatch):
 
 def test_check_names_every_node_of_those_that_were_reordered(monkeypatch):
     monkeypatch.setattr(convolution, "_in_groups", lambda convolve, x, w, _: -convolve(x, w))
-    output = invoke(run_command, "cnn.onnx x.npy --check --no-compile", status=1)
+    with mlxpool.use_backend("mlx"):  # a GPU fuses further nodes with these
+        output = invoke(run_command, "cnn.onnx x.npy --check --no-compile", status=1)
     assert "depart is Conv node 'features' with MaxPool node 'pooled' with Relu node" in output
 
 
