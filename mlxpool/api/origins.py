@@ -57,7 +57,8 @@ def check_sampling(grid: mx.array, shape: tuple[int, ...], channels_last: bool) 
     if made is not None and made.full_shape == shape and grid.shape[1:-1] != spatial:
         raise BadValue(
             f"affine_grid read the shape of x, {shape}, as '{layout_name(made.channels_last)}', "
-            f"and made a grid of {grid.shape[1:-1]}; give it layout='{layout_name(channels_last)}'"
+            f"and grid_sample reads it as '{layout_name(channels_last)}'; "
+            "pass the layout that x has to both"
         )
 
 

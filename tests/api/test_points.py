@@ -161,7 +161,7 @@ def test_bad_arguments_are_named(call, message):
 def test_a_shape_that_affine_grid_read_in_the_other_layout_is_refused(layout):
     x, theta = mx.ones((1, 4, 5, 3)), mx.eye(2, 3)[None]
     other = {} if layout == "channels_last" else {"layout": "channels_last"}
-    with pytest.raises(ValueError, match=f"give it layout='{layout}'"):
+    with pytest.raises(ValueError, match=f"reads it as '{layout}'; pass .* to both"):
         mlxpool.grid_sample(x, mlxpool.affine_grid(theta, x.shape, **other), layout=layout)
     grid = mlxpool.affine_grid(theta, x.shape, layout=layout)
     assert mx.allclose(mlxpool.grid_sample(x, grid, layout=layout), x).item()
