@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import MethodType
 from typing import Any, Literal, TypeVar, cast
 
 import mlx.nn
@@ -44,6 +45,8 @@ def unfuse(function: _Function) -> _Function:
     """Undo `fuse`. A module is changed in place, with every module in it, and returned."""
     if isinstance(function, mlx.nn.Module):
         unfuse_module(function)
+    elif isinstance(function, MethodType):
+        return cast(_Function, MethodType(unfuse(function.__func__), function.__self__))
     elif not callable(function):
         raise BadType(f"unfuse takes a function or an mlx.nn.Module, but got {function!r}")
     return cast(_Function, function.__wrapped__) if isinstance(function, Fused) else function

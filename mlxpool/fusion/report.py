@@ -132,7 +132,7 @@ def _reason(node: Node, cutting: Cutting) -> str:
         return "its kernel has no room for more steps or operands"
     if _is_spread(node, cutting):
         return "it is computed once, on a small array"
-    return "its result is returned, or needed by something other than a pool"
+    return "its result is returned, or read by something that cannot take it in"
 
 
 def _is_spread(node: Node, cutting: Cutting) -> bool:

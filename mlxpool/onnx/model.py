@@ -5,10 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
+from mlx.nn.layers.base import Module  # to strict mypy, mlx.nn.Module is Any
 
 from mlxpool import stored
+from mlxpool.fusion.capture.trust import refusing
 from mlxpool.runtime import backends
 
 from .blueprint import Blueprint, Steps, build_blueprint, from_records
@@ -26,6 +27,10 @@ from .running.tracing import unobserved
 from .weights import FrozenKeys, Weights, matrix_uses
 
 Keys = str | list[str] | None
+
+_stop_fuse = refusing(
+    "it calls an imported ONNX model, which fuses its own pools; use mx.compile for that model"
+)
 
 
 def load(
@@ -59,7 +64,7 @@ def load(
     return Model(*build_blueprint(graph, free_sizes))
 
 
-class Model(nn.Module):
+class Model(Module):
     """An imported graph; see `load`. Call it with its inputs to get the list of its outputs.
 
     Inputs go by position or by name, as MLX or NumPy arrays. Inputs and outputs have ONNX's axis
@@ -104,6 +109,7 @@ class Model(nn.Module):
         return list(self.blueprint.outputs)
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> list[mx.array]:
+        _stop_fuse()
         return self.run_with(run_node, *inputs, **named_inputs)
 
     def checked_inputs(self, /, *inputs: Any, **named_inputs: Any) -> dict[str, Value]:
@@ -164,11 +170,11 @@ class Model(nn.Module):
 
     def freeze(self, *, recurse: bool = True, keys: Keys = None, strict: bool = False) -> "Model":
         """Freeze parameters as any module does. A key may start with ``weights.``."""
-        return self._set_frozen(nn.Module.freeze, keys, strict)
+        return self._set_frozen(Module.freeze, keys, strict)
 
     def unfreeze(self, *, recurse: bool = True, keys: Keys = None, strict: bool = False) -> "Model":
         """Unfreeze parameters as any module does. A buffer stays frozen unless it is named."""
-        return self._set_frozen(nn.Module.unfreeze, keys, strict)
+        return self._set_frozen(Module.unfreeze, keys, strict)
 
     def load_weights(
         self, file_or_weights: str | list[tuple[str, mx.array]], strict: bool = True

@@ -1,6 +1,7 @@
 """A model fuses as far as it can, and says once why it goes no further."""
 
 import dataclasses
+import functools
 import inspect
 import logging
 import warnings
@@ -19,6 +20,7 @@ from mlxpool.runtime.plain import PLAIN
 from tests.comparing import assert_close
 from tests.conftest import needs_quantized_products
 from tests.fusion.programs import assert_same
+from tests.onnx_import.support import small_cnn
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -100,6 +102,35 @@ def test_a_custom_function_that_captures_an_array_is_refused():
     with pytest.warns(FusionWarning, match="custom function"):
         for scale[...] in (2, 3):
             assert_close(fused(X), max_pool2d(X * scale, 2))
+
+
+def test_an_imported_model_says_what_to_use_and_still_fuses_its_own_pools(rehearsal):
+    proto, x = small_cnn()
+    model = mlxpool.onnx.load(proto)
+    [wanted], own = model(mx.array(x)), rehearsal[:]
+    with pytest.warns(FusionWarning, match="imported ONNX model.*mx.compile") as warned:
+        assert_close(fuse(model)(mx.array(x))[0], wanted)
+    assert len(warned) == 1 and "Sweep" in own and rehearsal == own * 2
+
+
+def test_a_cached_property_is_named():
+    class Lazy(nn.Module):
+        size = functools.cached_property(lambda self: 2)
+
+        def __call__(self, x):
+            return max_pool2d(-x, self.size)
+
+    assert "uses `size`" in mlxpool.explain(fuse(Lazy()), X, backend="metal").refusal
+
+
+def test_a_bound_method_can_be_unfused(rehearsal):
+    class Stem:
+        @fuse
+        def pool(self, x):
+            return max_pool2d(-x, 2)
+
+    assert_close(mlxpool.unfuse(Stem().pool)(X), Stem().pool(X))
+    assert rehearsal == ["Extreme", "Transformed"]
 
 
 class Checked(nn.Module):

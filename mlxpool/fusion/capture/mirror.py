@@ -4,7 +4,7 @@ import builtins
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from operator import setitem
 from types import (
     BuiltinMethodType,
@@ -152,6 +152,8 @@ class Mirror:
             return self.decoys.setdefault(id(value), (label, decoy))[1]
         if issubclass(kind, reading.Overlay):
             return self._copy(self._ledger.read(source, reading.fields, ("beneath",))[0], label)
+        if kind is cached_property:  # or the refusal would name its lock
+            raise _Opaque
         if kind is FunctionType:
             return self._function(source)
         if kind is CellType:

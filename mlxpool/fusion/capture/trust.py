@@ -20,7 +20,8 @@ import numpy as np
 
 from mlxpool.core.formula.elementwise import ELEMENTWISE
 from mlxpool.fusion.capture.trees import is_plain_enum
-from mlxpool.fusion.refusals import UNFUSED
+from mlxpool.fusion.graph import tracing
+from mlxpool.fusion.refusals import UNFUSED, Unfusable
 from mlxpool.runtime.reliance import relies_on
 
 
@@ -32,6 +33,16 @@ class Trusted:
 
     def __call__(self, *args: Any) -> Any:
         return self.function(*args)
+
+
+def refusing(reason: str) -> Trusted:
+    """Does nothing, but ends a trace, and with a better reason than the trace would find."""
+
+    def refuse() -> None:
+        if tracing.in_trace():
+            raise Unfusable(reason)
+
+    return Trusted(refuse)
 
 
 def _words(text: str) -> frozenset[str]:
