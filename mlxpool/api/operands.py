@@ -13,7 +13,7 @@ from mlxpool.core import limits
 from mlxpool.core.errors import BadType, BadValue
 from mlxpool.core.windows.geometry import Shape
 
-Integers = mx.array | np.ndarray | Sequence[int]
+Integers = mx.array | np.ndarray | Sequence[int] | Sequence[Sequence[int]]
 Weights = mx.array | np.ndarray | Sequence[Any]
 
 LARGEST_FLOAT = 1e38

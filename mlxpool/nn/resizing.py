@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from typing_extensions import Never
+
 from mlxpool.api import resizing
 from mlxpool.api.resizing import ResizeMode, Scale
 from mlxpool.core.arguments import Layout, Size, flag, one_of, optional_flag
@@ -21,7 +23,7 @@ class Upsample(UnaryLayer):
 
     def __init__(
         self,
-        *by_position: object,
+        *by_position: Never,
         size: Size | None = None,
         scale_factor: Scale | None = None,
         mode: ResizeMode = "nearest",
@@ -31,10 +33,11 @@ class Upsample(UnaryLayer):
         layout: Layout = "channels_last",
     ) -> None:
         if by_position:
+            given: tuple[object, ...] = by_position
+            first = next((each for each in given if each is not None), 2)
             raise BadType(
                 "Upsample takes its arguments by keyword, because the first is a size in PyTorch "
-                f"and a scale in MLX: write size={by_position[0]!r} or "
-                f"scale_factor={by_position[0]!r}"
+                f"and a scale in MLX: write size={first!r} or scale_factor={first!r}"
             )
         resizing.request(size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
         super().__init__(**locals())

@@ -4,14 +4,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Generic, Literal, overload
 
 import mlx.core as mx
-import mlx.nn
 
 from mlxpool.api import operands, sequences
 from mlxpool.api.operands import Integers, Weights
 from mlxpool.api.sequences import MaskedMode, PaddingSide, SegmentMode
 from mlxpool.core import arguments
 from mlxpool.core.arguments import Indexed, Layout
-from mlxpool.nn.base import Checks, Indices, Layer, layers_of
+from mlxpool.nn.base import Checks, Indices, Layer, Module, layers_of
 
 _TOKEN_CHECKS: Checks = {
     "axis": lambda axis: axis is None or arguments.integer("axis", axis, -64, 64),
@@ -113,7 +112,7 @@ class StatsPool(Layer):
         return self._pool(x, lengths, weights)
 
 
-class GeMPool(mlx.nn.Module):
+class GeMPool(Module):
     """Applies `mlxpool.gem_pool`. Its exponent is the parameter `p`, which `freeze()` holds fixed.
 
     A number gives `p` the shape (1,). An array may have one value for each channel.

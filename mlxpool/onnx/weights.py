@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.nn.layers.base import Module
 
 from mlxpool.core.dtypes import dtype_name
 
@@ -17,7 +18,7 @@ from .graph.nodes import Graph, Node, walk
 MatrixUse = Literal["embedding", "outputs_first", "outputs_last"]
 
 
-class Weights(nn.Module):
+class Weights(Module):
     """Arrays by key. Being a module, it is reached by `freeze`, `unfreeze` and `nn.quantize`."""
 
     # The file's type of each array that is a position or a scale, and the type last given to one.

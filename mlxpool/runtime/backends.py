@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import mlx.core as mx
 
@@ -92,7 +92,7 @@ def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
         variable.reset(token)
 
 
-def use_backend(name: str) -> AbstractContextManager[None]:
+def use_backend(name: Literal["metal", "cuda", "mlx"]) -> AbstractContextManager[None]:
     """Context manager: pool on GPU streams with "metal", "cuda" or "mlx" (plain MLX operations).
 
     It holds for the current thread and overrides the MLXPOOL_BACKEND environment variable.
