@@ -63,7 +63,7 @@ def beside_pytorch(row: Row, calls: Calls, trained: Any, pytorch: Torch) -> dict
     for call in theirs:
         call()
     times = [1e3 * each.median for each in measure_in_turns(theirs, SECONDS, pytorch.queue)]
-    names = ("peer forward", "peer training", "error", "gradient error")
+    names = ("Peer", "Peer's training", "error", "gradient error")
     return dict(zip(names, times + errors, strict=True))
 
 
@@ -75,11 +75,11 @@ def measure(row: Row, pytorch: Torch, bandwidth: float) -> dict[str, Any]:
     forward, training = (1e3 * each.median for each in measure_in_turns(ours, SECONDS))
     floor = 1e3 * row.least_bytes() / bandwidth
     return {
-        "row": str(row).removesuffix(", float16"),
-        "floor": floor,
-        "forward": forward,
-        "share": f"{floor / forward:.0%}",
-        "training": training,
+        "Pool": row.name,
+        "Channels": row.layout.removeprefix("channels_"),
+        "Forward": forward,
+        "Share": f"{floor / forward:.0%}",
+        "Training": training,
         **(beside_pytorch(row, calls, trained, pytorch) if form_of(row.case.function) else {}),
     }
 
@@ -89,7 +89,7 @@ def measure(row: Row, pytorch: Torch, bandwidth: float) -> dict[str, Any]:
 def main(names: Sequence[str]) -> None:
     names = names or ("sequences", "downsampling", "median", "regions")
     members = [member for name in names for member in GROUPS.get(name, [name])]
-    rows = [named_row(name, layout, "float16") for layout in LAYOUTS for name in members]
+    rows = [named_row(name, layout, "float16") for name in members for layout in LAYOUTS]
     pytorch, table = Torch("cuda"), []
     bandwidth = pytorch.copy_bandwidth()
     for row in (row for row in rows if row.case.layout == row.layout):

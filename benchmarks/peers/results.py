@@ -83,7 +83,7 @@ def markdown(results: Results) -> str:
         "A speed-up is the peer's time over mlxpool's. \"train\" is forward plus backward.",
     ]
     for dtype, rows in results.by_dtype().items():
-        lines += ["", f"### {dtype}", "", _table(results, rows), "", *_mean_shares(results, rows)]
+        lines += ["", f"In {dtype}:", "", _table(results, rows), "", *_mean_shares(results, rows)]
         lines += _blanks(rows)
     return "\n".join(lines) + "\n"
 
