@@ -49,8 +49,11 @@ def memory(kernel: Kernel, space: str) -> str:
 
 
 def must_be_wary(kernel: Kernel, scope: str = "") -> str:
-    """The one test of alignment, of every input. Outputs are new arrays, which are aligned."""
-    names = (parameter(name) for name, _ in kernel.inputs)
+    """The one test of alignment, of every input. Outputs are new arrays, which are aligned.
+
+    Scalars need none, and would often fail it: on CUDA, MLX packs them 8 bytes apart.
+    """
+    names = (parameter(name) for name, _ in kernel.inputs if name not in kernel.scalars)
     tests = (f"{scope}pool_misalignment<POOL_TRUSTED_LANES>({x})" for x in names)
     return " | ".join(["0", *tests])
 

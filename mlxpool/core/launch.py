@@ -34,6 +34,7 @@ class Kernel(NamedTuple):
     registers: int = 0  # that a thread should feel free to use, if the compiler can be told
     trusted_lanes: int = 1  # loads so wide skip their test of alignment if all inputs pass one
     widest_load: int = 1  # in elements, if it is wider than those
+    scalars: tuple[str, ...] = ()  # inputs of which no vector is ever loaded
 
 
 class Launch(NamedTuple):

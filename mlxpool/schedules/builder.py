@@ -55,6 +55,7 @@ class Builder(Fields):
         self.detour = job.reducer.detour
         self.registers = 0
         self.trusted_lanes = self.widest_load = 1
+        self.scalars: Collection[str] = ()  # as `Kernel.scalars`, besides the inputs with no axes
         self.view_strides: dict[str, int] = {}
         self.files: list[str] = []
         self._sources: list[str] = []
@@ -132,6 +133,7 @@ class Builder(Fields):
             self.registers,
             self.trusted_lanes,
             self.widest_load,
+            tuple(x for x, (_, spec) in self._reads.items() if not spec.shape or x in self.scalars),
         )
         # Whole groups only, and in two dimensions when one would overflow 32 bits.
         grid_rows = ceil_div(groups, _MOST_THREADS_ACROSS // threadgroup)

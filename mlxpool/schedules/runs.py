@@ -27,6 +27,7 @@ def _builder(job: Job[Runs], lanes: int, chunk: int, batch: int, *without: str) 
     runs, reducer = job.windows, job.reducer
     builder = Builder(job, "Run", without)
     builder.widest_load = 1 if "source" in without else chunk
+    builder.scalars = ["b.parameters"]
     by_cell = runs.weight_dtype if runs.weights == "cell_weights" else job.source
     cotangent = job.buffers.get("cotangents", job.buffers["target"]).dtype
     builder.types(Weight=runs.weight_dtype, CellWeight=by_cell, Cotangent=cotangent)

@@ -11,6 +11,7 @@ import pytest
 import mlxpool
 from mlxpool.core.launch import Kernel
 from mlxpool.metal import launcher, source
+from mlxpool.schedules.tables import NVIDIA
 from tests import catalogue, emulator
 from tests.comparing import assert_close
 from tests.fusion.programs import values
@@ -108,3 +109,17 @@ def test_sixteen_bit_lanes_load_in_pairs_unless_a_slice_starts_within_one(emulat
         assert_close(run(text, offset), wanted)
     with pytest.raises(RuntimeError, match="misaligned"):
         mx.eval(run(unwary, 1))
+
+
+@pytest.mark.parametrize(
+    ("pool", "shape", "tested"),
+    [
+        (mlxpool.fuse(lambda x, scale: mlxpool.max_pool2d(x * scale, 2)), (), 1),
+        (mlxpool.fuse(lambda x, scale: mlxpool.max_pool2d(x * scale, 2)), (8,), 2),
+        (mlxpool.gem_pool, (1,), 1),
+    ],
+)
+def test_a_scalar_may_lie_anywhere_without_slowing_a_kernel(pool, shape, tested):
+    problem, *_ = catalogue.posed(pool, mx.zeros((2, 8, 8, 8)), mx.ones(shape), gradients=False)
+    [launch] = next(catalogue.plans(problem, NVIDIA)).plan.launches
+    assert source.must_be_wary(launch.kernel).count("misalignment") == tested
