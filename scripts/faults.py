@@ -78,12 +78,8 @@ FAULTS = {
     "float to bfloat with no cast": Fault(
         "type", "= E(exact.lane[i]);", "= exact.lane[i];", pool="avg"
     ),
-    # The variants' own slices start at odd 16-bit elements, which the wary copy loads one by one.
     "an aligned vector": Fault(
-        "alignment",
-        "typedef packed_##Word##WIDTH Packed;",
-        "typedef Word##WIDTH Packed;",
-        tests=_ALIGNMENT,
+        "alignment", "typedef packed_##Word##WIDTH Packed;", "typedef Word##WIDTH Packed;", "reduce"
     ),
     "an entry that forgets an operand": Fault(
         "alignment",
